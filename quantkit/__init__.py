@@ -1,0 +1,26 @@
+"""Post-training quantization for edge NPUs that know only per-tensor uint8."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quantkit.api import calibrate, inspect, load
+    from quantkit.errors import QuantkitError
+    from quantkit.recipe import Recipe
+    from quantkit.run import Run
+
+__version__ = "0.1.0"
+__all__ = ["QuantkitError", "Recipe", "Run", "calibrate", "inspect", "load"]
+
+# Imported on first use, so that `quantkit --help` does not wait for onnxruntime.
+_HOMES = {"QuantkitError": "errors", "Recipe": "recipe", "Run": "run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+    return getattr(import_module(f"quantkit.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Quantized against float: what was lost, and where."""

@@ -1,0 +1,121 @@
+"""What a model looks like to an NPU runtime."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from quantkit.analysis.nodes import float_states, layer_states, state
+from quantkit.analysis.report import NodeState, Record
+from quantkit.data.inputs import image_layouts
+from quantkit.graph.load import is_quantized
+from quantkit.graph.network import Network, Node
+from quantkit.operators import Kind, channel_axes, kind_of, only_moves
+from quantkit.targets.plan import Plan
+
+
+class Port(Record):
+    """A graph input or output."""
+
+    name: str
+    shape: list[int | None] | None
+    layout: str | None
+    type: str | None
+    quantized_type: str | None = None
+    zero_point: int | None = None
+    scale: float | None = None
+
+
+class Inspection(Record):
+    model: str
+    opset: int
+    quantized: bool
+    target: str | None  # whose plan `layers` and `float_nodes` follow; None if quantized already
+    inputs: list[Port]
+    outputs: list[Port]
+    operators: dict[str, int]
+    layers: list[NodeState]
+    float_nodes: list[NodeState]
+    largest_tensor: str | None  # None while dynamic axes leave sizes open
+    largest_tensor_bytes: int | None
+
+
+def describe(name: str, network: Network, target: str, plan: Plan | None) -> Inspection:
+    """`plan` is that of the prepared graph; None for a model that is quantized already."""
+    layers = layer_states(plan) if plan else _stored_layers(network)
+    sizes = {name: network.tensors[name].nbytes for name in (*network.inputs, *network.producer)}
+    is_static = all(network.tensors[name].sizes is not None for name in network.inputs)
+    largest = max(sizes, key=sizes.__getitem__) if is_static else None
+    return Inspection(
+        model=name,
+        opset=network.opset,
+        quantized=is_quantized(network),
+        target=target if plan else None,
+        inputs=[_port(network, name, _quantizer_after(network, name)) for name in network.inputs],
+        outputs=[
+            _port(network, name, _quantizer_before(network, name)) for name in network.outputs
+        ],
+        operators=dict(Counter(node.op for node in network.nodes).most_common()),
+        layers=layers,
+        float_nodes=float_states(plan) if plan else [n for n in layers if n.float_reason],
+        largest_tensor=largest,
+        largest_tensor_bytes=sizes[largest] if largest else None,
+    )
+
+
+def _port(network: Network, name: str, quantizer: Node | None) -> Port:
+    tensor = network.tensors[name]
+    layouts: Sequence[str] = image_layouts(tensor.shape) if name in network.inputs else ()
+    if name not in network.inputs and tensor.rank == 4:
+        layouts = ["nchw"] if _channel_axis(network, name) == 1 else ()
+    port = Port(
+        name=name,
+        shape=None if tensor.shape is None else list(tensor.shape),
+        layout=layouts[0].upper() if len(layouts) == 1 else None,
+        type=str(tensor.dtype) if tensor.dtype else None,
+    )
+    scale = network.constants.get(quantizer.inputs[1]) if quantizer else None
+    if quantizer is None or scale is None or scale.size != 1:
+        return port
+    zero = network.constants.get(quantizer.input(2))
+    codes = quantizer.output if quantizer.op == "QuantizeLinear" else quantizer.inputs[0]
+    found = {"quantized_type": str(network.tensors[codes].dtype), "scale": scale.item()}
+    return port.model_copy(update=found | {"zero_point": 0 if zero is None else int(zero.item())})
+
+
+def _channel_axis(network: Network, name: str) -> int | None:
+    axes = channel_axes(network)
+    while name not in axes and (node := network.producer.get(name)):
+        if node.op in ("Conv", "ConvTranspose", "QLinearConv"):
+            return 1
+        if kind_of(node) is Kind.MOVE:
+            return None
+        name = node.input(0)
+    return axes.get(name)
+
+
+def _is_quantizer(node: Node) -> bool:
+    return node.op.endswith(("QuantizeLinear", "DequantizeLinear")) and "Dynamic" not in node.op
+
+
+def _quantizer_after(network: Network, name: str) -> Node | None:
+    while (readers := network.readers[name]) and only_moves(network, readers[0]):
+        name = readers[0].output
+    return next(filter(_is_quantizer, readers), None)
+
+
+def _quantizer_before(network: Network, name: str) -> Node | None:
+    while (
+        (node := network.producer.get(name)) and only_moves(network, node) and node.op != "Concat"
+    ):
+        name = node.inputs[0]
+    return node if node and _is_quantizer(node) else None
+
+
+def _stored_layers(network: Network) -> list[NodeState]:
+    layers = []
+    for node in network.nodes:
+        if node.op in ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"):
+            layers.append(state(node, None))
+        elif kind_of(node) is Kind.LAYER:
+            rounded = all(_quantizer_before(network, name) for name in node.inputs[:2])
+            layers.append(state(node, None if rounded else "its data or weight is not quantized"))
+    return layers

@@ -1,0 +1,9 @@
+"""Names for the array types that every room passes around."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feed = dict[str, Array]
+Shape = tuple[int | None, ...]  # None is a dynamic axis

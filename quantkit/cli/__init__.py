@@ -1,0 +1,24 @@
+"""The command line: argument parsing and exit statuses alone."""
+
+import logging
+import sys
+import traceback
+
+from quantkit.cli.commands import app
+from quantkit.errors import QuantkitError
+
+BAD_INPUT, OUR_FAULT = 2, 3
+
+
+def main() -> None:
+    logging.basicConfig(format="warning: %(message)s", level=logging.ERROR)
+    logging.getLogger("quantkit").setLevel(logging.WARNING)
+    try:
+        app(prog_name="quantkit")
+    except QuantkitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except Exception:
+        traceback.print_exc()
+        print("error: this is a fault in quantkit. Please report it.", file=sys.stderr)
+        sys.exit(OUR_FAULT)

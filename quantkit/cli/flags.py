@@ -1,0 +1,43 @@
+"""Flags made from the fields of `Recipe`, which also checks their values."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import typer
+
+from quantkit.recipe import Recipe
+
+Command = TypeVar("Command", bound=Callable[..., None])
+REPEATED = ("input_shape", "keep_float")
+ALL = [name for name, field in Recipe.model_fields.items() if field.description]
+# The model and its data come first in the help.
+ALL.sort(key=lambda name: name not in ("model", "dataset", "eval_dataset", "holdout", "out"))
+
+
+def recipe_flags(*names: str) -> Callable[[Command], Command]:
+    """Let a command take these options in its `**options`; None where a flag is absent."""
+
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        positional = [item for item in own if item.kind is not item.KEYWORD_ONLY]
+        parameters = [*positional, *map(_parameter, names), *own[len(positional) :]]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    field = Recipe.model_fields[name]
+    kind: Any = bool if field.annotation is bool else list[str] if name in REPEATED else str
+    default = field.default if field.default and "Default" not in str(field.description) else None
+    option = typer.Option(
+        None,
+        f"--{name.replace('_', '-')}",
+        metavar=field.title or None,
+        help=f"{field.description}{f' Default: {default}.' if default else ''}",
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None
+    )

@@ -1,0 +1,1 @@
+"""Lists, images and arrays into feeds. Nothing here knows of graphs."""

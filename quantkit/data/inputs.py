@@ -1,0 +1,116 @@
+"""One model input, as the samples must be fitted to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.arrays import Array, Shape
+from quantkit.errors import QuantkitError
+from quantkit.recipe import Preprocessing
+from quantkit.units import shape_text
+
+CHANNEL_COUNTS = (1, 3, 4)
+
+
+def image_layouts(shape: Shape | None) -> list[str]:
+    """The layouts under which this shape is an image's. Three channels beat one or four."""
+    if shape is None or len(shape) not in (3, 4):
+        return []
+    layouts = ("nchw", "nhwc") if len(shape) == 4 else ("chw", "hwc")
+    colour = [layout for layout in layouts if shape[layout.index("c")] == 3]
+    if colour or len(shape) == 3:
+        return colour
+    return [layout for layout in layouts if shape[layout.index("c")] in CHANNEL_COUNTS]
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None
+    options: Preprocessing
+
+    def __str__(self) -> str:
+        return f"input {self.name!r} {shape_text(self.shape)}"
+
+    @property
+    def layout(self) -> str | None:
+        """None unless the input takes an image in one certain layout."""
+        if self.options.layout:
+            return self.options.layout
+        layouts = image_layouts(self.shape)
+        return layouts[0] if len(layouts) == 1 else None
+
+    def axis(self, letter: str) -> int | None:
+        """The size of axis n, c, h or w of an image input."""
+        assert self.layout and self.shape  # noqa: PT018
+        return self.shape[self.layout.index(letter)] if letter in self.layout else 1
+
+    def check(self) -> None:
+        mean, std = self.options.mean, self.options.std
+        if self.options.layout and len(self.options.layout) != len(self.shape or ()):
+            raise QuantkitError(
+                f"{self} cannot have the layout {self.layout}. Mend --layout or --input-shape."
+            )
+        if (mean is None) != (std is None):
+            raise QuantkitError("--mean and --std go together. Give both, or neither.")
+        if mean is not None and std is not None:
+            if min(std, default=0) <= 0:
+                raise QuantkitError(f"--std must be above 0, not {std}. Pixels are divided by it.")
+            if self.layout and not {len(mean), len(std)} <= {1, self.axis("c")}:
+                raise QuantkitError(
+                    f"{self} has {self.axis('c')} channels, but --mean and --std have {len(mean)} "
+                    f"and {len(std)} values. Give one value, or one a channel."
+                )
+
+    def image_shape(self) -> tuple[int, ...]:
+        """The shape that an image is fed in."""
+        if not self.layout:
+            raise QuantkitError(
+                f"this is an image, but it is not plain which axis of {self} holds the colours. "
+                "Give --input-shape or --layout, or give .npy arrays."
+            )
+        sizes = [self.axis(letter) or (1 if letter == "n" else 0) for letter in self.layout]
+        if not all(sizes) or self.axis("c") not in CHANNEL_COUNTS:
+            raise QuantkitError(
+                f"{self} does not fix an image's size and 1, 3 or 4 channels. "
+                "Give the shape to calibrate at, as in --input-shape 1,3,640,640."
+            )
+        return tuple(sizes)
+
+    def normalize(self, pixels: Array) -> Array:
+        """`(pixels - mean) / std`, for pixels in this input's layout."""
+        assert self.layout
+        if self.options.mean is None and self.dtype.kind != "f":
+            return pixels
+        shape = [-1 if letter == "c" else 1 for letter in self.layout]
+        mean = np.array(self.options.mean or 0, np.float32).reshape(shape)
+        std = np.array(self.options.std or 255, np.float32).reshape(shape)
+        values = pixels.astype(np.float32, order="C")
+        values -= mean
+        values /= std
+        return values
+
+    def pixel_range(self) -> tuple[float, float]:
+        """The least and the greatest value that any image can give."""
+        assert self.layout
+        ends = [self.normalize(np.full(self._one_pixel(), value)) for value in (0, 255)]
+        return float(ends[0].min()), float(ends[1].max())
+
+    def _one_pixel(self) -> list[int]:
+        return [self.axis("c") or 1 if letter == "c" else 1 for letter in self.layout or ""]
+
+    def cast(self, values: Array) -> Array:
+        """The values in the input's type; refused if that would change them."""
+        if values.dtype.kind not in "biuf":
+            raise QuantkitError(f"it holds {values.dtype}, not numbers. Save a numeric array.")
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = np.asarray(values, self.dtype, order="C")
+        if self.dtype.kind != "f":
+            if not np.array_equal(cast, values):
+                raise QuantkitError(f"its values do not fit {self}, which is {self.dtype}.")
+        elif not np.isfinite([cast.min(initial=0), cast.max(initial=0)]).all():
+            what = "NaN" if np.isnan(cast).any() else "an infinite value"
+            raise QuantkitError(f"it holds {what}. Mend the sample, or take it off the list.")
+        return cast

@@ -1,0 +1,89 @@
+"""One sample: where it is stored, and how it becomes a feed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from quantkit.arrays import Array, Feed
+from quantkit.data import arrays
+from quantkit.data.images import load_image
+from quantkit.data.inputs import Input
+from quantkit.errors import QuantkitError, located
+
+
+@dataclass(frozen=True)
+class Part:
+    """Where one input's values come from: an image, an array, or the user's function."""
+
+    target: Input
+    file: Path
+    function: Callable[[Path], Any] | None = None
+    arrangement: arrays.Arrangement | None = None
+    alone: bool = True  # no other input reads this file
+
+    @property
+    def is_image(self) -> bool:
+        return self.function is None and self.arrangement is None
+
+    @property
+    def holds_pixels(self) -> bool:
+        """Whether the values are normalized as 0-255 pixels."""
+        given = self.target.options.mean is not None and self.target.layout is not None
+        return self.is_image or (given and self.function is None)
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # for messages, such as `dataset.txt:3: cat.jpg`
+    parts: Sequence[Part]
+    row: int = 0
+    label: str | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return (self.row, *(part.file.resolve() for part in self.parts))
+
+    def load(self) -> Feed:
+        read = cache(_read)  # Several inputs may come from one file.
+        with located(self.name):
+            return {part.target.name: self._load(part, read) for part in self.parts}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The feed's shapes. Nothing is decoded, unless the user's function must run."""
+        if any(part.function for part in self.parts):
+            return {name: array.shape for name, array in self.load().items()}
+        with located(self.name):
+            return {
+                part.target.name: part.arrangement.shape
+                if part.arrangement
+                else part.target.image_shape()
+                for part in self.parts
+            }
+
+    def _load(self, part: Part, read: Callable[..., Array | Feed]) -> Array:
+        if part.is_image:
+            return part.target.cast(load_image(part.file, part.target))
+        array = arrays.pick(read(part.file, part.function), part.target, part.alone)
+        arrangement = part.arrangement or arrays.arrange(array.shape, part.target)
+        if part.function and arrangement.count > 1:
+            raise QuantkitError(
+                f"--preprocess gave {arrangement.count} samples of {part.target}. Return one."
+            )
+        values = arrangement.sample(array, 0 if part.function else self.row)
+        if part.holds_pixels and values.dtype.kind in "biuf":
+            values = part.target.normalize(values)
+        return part.target.cast(values)
+
+
+def _read(file: Path, function: Callable[[Path], Any] | None) -> Array | Feed:
+    if function is None:
+        return arrays.open_arrays(file)
+    try:
+        content: Array | Feed = function(file)
+    except Exception as error:  # The user's function may raise anything.
+        raise QuantkitError(
+            f"--preprocess raised {type(error).__name__}: {error}. Mend the function or the file."
+        ) from error
+    return content

@@ -1,0 +1,51 @@
+"""A stream of samples that can be run through any number of times."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+import numpy as np
+
+from quantkit.arrays import Feed
+from quantkit.data.sample import Sample
+from quantkit.errors import located
+from quantkit.parallel import in_parallel, progress
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Samples:
+    items: Sequence[Sample]
+    threads: int = 1
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def map(self, work: Callable[[Feed], Result], title: str) -> Iterator[Result]:
+        """Load each sample and work on it. An error names the sample."""
+
+        def run(sample: Sample) -> Result:
+            feed = sample.load()
+            with located(sample.name):
+                return work(feed)
+
+        results = in_parallel(run, self.items, self.threads)
+        yield from progress(results, title, len(self), "sample")
+
+    def split(self, count: int) -> tuple[Self, Self]:
+        """`count` samples picked by a seeded shuffle, and the others; both in their old order."""
+        # RandomState's stream, unlike Generator's, is the same in every numpy release.
+        picked = set(np.random.RandomState(0).permutation(len(self))[:count].tolist())
+        return (
+            replace(self, items=[item for i, item in enumerate(self.items) if i in picked]),
+            replace(self, items=[item for i, item in enumerate(self.items) if i not in picked]),
+        )
+
+    def pixel_ranges(self) -> dict[str, tuple[float, float]]:
+        """For each input that takes images throughout, the values that any image can give."""
+        return {
+            part.target.name: part.target.pixel_range()
+            for index, part in enumerate(self.items[0].parts)
+            if all(sample.parts[index].holds_pixels for sample in self.items)
+        }

@@ -1,0 +1,35 @@
+"""Disjoint sets that keep their items in the order of arrival."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class DisjointSets(Generic[Item]):
+    """scipy has these too, but importing them takes longer than calibrating a small model."""
+
+    def __init__(self) -> None:
+        self._parent: dict[Item, Item] = {}
+
+    def add(self, *items: Item) -> None:
+        for item in items:
+            self._parent.setdefault(item, item)
+
+    def root(self, item: Item) -> Item:
+        parent = self._parent
+        while parent[item] != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    def join(self, first: Item, *others: Item) -> None:
+        self.add(first, *others)
+        for other in others:
+            self._parent[self.root(other)] = self.root(first)
+
+    def groups(self) -> list[list[Item]]:
+        groups: dict[Item, list[Item]] = {}
+        for item in self._parent:
+            groups.setdefault(self.root(item), []).append(item)
+        return list(groups.values())

@@ -1,0 +1,1 @@
+"""Float graphs: loading, shapes, and the passes that prepare one for quantization."""

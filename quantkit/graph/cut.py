@@ -1,0 +1,51 @@
+"""Change a network's ends: cut it at other outputs, or pin its inputs' shapes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from quantkit.arrays import Shape
+from quantkit.errors import QuantkitError, suggestion
+from quantkit.graph.network import Network, Node, Tensor
+from quantkit.graph.shapes import trace
+
+
+def cut(network: Network, outputs: Sequence[str]) -> Network:
+    for name in outputs:
+        if name not in network.producer:
+            made = [node.output for node in network.nodes if node.name == name]
+            hint = f" That is a node; its output is {made[0]!r}." if made else ""
+            raise QuantkitError(
+                f"--outputs: no node makes a tensor {name!r}."
+                f"{hint or suggestion(name, network.producer) or ' Give the names of tensors.'}"
+            )
+    return _declare_outputs(without_dead_code(network.exposing(outputs)))
+
+
+def pin_shapes(network: Network, shapes: Mapping[str, Shape]) -> Network:
+    inputs = {
+        name: Tensor(Tensor.of(value.type).dtype, shapes[name]).declared(name)
+        for name, value in network.inputs.items()
+    }
+    return _declare_outputs(replace(network, inputs=inputs))
+
+
+def without_dead_code(network: Network) -> Network:
+    needed = set(network.outputs)
+    nodes: list[Node] = []
+    for node in reversed(network.nodes):
+        if needed.intersection(node.outputs):
+            needed.update(node.reads)
+            nodes.append(node)
+    constants = {name: value for name, value in network.constants.items() if name in needed}
+    return replace(network, nodes=nodes[::-1], constants=constants)
+
+
+def _declare_outputs(network: Network) -> Network:
+    tensors = trace(network, {}).tensors
+    outputs = {
+        name: old
+        if tensors[name].shape is None and old.HasField("type")
+        else tensors[name].declared(name)
+        for name, old in network.outputs.items()
+    }
+    return replace(network, outputs=outputs)

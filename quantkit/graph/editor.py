@@ -1,0 +1,150 @@
+"""The edits that passes share, on onnx-ir."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.arrays import Array
+from quantkit.graph.network import Network, Tensor
+
+# Layers whose output channels are on axis 1, and that take their bias as an input.
+BIASED_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+
+
+class Editor:
+    """An editable copy of a network whose shapes are traced."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.model = ir.from_proto(network.to_proto())
+        self._taken = set(ir.convenience.create_value_mapping(self.model.graph))
+
+    def nodes(self, *ops: str) -> list[ir.Node]:
+        return [node for node in self.model.graph if is_op(node, *ops)]
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        return self.network.tensors.get(value.name or "", Tensor())
+
+    def fresh(self, name: str) -> str:
+        numbered = (f"{name}_{number}" if number else name for number in count())
+        name = next(candidate for candidate in numbered if candidate not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def add_constant(self, name: str, array: Array) -> ir.Value:
+        value = ir.val(self.fresh(name), const_value=ir.tensor(np.asarray(array, order="C")))
+        self.model.graph.register_initializer(value)
+        return value
+
+    def set_constant(self, node: ir.Node, index: int, array: Array) -> None:
+        """Give the node this input. Other readers of the old constant keep the old one."""
+        array = np.asarray(array, np.float32, order="C")
+        node.resize_inputs(max(len(node.inputs), index + 1))
+        old = node.inputs[index]
+        if old is not None and old.is_initializer() and sole_reader(old):
+            old.const_value, old.shape = ir.tensor(array, name=old.name), ir.Shape(array.shape)
+        else:
+            name = old.name if old is not None else f"{node.outputs[0].name}_bias"
+            node.replace_input_with(index, self.add_constant(str(name), array))
+
+    def insert(self, after: ir.Node, op: str, inputs: Sequence[ir.Value], **given: Any) -> ir.Node:
+        output = ir.val(self.fresh(f"{after.outputs[0].name}_{op}"))
+        node = ir.node(op, inputs, given, outputs=[output], name=output.name)
+        self.model.graph.insert_after(after, node)
+        return node
+
+    def replace(self, node: ir.Node, value: ir.Value) -> None:
+        """Remove the node. `value` now holds what its output held, and so takes its name."""
+        old = node.outputs[0]
+        old.replace_all_uses_with(value, replace_graph_outputs=True)
+        self.model.graph.remove(node, safe=True)
+        value.name, value.type, value.shape = old.name, old.type, old.shape
+
+    def scale_and_shift(self, layer: ir.Node, scale: Array, shift: Array) -> None:
+        """Change the layer's constants, so that each output channel is `y * scale + shift`."""
+        weight, bias = parameters(layer)
+        if layer.op_type == "ConvTranspose":
+            groups = layer.attributes.get_int("group", 1)
+            by_input = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
+            factors = by_input.reshape(by_input.shape + (1,) * (weight.ndim - 2))
+        elif layer.op_type == "Gemm" and not layer.attributes.get_int("transB", 0):
+            factors = scale
+        else:
+            factors = scale.reshape((-1,) + (1,) * (weight.ndim - 1))
+        self.set_constant(layer, 1, weight * factors)
+        self.set_constant(layer, 2, bias * scale + shift)
+
+
+def is_op(node: ir.Node | None, *ops: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in ops
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def constant(node: ir.Node, index: int) -> Array | None:
+    value = node.inputs[index] if index < len(node.inputs) else None
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def has_input(node: ir.Node, index: int) -> bool:
+    return index < len(node.inputs) and node.inputs[index] is not None
+
+
+def with_constant(node: ir.Node) -> tuple[ir.Value, Array] | None:
+    """The two operands of an Add or Mul of which exactly one is a constant."""
+    first, second = constant(node, 0), constant(node, 1)
+    if first is None:
+        return None if second is None else (operand(node, 0), second)
+    return (operand(node, 1), first) if second is None else None
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def is_plain_layer(node: ir.Node | None) -> bool:
+    """Whether this is a layer with a constant float weight, and at most a bias a channel."""
+    if node is None or not is_op(node, *BIASED_LAYERS):
+        return False
+    weight, bias = constant(node, 1), constant(node, 2)
+    unscaled = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
+    if weight is None or weight.dtype != np.float32 or not unscaled:
+        return False
+    return not has_input(node, 2) or (bias is not None and bias.shape == (channels(node),))
+
+
+def layer_before(value: ir.Value) -> ir.Node | None:
+    """The plain layer that makes this value, if just one node reads it."""
+    return value.producer() if is_plain_layer(value.producer()) and sole_reader(value) else None
+
+
+def channels(layer: ir.Node) -> int:
+    weight = constant(layer, 1)
+    assert weight is not None
+    if layer.op_type == "ConvTranspose":
+        return int(weight.shape[1] * layer.attributes.get_int("group", 1))
+    turned = layer.op_type == "Gemm" and not layer.attributes.get_int("transB", 0)
+    return int(weight.shape[turned])
+
+
+def parameters(layer: ir.Node) -> tuple[Array, Array]:
+    """The weight and bias of a plain layer, in float64."""
+    weight, bias = constant(layer, 1), constant(layer, 2)
+    assert weight is not None
+    return weight.astype(float), np.zeros(channels(layer)) if bias is None else bias.astype(float)
+
+
+def per_channel(array: Array, size: int, rank: int) -> Array | None:
+    """One value a channel, if the array broadcasts along axis 1 alone of such a tensor."""
+    shape = (1,) * (rank - array.ndim) + array.shape
+    if len(shape) != rank or array.size != shape[1] or array.size not in (1, size):
+        return None
+    return np.broadcast_to(array.astype(float).ravel(), size) if np.isfinite(array).all() else None

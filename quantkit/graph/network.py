@@ -1,0 +1,174 @@
+"""A read-only view of an ONNX graph, keyed by tensor name."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from quantkit.arrays import Array, Shape
+
+SHAPE_READERS = ("Shape", "Size")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """What is known of a tensor without running the model."""
+
+    dtype: np.dtype[Any] | None = None
+    shape: Shape | None = None
+
+    @classmethod
+    def of(cls, declared: onnx.TypeProto) -> Self:
+        tensor = declared.tensor_type
+        if not tensor.elem_type:
+            return cls()
+        sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        return cls(dtype, tuple(sizes) if tensor.HasField("shape") else None)
+
+    def declared(self, name: str) -> onnx.ValueInfoProto:
+        if self.dtype is None:
+            return onnx.ValueInfoProto(name=name)
+        element = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(name, element, self.shape)
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        """The shape, if every axis is known."""
+        known = tuple(size for size in self.shape or () if size is not None)
+        return known if len(known) == self.rank else None
+
+    @property
+    def size(self) -> int:
+        """The number of elements; 0 if it is not known."""
+        return 0 if self.sizes is None else math.prod(self.sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * (self.dtype.itemsize if self.dtype else 0)
+
+
+class Node:
+    def __init__(self, proto: onnx.NodeProto) -> None:
+        self.proto = proto
+        standard = proto.domain in ("", "ai.onnx")
+        self.op: str = proto.op_type if standard else f"{proto.domain}.{proto.op_type}"
+        self.inputs: tuple[str, ...] = tuple(proto.input)
+        self.outputs: tuple[str, ...] = tuple(name for name in proto.output if name)
+        self.output = self.outputs[0]
+        self.name: str = proto.name or self.output
+        # The inputs, and whatever the branches or the body take from this graph.
+        self.reads = tuple(dict.fromkeys(_reads(proto)))
+
+    def input(self, index: int) -> str:
+        """The name of an optional input; empty if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        values = {item.name: helper.get_attribute_value(item) for item in self.proto.attribute}
+        return {key: v.decode() if isinstance(v, bytes) else v for key, v in values.items()}
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name!r}"
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+
+
+@dataclass(frozen=True)
+class Network:
+    header: onnx.ModelProto  # the model without its graph
+    nodes: Sequence[Node]  # each after the nodes that it reads
+    constants: Mapping[str, Array]
+    inputs: Mapping[str, onnx.ValueInfoProto]
+    outputs: Mapping[str, onnx.ValueInfoProto]
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # filled by `shapes.trace`
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Self:
+        graph = model.graph
+        fields = {entry.name: value for entry, value in model.ListFields() if entry.name != "graph"}
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        # Copies, so that the view does not keep the model's weights alive a second time.
+        bare = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output)
+        return cls(
+            onnx.ModelProto(**fields),
+            [Node(node) for node in bare.node],
+            constants,
+            {value.name: value for value in bare.input if value.name not in constants},
+            {value.name: value for value in bare.output},
+        )
+
+    def to_proto(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.header)
+        model.graph.name = "main"
+        model.graph.node.extend(node.proto for node in self.nodes)
+        model.graph.input.extend(self.inputs.values())
+        model.graph.output.extend(self.outputs.values())
+        for name, value in self.constants.items():
+            model.graph.initializer.append(numpy_helper.from_array(value, name))
+        return model
+
+    @cached_property
+    def opset(self) -> int:
+        imports = self.header.opset_import
+        return max((item.version for item in imports if item.domain in ("", "ai.onnx")), default=0)
+
+    @cached_property
+    def producer(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def readers(self) -> Mapping[str, list[Node]]:
+        """The nodes that read each tensor's values, not merely its shape."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for name in () if node.op in SHAPE_READERS else node.reads:
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def live(self) -> set[str]:
+        """The tensors that depend on the values of the inputs."""
+        live = set(self.inputs)
+        for node in self.nodes:
+            if node.op not in SHAPE_READERS and live.intersection(node.reads):
+                live.update(node.outputs)
+        return live
+
+    def sole_reader(self, name: str) -> Node | None:
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def exposing(self, names: Iterable[str]) -> Self:
+        """The same graph, with these tensors as its outputs."""
+        return replace(self, outputs={name: onnx.ValueInfoProto(name=name) for name in names})
+
+    def segment(self, nodes: Sequence[Node], outputs: Iterable[str]) -> Self:
+        """These nodes alone. What they read from other nodes becomes an input, of any size."""
+        made = {name for node in nodes for name in node.outputs}
+        read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
+        constants = {name: self.constants[name] for name in read if name in self.constants}
+        inputs = {
+            name: Tensor(self.tensors[name].dtype).declared(name)
+            for name in read
+            if name not in constants
+        }
+        return replace(self, nodes=nodes, constants=constants, inputs=inputs).exposing(outputs)

@@ -1,0 +1,27 @@
+"""Store every tensor that follows from constants and fixed shapes alone.
+
+That includes weights held in Constant nodes or behind Unsqueeze and Transpose. Graph outputs, and
+constants that would grow large, keep their nodes.
+"""
+
+from collections.abc import Iterator
+
+from quantkit.graph.editor import Editor
+from quantkit.graph.shapes import Walk
+
+
+def fold_constants(editor: Editor) -> Iterator[str]:
+    known = Walk(editor.network, {}).values
+    for node in reversed(list(editor.model.graph)):
+        if any(value.name not in known or value.is_graph_output() for value in node.outputs):
+            continue
+        stored = {
+            editor.add_constant(f"{value.name}_folded", known[str(value.name)]): value
+            for value in node.outputs
+            if value.uses()
+        }
+        for new, old in stored.items():
+            old.replace_all_uses_with(new)
+            new.name = old.name
+        editor.model.graph.remove(node, safe=True)
+        yield str(node.outputs[0].name)

@@ -1,0 +1,20 @@
+"""Remove Identity, and Dropout, which does nothing at inference."""
+
+from collections.abc import Iterator
+
+from quantkit.graph.editor import Editor, has_input, operand
+
+
+def remove_identities(editor: Editor) -> Iterator[str]:
+    for node in editor.nodes("Identity", "Dropout"):
+        source, result = operand(node, 0), node.outputs[0]
+        if has_input(node, 2) or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
+            continue
+        if not result.is_graph_output():
+            result.replace_all_uses_with(source)
+            editor.model.graph.remove(node, safe=True)
+        elif source.producer() is not None and not source.is_graph_output():
+            editor.replace(node, source)
+        else:
+            continue
+        yield str(result.name)

@@ -1,0 +1,162 @@
+"""The shape preflight: every tensor's type and shape, worked out without running the model.
+
+ONNX's whole-graph inference loses track at a computed Reshape and does not say where it failed,
+so the nodes are walked one by one here, and shape arithmetic is evaluated on the way.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from quantkit.arrays import Array, Shape
+from quantkit.errors import QuantkitError
+from quantkit.graph.network import SHAPE_READERS, Network, Node, Tensor
+from quantkit.runtime import Session
+from quantkit.units import shape_text, size_text
+
+# A constant may grow to this many elements (an anchor grid, say) and still be worth storing.
+LARGEST_GROWN_CONSTANT = 2**20
+LARGEST_SHAPE_OPERAND = 64
+NEVER_EVALUATED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "Loop")
+MEND = "Check --input-shape and the shape of the samples."
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
+    """Some exporters write a dynamic axis as -1 or 0."""
+    shape = Tensor.of(value.type).shape
+    return None if shape is None else tuple(n if n and n > 0 else None for n in shape)
+
+
+def trace(network: Network, shapes: Mapping[str, Shape], max_bytes: float = math.inf) -> Network:
+    """The network with its `tensors` filled in, for inputs of these shapes."""
+    return replace(network, tensors=Walk(network, shapes, max_bytes).tensors)
+
+
+class Walk:
+    """`tensors` has every tensor; `values` those that follow from constants and shapes alone."""
+
+    def __init__(
+        self, network: Network, shapes: Mapping[str, Shape], max_bytes: float = math.inf
+    ) -> None:
+        self.values: dict[str, Array] = dict(network.constants)
+        self.tensors = {name: Tensor(v.dtype, v.shape) for name, v in self.values.items()}
+        self._network = replace(network, tensors=self.tensors)
+        self._max_bytes = max_bytes
+        for name, value in network.inputs.items():
+            shape = shapes.get(name, declared_shape(value))
+            self.tensors[name] = Tensor(Tensor.of(value.type).dtype, shape)
+            self._check_size(f"the input {name!r} is", self.tensors[name])
+        for node in network.nodes:
+            if missing := [name for name in node.reads if name not in self.tensors]:
+                raise QuantkitError(
+                    f"{node} reads {missing[0]!r}, which nothing makes. Export the model again."
+                )
+            self._check_window(node)
+            inferred = self._infer(node)
+            for name in node.outputs:
+                self.tensors[name] = inferred.get(name, Tensor())
+                self._check_output(node, self.tensors[name])
+            for name, known in self._evaluate(node).items():
+                self.values[name], self.tensors[name] = known, Tensor(known.dtype, known.shape)
+
+    def _infer(self, node: Node) -> dict[str, Tensor]:
+        if any(self.tensors[name].dtype is None for name in node.reads):
+            return {}
+        if not onnx.defs.has(node.op, self._network.opset):
+            return self._ask_runtime(node)
+        types = {name: self.tensors[name].declared(name).type for name in node.reads}
+        operands = {
+            name: numpy_helper.from_array(self.values[name], name)
+            for name in node.reads
+            if name in self.values and self.values[name].size <= LARGEST_SHAPE_OPERAND
+        }
+        schema = onnx.defs.get_schema(node.op, self._network.opset)
+        imports = list(self._network.header.opset_import)
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, node.proto, types, operands, opset_imports=imports
+            )
+        except onnx.shape_inference.InferenceError as error:
+            raise self._misfit(node, str(error).rpartition("] ")[2].strip()) from error
+        except onnx.checker.ValidationError as error:
+            raise QuantkitError(f"{node} is malformed: {error}. Export the model again.") from error
+        return {name: Tensor.of(declared) for name, declared in found.items()}
+
+    def _ask_runtime(self, node: Node) -> dict[str, Tensor]:
+        """For an operator outside the ONNX standard, which onnxruntime may still know."""
+        try:
+            session = Session(self._network.segment([node], node.outputs).to_proto(), False)
+        except QuantkitError as error:
+            raise QuantkitError(
+                f"{node}: {error} Export the model without it, or cut before it with --outputs."
+            ) from error
+        tensors = {}
+        for name, (kind, _) in session.output_types().items():
+            element = kind.removeprefix("tensor(").removesuffix(")").upper()
+            if element in onnx.TensorProto.DataType.keys():  # noqa: SIM118 (not a dict)
+                number = onnx.TensorProto.DataType.Value(element)
+                tensors[name] = Tensor(helper.tensor_dtype_to_np_dtype(number))
+        return tensors
+
+    def _evaluate(self, node: Node) -> dict[str, Array]:
+        if node.op in SHAPE_READERS and (sizes := self.tensors[node.inputs[0]].sizes) is not None:
+            part = sizes[node.attributes.get("start") : node.attributes.get("end")]
+            return {node.output: np.array(part if node.op == "Shape" else math.prod(part), "int64")}
+        if node.op == "Constant" and "value" in node.attributes:
+            return {node.output: numpy_helper.to_array(node.attributes["value"])}
+        if node.op.startswith(NEVER_EVALUATED) or any(n not in self.values for n in node.reads):
+            return {}
+        allowed = max(LARGEST_GROWN_CONSTANT, sum(self.values[name].size for name in node.reads))
+        outputs = [self.tensors[name] for name in node.outputs]
+        if any(tensor.dtype is None or tensor.size > allowed for tensor in outputs):
+            return {}
+        alone = replace(self._network, constants=self.values).segment([node], node.outputs)
+        return Session(alone.to_proto(), optimize=False).run({})
+
+    def _check_window(self, node: Node) -> None:
+        """ONNX rounds a negative size toward zero, and so misses a window that does not fit."""
+        if node.op not in ("Conv", "MaxPool", "AveragePool") or node.attributes.get("ceil_mode"):
+            return
+        shape, attributes = self.tensors[node.inputs[0]].shape, node.attributes
+        weight = self.tensors.get(node.input(1), Tensor()).sizes or ()
+        kernel = attributes.get("kernel_shape", weight[2:])
+        if shape is None or len(shape) != len(kernel) + 2:
+            return
+        if weight and shape[1] not in (None, channels := weight[1] * attributes.get("group", 1)):
+            raise self._misfit(node, f"its weight expects {channels} channels")
+        if attributes.get("auto_pad", "").startswith("SAME"):
+            return
+        rank = len(kernel)
+        pads, dilations = attributes.get("pads", [0] * 2 * rank), attributes.get("dilations")
+        for axis, size in enumerate(shape[2:]):
+            window = (kernel[axis] - 1) * (dilations[axis] if dilations else 1) + 1
+            if size is not None and size + pads[axis] + pads[axis + rank] < window:
+                cause = f"axis {axis + 2} becomes zero or negative under a window of {window}"
+                raise self._misfit(node, cause)
+
+    def _check_output(self, node: Node, tensor: Tensor) -> None:
+        data = [self.tensors[name] for name in node.reads if name in self._network.live]
+        if data and all(source.size for source in data):
+            for axis, size in enumerate(tensor.shape or ()):
+                if size is not None and size <= 0:
+                    raise self._misfit(node, f"axis {axis} of its output becomes {size}")
+            if node.op == "Reshape" and tensor.size not in (0, data[0].size):
+                raise self._misfit(node, f"it reshapes to {shape_text(tensor.shape)}")
+        self._check_size(f"{node} makes", tensor)
+
+    def _check_size(self, subject: str, tensor: Tensor) -> None:
+        if tensor.nbytes > self._max_bytes:
+            raise QuantkitError(
+                f"{subject} a tensor of {shape_text(tensor.shape)}, {size_text(tensor.nbytes)}, "
+                f"past --max-memory ({size_text(self._max_bytes)}). "
+                "Give a smaller --input-shape, or raise --max-memory."
+            )
+
+    def _misfit(self, node: Node, cause: str) -> QuantkitError:
+        data = [name for name in node.reads if name not in self.values] or node.reads
+        shapes = " and ".join(shape_text(self.tensors[name].shape) for name in data)
+        return QuantkitError(f"{node} cannot take {shapes}: {cause.rstrip('.')}. {MEND}")

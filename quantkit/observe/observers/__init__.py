@@ -1,0 +1,1 @@
+"""Ways to choose a range from a distribution; one a file."""

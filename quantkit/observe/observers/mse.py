@@ -1,0 +1,26 @@
+"""The range with the least squared error, of rounding and clipping together."""
+
+import numpy as np
+
+from quantkit.arithmetic import STEPS
+from quantkit.arrays import Array
+from quantkit.observe.distribution import Distribution, Range
+
+# The ends that are tried, as shares of the extremes; the widest first, so that it wins a tie.
+SHARES = np.append(np.geomspace(1, 1 / 128, 160), 0)
+
+
+def mse(seen: Distribution) -> Range:
+    lows, highs = seen.low * SHARES, seen.high * SHARES
+    under = np.minimum(seen.values - lows[:, None], 0)
+    over = np.maximum(seen.values - highs[:, None], 0)
+    rounded = seen.weights @ (seen.values != 0)  # Zero always lies on a code.
+    return best_range(lows, highs, under**2 @ seen.weights, over**2 @ seen.weights, rounded)
+
+
+def best_range(lows: Array, highs: Array, under: Array, over: Array, rounded: Array) -> Range:
+    """Weigh the errors of clipping at each end against the noise of `rounded` values."""
+    steps = (highs - lows[:, None]) / STEPS
+    errors = under[:, None] + over + rounded * steps**2 / 12
+    low, high = np.unravel_index(errors.argmin(), errors.shape)
+    return float(lows[low]), float(highs[high])

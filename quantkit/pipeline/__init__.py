@@ -1,0 +1,1 @@
+"""The order of the steps. Only this room knows of all the others."""

@@ -1,0 +1,83 @@
+"""Which samples calibrate and which judge, and the preflight of their shapes."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from quantkit.analysis.report import SampleCounts
+from quantkit.data.index import Dataset, Indexer
+from quantkit.data.sample import Sample
+from quantkit.data.samples import Samples
+from quantkit.errors import QuantkitError, located
+from quantkit.graph.network import Network
+from quantkit.graph.shapes import trace
+from quantkit.recipe import Recipe
+
+FEWEST_TO_HOLD_OUT = 40
+MOST_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class Split:
+    calibration: Samples
+    report: Samples
+    source: Literal["held-out", "eval-dataset", "calibration"]
+
+    def with_threads(self, threads: int) -> Self:
+        return replace(
+            self,
+            calibration=replace(self.calibration, threads=threads),
+            report=replace(self.report, threads=threads),
+        )
+
+    def counts(self) -> SampleCounts:
+        seen = {sample.identity for sample in self.calibration.items}
+        return SampleCounts(
+            calibration=len(self.calibration),
+            report=len(self.report),
+            source=self.source,
+            shared=sum(sample.identity in seen for sample in self.report.items),
+        )
+
+
+def split(indexer: Indexer, dataset: Dataset, others: Dataset | None, recipe: Recipe) -> Split:
+    samples, count = Samples(indexer.index(dataset)), recipe.holdout
+    if count is None:
+        wanted = len(samples) >= FEWEST_TO_HOLD_OUT and others is None and not recipe.no_report
+        count = min(len(samples) // 8, MOST_HELD_OUT) if wanted else 0
+    if count >= len(samples):
+        raise QuantkitError(
+            f"--holdout {count} leaves none of {len(samples)} samples to calibrate on. Lower it."
+        )
+    held_out, calibration = samples.split(count)
+    if others is not None and not recipe.no_report:
+        return Split(calibration, Samples(indexer.index(others)), "eval-dataset")
+    if count:
+        return Split(calibration, held_out, "held-out")
+    return Split(calibration, calibration, "calibration")
+
+
+def preflight(network: Network, samples: Sequence[Sample], recipe: Recipe) -> Network:
+    """Trace the smallest and the largest sample. The result has the shapes of the largest."""
+    if any(part.function for part in samples[0].parts):
+        samples = samples[:1]  # Only running the user's function tells a sample's shape.
+    shapes = {tuple(sample.shapes().items()): sample for sample in reversed(samples)}
+    ordered = sorted(shapes, key=lambda feed: sum(math.prod(shape) for _, shape in feed))
+    if recipe.static_shapes and len(ordered) > 1:
+        raise QuantkitError(
+            f"--static-shapes needs samples of one shape, but {shapes[ordered[0]].name} and "
+            f"{shapes[ordered[-1]].name} differ. Resize them, or leave the axes dynamic."
+        )
+    for feed in dict.fromkeys((ordered[0], ordered[-1])):
+        with located(shapes[feed].name if len(ordered) > 1 else recipe.model):
+            traced = trace(network, dict(feed), recipe.max_memory)
+    return traced
+
+
+def thread_count(traced: Network, recipe: Recipe) -> int:
+    """As many as were asked for and fit in memory, each with all the tensors of a sample."""
+    each = 2 * sum(traced.tensors[name].nbytes for name in traced.live)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min(recipe.threads or cores or 1, recipe.max_memory // max(each, 1)), 1)

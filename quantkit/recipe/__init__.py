@@ -1,0 +1,5 @@
+"""The settings of a run: one type behind the flags, the recipe files and the Python keywords."""
+
+from quantkit.recipe.options import Preprocessing, Recipe
+
+__all__ = ["Preprocessing", "Recipe"]

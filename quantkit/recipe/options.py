@@ -1,0 +1,135 @@
+"""Every option of `calibrate`, with its default and its help."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+
+from quantkit.errors import QuantkitError, suggestion
+from quantkit.recipe.values import Names, Numbers, Patterns, Shapes, Size, Word
+
+Layout = Literal["nchw", "nhwc", "chw", "hwc"]
+Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "pad-right"]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "opencv"]
+Observer = Literal["auto", "minmax", "percentile", "mse", "entropy"]
+Effort = Literal["fast"]
+
+
+def _option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
+    return Field(default, title=metavar, description=description, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    def given(self) -> dict[str, Any]:
+        """What the user set. Defaults are left out, so that none passes for a choice."""
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+
+class Preprocessing(Settings):
+    """How a sample becomes one input's array."""
+
+    mean: Numbers | None = _option(
+        None, "A[,B,C]", "Subtracted from 0-255 pixels, in --color order. Give --std too."
+    )
+    std: Numbers | None = _option(
+        None, "A[,B,C]", "What pixels are then divided by. Images default to mean 0, std 255."
+    )
+    color: Annotated[Literal["rgb", "bgr"], Word] = _option(
+        "rgb", "rgb|bgr", "The model's channel order."
+    )
+    resize: Annotated[Resize, Word] = _option(
+        "stretch", "MODE", "stretch, letterbox, letterbox-top-left, center-crop or pad-right."
+    )
+    pad_value: float = _option(0, "PIXEL", "What fills the rest of the input.", ge=0, le=255)
+    resize_short: int | None = _option(
+        None, "N", "The image's short side before center-crop.", gt=0, le=2**14
+    )
+    interpolation: Annotated[Interpolation, Word] = _option(
+        "bilinear", "MODE", "Pillow's bilinear, bicubic or nearest; or opencv: no antialiasing."
+    )
+    layout: Annotated[Layout | None, Word] = _option(
+        None, "AXES", "nchw, nhwc, chw or hwc, where the input's shape does not tell."
+    )
+    preprocess: str | Callable[[Path], Any] | None = _option(
+        None, "MODULE:FUNCTION", "Your own function from a sample's path to its array or feed."
+    )
+
+
+class TensorOptions(Settings):
+    """Overrides for one tensor."""
+
+    range: tuple[FiniteFloat, FiniteFloat] | None = None
+    type: Annotated[Literal["uint8", "float"], Word] = "uint8"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.range and (self.range[0] >= self.range[1] or self.type == "float"):
+            raise ValueError("a range is [low, high], with low < high, and not for a float tensor")
+        return self
+
+
+class Recipe(Preprocessing):
+    """The settings of a run. Each is a flag, a key of a recipe file, and a keyword."""
+
+    model: Path | None = _option(
+        None, "FILE", "The float ONNX model. Default: the only one in this folder."
+    )
+    dataset: Path | None = _option(None, "LIST", "The samples: a list file or a folder.")
+    eval_dataset: Path | None = _option(
+        None, "LIST", "Samples for the report alone. Default: the held-out samples."
+    )
+    holdout: int | None = _option(
+        None, "N", "Samples kept for the report. Default: an eighth of 40 or more, up to 64.", ge=0
+    )
+    out: Path = _option(Path("quantkit-out"), "DIR", "The run folder: new, empty, or a past run.")
+    input_shape: Shapes = _option(
+        {}, "[NAME=]1,3,H,W", "The shape that samples are fitted to; once for each input."
+    )
+    static_shapes: bool = _option(False, "", "Pin dynamic axes to --input-shape in the result.")
+    outputs: Names = _option((), "A,B,C", "Cut the model at these tensors.")
+    target: str = _option("uint8", "NAME|FILE", "The chip whose arithmetic to follow.")
+    opset: int | None = _option(
+        None, "N", "The opset to write. Default: the model's, and at least 11.", ge=11
+    )
+    observer: Annotated[Observer, Word] = _option(
+        "auto", "NAME", "How ranges are chosen: auto, minmax, percentile, mse or entropy."
+    )
+    effort: Annotated[Effort, Word] = _option(
+        "fast", "LEVEL", "fast: choose ranges, and round weights to nearest."
+    )
+    keep_float: Patterns = _option(
+        (), "PATTERN", "Nodes or tensors to leave in float, with * and ?; may be repeated."
+    )
+    max_memory: Size = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
+    threads: int | None = _option(None, "N", "Samples run at once. Default: all cores.", gt=0)
+    no_report: bool = _option(False, "", "Write the model and its encodings only.")
+    inputs: dict[str, Preprocessing] = {}
+    tensors: dict[str, TensorOptions] = {}
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise QuantkitError(_explain(error)) from None
+
+    def preprocessing(self, name: str) -> Preprocessing:
+        """One input's own settings, over the general ones."""
+        general = {k: v for k, v in self.given().items() if k in Preprocessing.model_fields}
+        return Preprocessing(**general | self.inputs.get(name, Preprocessing()).given())
+
+
+def _explain(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    path = [part for part in fault["loc"] if isinstance(part, str) and part]
+    key = ".".join(path if path[0] in ("inputs", "tensors") else [path[0].replace("_", "-")])
+    if fault["type"] == "extra_forbidden":
+        homes: dict[str, type[Settings]] = {"inputs": Preprocessing, "tensors": TensorOptions}
+        home = homes.get(path[0], Recipe)
+        known = [name.replace("_", "-") for name in home.model_fields]
+        hint = suggestion(path[-1], known) or f" The options are: {', '.join(known)}."
+        return f"unknown option {key!r}.{hint}"
+    cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"option {key!r} cannot be {fault['input']!r}: {cause}."

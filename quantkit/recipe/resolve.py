@@ -1,0 +1,44 @@
+"""Combine what was given directly with a recipe file, and find the model."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import QuantkitError
+from quantkit.recipe.files import find_recipe, read_recipe
+from quantkit.recipe.options import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def resolve(options: Mapping[str, Any], source: Recipe | Path | None) -> Recipe:
+    """`options` beat the recipe in `source`, or else the one found in the current folder."""
+    direct = Recipe(**{key: value for key, value in options.items() if value is not None})
+    if source is None:
+        source = _found_recipe(direct.model)
+    base = (read_recipe(source) if isinstance(source, Path) else source).given()
+    given = direct.given()
+    for table in base.get("inputs", {}).values():
+        for key in given.keys() & table.keys():
+            del table[key]
+    settings = base | given
+    return Recipe(**settings | {"model": settings.get("model") or _only_model()})
+
+
+def _found_recipe(model: Path | None) -> Recipe:
+    if (path := find_recipe(Path())) is None:
+        return Recipe()
+    recipe = read_recipe(path)
+    if model and recipe.model and model.resolve() != recipe.model.resolve():
+        log.warning("%s is ignored: it is for %s, not %s.", path, recipe.model, model)
+        return Recipe()
+    return recipe
+
+
+def _only_model() -> Path:
+    models = sorted(path for path in Path().iterdir() if path.suffix.lower() == ".onnx")
+    if len(models) != 1:
+        found = ", ".join(map(str, models)) or "no .onnx file"
+        raise QuantkitError(f"which model? This folder holds {found}. Name one with --model.")
+    return models[0]

@@ -1,0 +1,58 @@
+"""Option values as people type them: `1,3,640,640`, `4GiB`, `Center_Crop`."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, FiniteFloat, PositiveInt
+
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.split(r"\s*[,;]\s*|\s+", value.strip("[]() "))
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, int | float) else value
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _patterns(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _shapes(value: Any) -> Any:
+    """One shape, or `name=shape` several times, as a table. The unnamed shape's key is empty."""
+    if isinstance(value, str):
+        value = [value]
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        value = {name.strip(): sizes for name, _, sizes in (text.rpartition("=") for text in value)}
+    if not isinstance(value, Mapping):
+        value = {"": value}
+    return {
+        name: _items(sizes.lower().replace("x", ",") if isinstance(sizes, str) else sizes)
+        for name, sizes in value.items()
+    }
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", value.strip().lower())):
+        raise ValueError("give a size such as 512MiB or 4GiB")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def spelling(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+Word = BeforeValidator(spelling)
+Numbers = Annotated[tuple[FiniteFloat, ...], BeforeValidator(_items)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
+Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
+Size = Annotated[PositiveInt, BeforeValidator(_size)]

@@ -1,0 +1,1 @@
+"""Views of a report, for people. Nothing here opens a model."""

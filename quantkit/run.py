@@ -1,0 +1,59 @@
+"""A run folder as one object."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from quantkit.analysis.report import Record, Report
+from quantkit.errors import QuantkitError
+from quantkit.export import folder as names
+from quantkit.export.encodings import EncodingsFile
+from quantkit.recipe import Recipe
+from quantkit.recipe.files import read_recipe
+from quantkit.report.terminal import as_text, run_view
+
+Stored = TypeVar("Stored", bound=Record)
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """What `calibrate` made. `report` is None after `no_report`."""
+
+    folder: Path
+    recipe: Recipe
+    encodings: EncodingsFile
+    report: Report | None
+
+    @classmethod
+    def _read(cls, folder: Path) -> Self:
+        for name in (names.ENCODINGS, names.QUANTIZED_MODEL, names.RECIPE):
+            if not (folder / name).is_file():
+                raise QuantkitError(
+                    f"{folder} is not a run folder: it has no {name}. Give the --out of a run."
+                )
+        report = folder / names.REPORT
+        return cls(
+            folder,
+            read_recipe(folder / names.RECIPE),
+            _read_record(folder / names.ENCODINGS, EncodingsFile),
+            _read_record(report, Report) if report.exists() else None,
+        )
+
+    @property
+    def model_path(self) -> Path:
+        """The quantized model."""
+        return self.folder / names.QUANTIZED_MODEL
+
+    def __repr__(self) -> str:
+        return as_text(run_view(self.report, self.model_path))
+
+
+def _read_record(path: Path, kind: type[Stored]) -> Stored:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] > kind.model_fields["version"].default:
+            raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
+        return kind.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise QuantkitError(f"{path} is damaged. Calibrate again.") from error

@@ -1,0 +1,53 @@
+"""The only place that builds an onnxruntime session."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from quantkit.arrays import Array, Feed
+from quantkit.errors import QuantkitError
+
+
+class Session:
+    """A model that is ready to run, from any number of threads.
+
+    Each run stays on one core. Samples go in parallel instead, which scales better and keeps
+    the results independent of the number of threads.
+    """
+
+    def __init__(self, model: onnx.ModelProto, optimize: bool = True) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = 1
+        # Integer kernels differ from CPU to CPU; Q and DQ must run as they are written.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # onnxruntime's errors share no other base class.
+            raise QuantkitError(f"onnxruntime cannot load the model: {_cause(error)}") from error
+        self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
+        self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
+
+    def run(self, feed: Mapping[str, Array]) -> Feed:
+        try:
+            results = self._session.run(None, {name: feed[name] for name in self.inputs})
+        except Exception as error:
+            raise QuantkitError(f"onnxruntime cannot run the model: {_cause(error)}") from error
+        return dict(zip(self.outputs, results, strict=True))
+
+    def output_types(self) -> dict[str, tuple[str, list[Any]]]:
+        """Each output's type, such as `tensor(float)`, and shape, as onnxruntime infers them."""
+        return {value.name: (value.type, value.shape) for value in self._session.get_outputs()}
+
+
+def _cause(error: Exception) -> str:
+    """The message on one line, without its status code and C++ source location."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    return re.sub(r"\S+\.(?:cc|h):\d+ .*?::.*?\) (?:const )?", "", text).rstrip(". ") + "."

@@ -1,0 +1,60 @@
+"""The one lowering: a float graph and its encodings become a standard QDQ graph.
+
+A rounded tensor's name passes to its DequantizeLinear, so the same name means the same place in
+the float graph and in this one. Only a graph input's name must stay with the unrounded value.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from quantkit import __version__
+from quantkit.arithmetic import Encodings
+from quantkit.graph.network import Network, Node
+
+CODES, SCALE, ZERO_POINT = "__codes", "__scale", "__zero_point"
+UNROUNDED, ROUNDED = "__unrounded", "__rounded"
+
+
+def lower(network: Network, encodings: Encodings) -> Network:
+    """Tensors without an encoding stay in float, so a subset simulates just those quantizers."""
+    rounded = encodings.tensors
+    constants = {name: value for name, value in network.constants.items() if name not in rounded}
+    nodes: list[onnx.NodeProto] = []
+
+    def add_quantizer(name: str, source: str | None, result: str) -> None:
+        constants[name + SCALE] = np.array(rounded[name].scale, np.float32)
+        constants[name + ZERO_POINT] = np.array(rounded[name].zero_point, rounded[name].dtype)
+        given = [name + SCALE, name + ZERO_POINT]
+        if source is None:
+            constants[name + CODES] = encodings.codes[name]
+        else:
+            nodes.append(_node("QuantizeLinear", [source, *given], name + CODES, name))
+        nodes.append(_node("DequantizeLinear", [name + CODES, *given], result, name))
+
+    aliases = {name: name + ROUNDED for name in network.inputs if name in rounded}
+    for name, alias in aliases.items():
+        add_quantizer(name, name, alias)
+    for node in network.nodes:
+        for name in node.reads:
+            if name in network.constants and name in rounded and name + CODES not in constants:
+                add_quantizer(name, None, name)
+        copy = onnx.NodeProto()
+        copy.CopyFrom(node.proto)
+        copy.input[:] = [aliases.get(name, name) for name in copy.input]
+        copy.output[:] = [name + UNROUNDED if name in rounded else name for name in copy.output]
+        nodes.append(copy)
+        for name in node.outputs:
+            if name in rounded:
+                add_quantizer(name, name + UNROUNDED, name)
+
+    header = onnx.ModelProto()
+    header.CopyFrom(network.header)
+    header.producer_name, header.producer_version = "quantkit", __version__
+    return replace(network, header=header, nodes=list(map(Node, nodes)), constants=constants)
+
+
+def _node(op: str, inputs: list[str], output: str, tensor: str) -> onnx.NodeProto:
+    return helper.make_node(op, inputs, [output], f"{tensor}__{op}")

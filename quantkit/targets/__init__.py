@@ -1,0 +1,1 @@
+"""Declarations of each chip's arithmetic, and the planner that applies one to a graph."""

@@ -1,0 +1,95 @@
+"""Decide which steps stay in float, and why."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.errors import QuantkitError, suggestion
+from quantkit.graph.network import Network, Node
+from quantkit.operators import OPERATORS, Kind, feeding_layers, kind_of, operands
+from quantkit.targets.plan import Step
+from quantkit.targets.target import Target
+
+ASKED = "kept in float on request"
+SHAPES = "shape arithmetic"
+DECODE = "decoding after the last layer, whose values may differ too much in size for one scale"
+# Past this, a value is a stand-in for infinity, as in an attention mask.
+LARGEST_VALUE = 1e30
+NOT_FINITE = "its values are not finite, or stand in for infinity"
+
+# What must stay in float, with the reason: nodes, and tensors by name.
+Exempt = Mapping[Node | str, str]
+
+
+def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, str]:
+    """Only * and ? are special in a pattern: names often hold brackets."""
+    names: dict[Node | str, str] = {node: node.name for node in network.nodes}
+    names |= {name: name for name in (*network.inputs, *network.producer, *network.constants)}
+    found: dict[Node | str, str] = {}
+    for pattern in patterns:
+        rule = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
+        if not (matches := {key: ASKED for key, name in names.items() if rule.fullmatch(name)}):
+            raise QuantkitError(
+                f"--keep-float {pattern!r} matches no node or tensor of the prepared graph."
+                + (suggestion(pattern, names.values()) or " Use * for any part of a name.")
+            )
+        found |= matches
+    return found
+
+
+def mark_floats(
+    network: Network, steps: Sequence[Step], target: Target, exempt: Exempt
+) -> list[Step]:
+    reasons = {step: _own_reason(network, step, target, exempt) for step in steps}
+    before_layers = feeding_layers(network)
+    made_in_float: set[str] = set()
+    for step in steps:
+        node = step.nodes[0]
+        if not reasons[step] and kind_of(node) is not Kind.LAYER:
+            floats = [name in made_in_float for name in operands(node)]
+            if before_layers and before_layers.isdisjoint(step.outputs):
+                scales = kind_of(node) is Kind.ARITHMETIC and set(node.inputs) - network.live
+                reasons[step] = DECODE if scales or any(floats) else None
+        if reasons[step]:
+            made_in_float.update(network.live.intersection(step.outputs))
+    _keep_moves_between_floats(network, reasons, made_in_float)
+    return [replace(step, float_reason=reasons[step]) for step in steps]
+
+
+def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) -> str | None:
+    for node in step.nodes:
+        if node.output not in network.live:
+            return SHAPES
+        if node.op not in OPERATORS:
+            return f"quantkit has no 8-bit rule for {node.op}"
+        if node.op in target.unsupported:
+            return f"the target does not run {node.op} in 8 bits"
+        if kind_of(node) is Kind.LAYER and node.op != "MatMul" and not step.layer:
+            return "its weight or bias is computed at run time"
+        keys: list[Node | str] = [node, *operands(node), *node.outputs]
+        if reason := next((exempt[key] for key in keys if key in exempt), None):
+            return reason
+        for name in (*operands(node), *node.outputs):
+            if (dtype := network.tensors[name].dtype) != np.float32:
+                return f"it works on {dtype or 'an unknown type'}, not float32"
+            if name in network.constants:
+                largest = np.abs(network.constants[name]).max(initial=0)
+                if not largest < LARGEST_VALUE:
+                    return NOT_FINITE
+    return None
+
+
+def _keep_moves_between_floats(
+    network: Network, reasons: dict[Step, str | None], made_in_float: set[str]
+) -> None:
+    """Rounding a tensor only to move it from one float node to the next would gain nothing."""
+    moves = []
+    for step, reason in reasons.items():
+        node = step.nodes[0]
+        if not reason and kind_of(node) is Kind.MOVE and made_in_float.issuperset(operands(node)):
+            made_in_float.update(node.outputs)
+            moves.append(step)
+    for step in moves:
+        reasons[step] = "it only moves values that are in float"

@@ -1,0 +1,66 @@
+"""A plan: which tensors are rounded, which of them share an encoding, and what stays in float."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from quantkit.graph.network import Node
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node that multiplies data by a constant weight."""
+
+    node: Node
+    bias: str | None
+    output: str  # after the bias, which for a MatMul is an Add of its own
+
+    @property
+    def data(self) -> str:
+        return self.node.inputs[0]
+
+    @property
+    def weight(self) -> str:
+        return self.node.inputs[1]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Nodes that the chip runs as one operator, with no rounding between them."""
+
+    nodes: tuple[Node, ...]
+    layer: Layer | None = None
+    float_reason: str | None = None
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.nodes[-1].outputs
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors with one encoding."""
+
+    tensors: tuple[str, ...]
+    sources: tuple[str, ...]  # those whose values make up all the others'
+    constants: tuple[str, ...] = ()
+    bounds: tuple[float, float] | None = None  # for a result, such as a probability, that has any
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: Sequence[Step]  # every node, in an order that can be run
+    groups: Sequence[Group]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [step.layer for step in self.steps if step.layer and not step.float_reason]
+
+    @property
+    def sources(self) -> list[str]:
+        return [name for group in self.groups for name in group.sources]
+
+    @property
+    def float_reasons(self) -> Mapping[Node, str]:
+        return {
+            n: step.float_reason for step in self.steps if step.float_reason for n in step.nodes
+        }

@@ -1,0 +1,20 @@
+"""Shapes, sizes and counts as messages spell them."""
+
+from collections.abc import Sequence
+
+
+def shape_text(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "unknown"
+    return "[" + ",".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def size_text(size: float) -> str:
+    for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= step:
+            return f"{size / step:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
