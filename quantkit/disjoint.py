@@ -23,6 +23,10 @@ class DisjointSets(Generic[Item]):
             item = parent[item]
         return item
 
+    def together(self, first: Item, second: Item) -> bool:
+        known = first in self._parent and second in self._parent
+        return known and self.root(first) == self.root(second)
+
     def join(self, first: Item, *others: Item) -> None:
         self.add(first, *others)
         for other in others:

@@ -104,6 +104,14 @@ def only_moves(network: Network, node: Node) -> bool:
     return kind_of(node) is Kind.MOVE
 
 
+def is_elementwise(network: Network, node: Node) -> bool:
+    """Whether the node applies one and the same function to each value of one tensor."""
+    others = [network.constants.get(name) for name in node.reads if name not in network.live]
+    is_scalar = all(value is not None and value.size == 1 for value in others)
+    kinds = (Kind.POINTWISE, Kind.CLAMP, Kind.ARITHMETIC)
+    return kind_of(node) in kinds and is_scalar and len(node.reads) - len(others) == 1
+
+
 def channel_axes(network: Network) -> dict[str, int]:
     """The axis of each tensor's channels, where a layer before it makes that plain."""
     axes: dict[str, int] = {}

@@ -39,6 +39,16 @@ class RewriteProof(Record):
     note: str
 
 
+class StepTrial(Record):
+    """The figures are mean SQNR on the calibration samples that were set aside to judge."""
+
+    step: str
+    kept: bool
+    before_db: float | None
+    after_db: float | None
+    note: str
+
+
 class SampleCounts(Record):
     calibration: int
     report: int
@@ -66,4 +76,5 @@ class Report(Record):
     float_nodes: list[NodeState]
     sizes: Sizes
     rewrites: list[RewriteProof]
+    steps: list[StepTrial]
     warnings: list[str]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed, Shape
+from quantkit.arrays import Array, Feed, Shape, fits
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.units import shape_text
@@ -86,7 +86,7 @@ def arrange(shape: tuple[int, ...], target: Input) -> Arrangement:
             return Arrangement(stored, order)
     if layout and target.axis("c") == 1 and len(shape) == 2:
         grey = tuple(dict(zip("hw", shape, strict=True)).get(letter, 1) for letter in layout)
-        if _matches(grey, wanted):
+        if fits(grey, wanted):
             return Arrangement((1, *grey), orders[0])
     raise QuantkitError(
         f"its shape {shape_text(shape)} does not fit {target}. "
@@ -96,16 +96,10 @@ def arrange(shape: tuple[int, ...], target: Input) -> Arrangement:
 
 def _as_samples(shape: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:
     batch = wanted[0] if wanted else None
-    if _matches(shape, wanted):
+    if fits(shape, wanted):
         return (1, *shape)
-    if batch in (1, None) and _matches((1, *shape), wanted):
+    if batch in (1, None) and fits((1, *shape), wanted):
         return (1, 1, *shape)
-    if batch and shape and shape[0] % batch == 0 and _matches((batch, *shape[1:]), wanted):
+    if batch and shape and shape[0] % batch == 0 and fits((batch, *shape[1:]), wanted):
         return (shape[0] // batch, batch, *shape[1:])
-    return shape if shape and _matches(shape[1:], wanted) else None
-
-
-def _matches(shape: tuple[int, ...], wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(
-        size in (None, found) for found, size in zip(shape, wanted, strict=True)
-    )
+    return shape if shape and fits(shape[1:], wanted) else None

@@ -35,12 +35,22 @@ class Samples:
 
     def split(self, count: int) -> tuple[Self, Self]:
         """`count` samples picked by a seeded shuffle, and the others; both in their old order."""
-        # RandomState's stream, unlike Generator's, is the same in every numpy release.
-        picked = set(np.random.RandomState(0).permutation(len(self))[:count].tolist())
+        picked = set(self._shuffle()[:count])
         return (
             replace(self, items=[item for i, item in enumerate(self.items) if i in picked]),
             replace(self, items=[item for i, item in enumerate(self.items) if i not in picked]),
         )
+
+    def shuffled(self) -> Self:
+        """So that the first few stand for all, even in a list that is sorted by class."""
+        return replace(self, items=[self.items[i] for i in self._shuffle()])
+
+    def first(self, count: int) -> Self:
+        return replace(self, items=self.items[:count])
+
+    def _shuffle(self) -> list[int]:
+        # RandomState's stream, unlike Generator's, is the same in every numpy release.
+        return [int(i) for i in np.random.RandomState(0).permutation(len(self))]
 
     def pixel_ranges(self) -> dict[str, tuple[float, float]]:
         """For each input that takes images throughout, the values that any image can give."""

@@ -4,6 +4,8 @@ from typing import Literal
 
 from quantkit.analysis.report import Record
 from quantkit.arithmetic import Encodings
+from quantkit.graph.factors import Scaling, scalings, stored_factors
+from quantkit.graph.network import Network
 from quantkit.targets.plan import Plan
 
 
@@ -21,9 +23,12 @@ class EncodingsFile(Record):
     target: str
     tensors: dict[str, TensorEncoding]
     float_tensors: dict[str, str]  # each with its reason
+    equalization: list[Scaling]
 
 
-def encodings_file(plan: Plan, encodings: Encodings, target: str, digest: str) -> EncodingsFile:
+def encodings_file(
+    network: Network, plan: Plan, encodings: Encodings, target: str, digest: str
+) -> EncodingsFile:
     roles = dict.fromkeys(encodings.tensors, "activation") | dict.fromkeys(
         encodings.codes, "constant"
     )
@@ -48,4 +53,5 @@ def encodings_file(plan: Plan, encodings: Encodings, target: str, digest: str) -
         target=target,
         tensors=tensors,
         float_tensors=floats,
+        equalization=scalings(stored_factors(network)),
     )

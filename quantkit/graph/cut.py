@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from quantkit.arrays import Shape
+import numpy as np
+import onnx
+
+from quantkit.arrays import Feed, Shape, fits
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.network import Network, Node, Tensor
-from quantkit.graph.shapes import trace
+from quantkit.graph.shapes import declared_shape, trace
 
 
 def cut(network: Network, outputs: Sequence[str]) -> Network:
@@ -27,6 +30,27 @@ def pin_shapes(network: Network, shapes: Mapping[str, Shape]) -> Network:
         for name, value in network.inputs.items()
     }
     return _declare_outputs(replace(network, inputs=inputs))
+
+
+def mend_declarations(network: Network, real: Feed) -> Network:
+    """Where an input's or output's declared shape is missing or untrue, declare its rank alone.
+
+    onnxruntime puts up with both, but ONNX's checker does not. `real` is from one true run.
+    """
+
+    def mended(name: str, declared: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+        if not isinstance(array := real.get(name), np.ndarray):
+            return declared
+        shape = declared_shape(declared)
+        if shape is not None and fits(array.shape, shape):
+            return declared
+        return Tensor(array.dtype, (None,) * array.ndim).declared(name)
+
+    return replace(
+        network,
+        inputs={name: mended(name, value) for name, value in network.inputs.items()},
+        outputs={name: mended(name, value) for name, value in network.outputs.items()},
+    )
 
 
 def without_dead_code(network: Network) -> Network:

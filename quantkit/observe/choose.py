@@ -1,21 +1,23 @@
 """From statistics to an encoding for every tensor of a plan."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from quantkit.arithmetic import Encoding, Encodings
-from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.network import Network
+from quantkit.observe.align import aligned
 from quantkit.observe.distribution import Distribution, Range
 from quantkit.observe.observers.entropy import entropy
 from quantkit.observe.observers.minmax import minmax
 from quantkit.observe.observers.mse import mse
 from quantkit.observe.observers.percentile import percentile
+from quantkit.observe.observers.reader import Reading, reader
+from quantkit.observe.rules import RangeRules
 from quantkit.observe.statistics import Statistics
-from quantkit.targets.plan import Group, Layer, Plan
+from quantkit.simulate.probes import function_of
+from quantkit.targets.plan import Group, Layer, Plan, View
 
-OBSERVERS: dict[str, Callable[[Distribution], Range]] = {
-    "auto": minmax,
+PLAIN_OBSERVERS: dict[str, Callable[[Distribution], Range]] = {
     "minmax": minmax,
     "percentile": percentile,
     "mse": mse,
@@ -23,57 +25,75 @@ OBSERVERS: dict[str, Callable[[Distribution], Range]] = {
 }
 
 
-@dataclass(frozen=True)
-class RangeRules:
-    observer: str = "auto"
-    pixels: Mapping[str, Range] = field(default_factory=dict)  # what any image gives each input
-    given: Mapping[str, Range] = field(default_factory=dict)  # by the user
-
-    def check(self, plan: Plan) -> None:
-        rounded = [name for group in plan.groups for name in group.tensors]
-        for name in self.given.keys() - rounded:
-            raise QuantkitError(
-                f"the recipe gives a range for {name!r}, which is no rounded activation."
-                + (suggestion(name, rounded) or " encodings.json lists those.")
-            )
-        for group in plan.groups:
-            names = [name for name in group.tensors if name in self.given]
-            if len({self.given[name] for name in names}) > 1:
-                raise QuantkitError(f"{names} share one encoding. Give them one range.")
-
-
 def choose(
     network: Network, plan: Plan, statistics: Mapping[str, Statistics], rules: RangeRules
 ) -> Encodings:
     """Activations by the observer; weights over their whole range, rounded to nearest."""
+    chooser = _Chooser(network, statistics, rules)
+    makers = {
+        view.weighed_at: view for group in plan.groups for view in group.views if view.function
+    }
     tensors: dict[str, Encoding] = {}
     for group in plan.groups:
-        encoding = _group_encoding(network, group, statistics, rules)
-        tensors |= dict.fromkeys((*group.tensors, *group.constants), encoding)
+        tensors |= dict.fromkeys((*group.tensors, *group.constants), chooser.encoding(group))
+    for group in plan.groups:
+        if chooser.is_free(group) and makers.keys() >= set(group.sources):
+            views = [makers[name] for name in group.sources]
+            tables = [
+                (tensors[v.tensor], r) for v, r in zip(views, chooser.readings(views), strict=True)
+            ]
+            encoding = aligned(tensors[group.tensors[0]], tables, rules.caution)
+            tensors |= dict.fromkeys(group.tensors, encoding)
     for layer in plan.layers:
         tensors |= _layer_encodings(network, layer, tensors[layer.data])
     stored = (name for name in tensors if name in network.constants)
     return Encodings(tensors, {n: tensors[n].encode(network.constants[n]) for n in stored})
 
 
-def _group_encoding(
-    network: Network, group: Group, statistics: Mapping[str, Statistics], rules: RangeRules
-) -> Encoding:
-    for name in rules.given.keys() & group.tensors:
-        return Encoding.from_range(*rules.given[name])
-    ends = [0.0]
-    for values in (network.constants[name] for name in group.constants):
-        ends += [values.min(initial=0), values.max(initial=0)]
-    if rules.observer == "auto" and group.bounds:
-        return Encoding.from_range(min(*ends, *group.bounds), max(*ends, *group.bounds))
-    pixels = rules.pixels.keys() & group.sources if rules.observer == "auto" else set()
-    ends += [end for name in pixels for end in rules.pixels[name]]
-    if observed := [
-        statistics[name].distribution() for name in group.sources if name not in pixels
-    ]:
-        seen = Distribution.join(observed)
-        ends += OBSERVERS[rules.observer](seen) if seen.low < seen.high else ()
-    return (Encoding.covering if pixels else Encoding.from_range)(min(ends), max(ends))
+@dataclass(frozen=True)
+class _Chooser:
+    network: Network
+    statistics: Mapping[str, Statistics]
+    rules: RangeRules
+
+    def is_free(self, group: Group) -> bool:
+        """Whether nothing but the error of `auto` decides this group's range."""
+        bound = group.bounds or group.constants or self.rules.given.keys() & group.tensors
+        return self.rules.observer == "auto" and bool(group.sources) and not bound
+
+    def encoding(self, group: Group) -> Encoding:
+        rules = self.rules
+        for name in rules.given.keys() & group.tensors:
+            return Encoding.from_range(*rules.given[name])
+        ends = [0.0]
+        for values in (self.network.constants[name] for name in group.constants):
+            ends += [values.min(initial=0), values.max(initial=0)]
+        if rules.observer != "auto":
+            if group.sources:
+                seen = Distribution.join([self.statistics[n].distribution() for n in group.sources])
+                ends += PLAIN_OBSERVERS[rules.observer](seen) if seen.low < seen.high else ()
+        elif group.bounds:
+            ends += group.bounds
+        elif pixels := rules.pixels.keys() & group.sources:
+            ends += [end for name in pixels for end in rules.pixels[name]]
+            for view in group.views if len(group.sources) > len(pixels) else ():
+                ends += [self.statistics[view.tensor].low, self.statistics[view.tensor].high]
+            return Encoding.covering(min(ends), max(ends))
+        elif group.views:
+            ends += reader(self.readings(list(group.views)), rules.caution)
+        return Encoding.from_range(min(ends), max(ends))
+
+    def readings(self, views: list[View]) -> list[Reading]:
+        """Weighed values and plain counts cannot be compared, so all are weighed or none is."""
+        curves, readings = self.rules.curves, []
+        weighed = all(view.weighed_at in curves for view in views)
+        for view in views:
+            seen = self.statistics[view.tensor].distribution()
+            if weighed:
+                seen = replace(seen, weights=seen.weights * curves[view.weighed_at].at(seen.values))
+            function = [function_of(self.network, view.function)] if view.function else []
+            readings.append(Reading(seen, *function))
+        return readings
 
 
 def _layer_encodings(network: Network, layer: Layer, data: Encoding) -> dict[str, Encoding]:

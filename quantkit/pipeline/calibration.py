@@ -10,12 +10,13 @@ import onnx
 
 from quantkit.analysis.nodes import float_states, layer_states
 from quantkit.analysis.outputs import finite, measure_outputs, summarize
-from quantkit.analysis.report import Record, Report, RewriteProof, Sizes
+from quantkit.analysis.report import Record, Report, RewriteProof, Sizes, StepTrial
 from quantkit.data.index import Dataset, Indexer
 from quantkit.data.warnings import preprocessing_warnings
 from quantkit.errors import QuantkitError
 from quantkit.export import folder
 from quantkit.export.encodings import encodings_file
+from quantkit.graph.factors import with_factors
 from quantkit.graph.load import is_quantized, stored_size
 from quantkit.graph.proof import Rewrite
 from quantkit.pipeline.opening import describe_inputs, model_path, open_model
@@ -50,7 +51,9 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
 
     witness = make_witness(original, samples.calibration, recipe)
     network, rewrites = prepared(original, witness, recipe)
-    plan, encodings = quantize(network, target, samples.calibration, recipe)
+    outcome = quantize(network, target, samples.calibration, witness, recipe, scratch)
+    plan, encodings = outcome.plan, outcome.best.encodings
+    network = with_factors(outcome.best.network, outcome.best.factors)
 
     model = lower(network, encodings).to_proto()
     onnx.checker.check_model(model, full_check=True)
@@ -60,7 +63,7 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
     files = {
         folder.QUANTIZED_MODEL: content,
         folder.FLOAT_MODEL: network.to_proto().SerializeToString(),
-        folder.ENCODINGS: _json(encodings_file(plan, encodings, target.name, digest)),
+        folder.ENCODINGS: _json(encodings_file(network, plan, encodings, target.name, digest)),
         folder.RECIPE: recipe_text(recipe, recipe.out.resolve()).encode(),
     }
     if not recipe.no_report:
@@ -80,7 +83,8 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
             layers=layer_states(plan),
             float_nodes=float_states(plan),
             sizes=Sizes(float_bytes=stored_size(source), quantized_bytes=len(content)),
-            rewrites=_proofs(rewrites),
+            rewrites=_proofs([*rewrites, *outcome.rewrites]),
+            steps=[StepTrial(**asdict(trial)) for trial in outcome.trials],
             warnings=warnings,
         )
         files[folder.REPORT] = _json(report)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantkit.arrays import Shape
+from quantkit.arrays import Shape, fits
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.graph.cut import cut
@@ -41,10 +41,7 @@ def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
         name = name or next(iter(network.inputs))
         _check_name("--input-shape", name, network)
         own = declared_shape(network.inputs[name])
-        if own is not None and (
-            len(own) != len(shape)
-            or any(a not in (None, b) for a, b in zip(own, shape, strict=True))
-        ):
+        if own is not None and not fits(shape, own):
             raise QuantkitError(
                 f"--input-shape {shape_text(shape)} does not fit input {name!r}, which is "
                 f"{shape_text(own)}. Only dynamic axes (?) can be set; export the model again "

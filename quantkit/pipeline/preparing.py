@@ -2,7 +2,7 @@
 
 from quantkit.data.samples import Samples
 from quantkit.errors import located
-from quantkit.graph.cut import pin_shapes
+from quantkit.graph.cut import mend_declarations, pin_shapes
 from quantkit.graph.network import Network, Node
 from quantkit.graph.prepare import prepare
 from quantkit.graph.proof import Rewrite, Witness, watched
@@ -26,6 +26,8 @@ def prepared(traced: Network, witness: Witness, recipe: Recipe) -> tuple[Network
     """The prepared graph, traced at the same input shapes, and its rewrites."""
     shapes = {name: s for name in traced.inputs if (s := traced.tensors[name].shape) is not None}
     network, rewrites = traced, []
+    if witness.feeds:
+        network = mend_declarations(network, witness.feeds[0] | witness.expected[0])
     if recipe.outputs:
         note = "the model as cut is what all figures compare with"
         rewrites.append(Rewrite("cut at --outputs", recipe.outputs, note=note))

@@ -63,7 +63,7 @@ def preflight(network: Network, samples: Sequence[Sample], recipe: Recipe) -> Ne
     """Trace the smallest and the largest sample. The result has the shapes of the largest."""
     if any(part.function for part in samples[0].parts):
         samples = samples[:1]  # Only running the user's function tells a sample's shape.
-    shapes = {tuple(sample.shapes().items()): sample for sample in reversed(samples)}
+    shapes = {tuple(sample.shapes().items()): sample for sample in samples}
     ordered = sorted(shapes, key=lambda feed: sum(math.prod(shape) for _, shape in feed))
     if recipe.static_shapes and len(ordered) > 1:
         raise QuantkitError(

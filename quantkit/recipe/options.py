@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.recipe.values import Names, Numbers, Patterns, Shapes, Size, Word
+from quantkit.recipe.values import Commas, Names, Numbers, Patterns, Shapes, Size, Word
 
 Layout = Literal["nchw", "nhwc", "chw", "hwc"]
 Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "pad-right"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "opencv"]
 Observer = Literal["auto", "minmax", "percentile", "mse", "entropy"]
-Effort = Literal["fast"]
+Effort = Literal["fast", "balanced", "max"]
+Step = Annotated[Literal["equalize", "ranges", "refit"], Word]
 
 
 def _option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
@@ -98,7 +99,12 @@ class Recipe(Preprocessing):
         "auto", "NAME", "How ranges are chosen: auto, minmax, percentile, mse or entropy."
     )
     effort: Annotated[Effort, Word] = _option(
-        "fast", "LEVEL", "fast: choose ranges, and round weights to nearest."
+        "balanced",
+        "LEVEL",
+        "fast: ranges only. balanced: also equalize and refit. max: search too.",
+    )
+    skip_steps: Annotated[tuple[Step, ...], Commas] = _option(
+        (), "A,B", "Leave out any of the steps equalize, ranges and refit."
     )
     keep_float: Patterns = _option(
         (), "PATTERN", "Nodes or tensors to leave in float, with * and ?; may be repeated."

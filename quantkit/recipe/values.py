@@ -52,7 +52,8 @@ def spelling(value: Any) -> Any:
 
 Word = BeforeValidator(spelling)
 Numbers = Annotated[tuple[FiniteFloat, ...], BeforeValidator(_items)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Commas = BeforeValidator(_names)
+Names = Annotated[tuple[str, ...], Commas]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 Size = Annotated[PositiveInt, BeforeValidator(_size)]

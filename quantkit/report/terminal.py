@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from quantkit.analysis.inspection import Inspection
-from quantkit.analysis.report import NodeState, Report, RewriteProof, SampleCounts
+from quantkit.analysis.report import NodeState, Report, RewriteProof, SampleCounts, StepTrial
 from quantkit.difference import EXACT_DB
 from quantkit.units import count_text, shape_text, size_text
 
@@ -52,6 +52,7 @@ def run_view(report: Report | None, model: Path) -> RenderableType:
         ("Samples", _samples(report.samples)),
         *_layer_facts(report.layers, report.float_nodes),
         *(("Rewrite", _rewrite(rewrite)) for rewrite in report.rewrites),
+        *(("Step", step_text(step)) for step in report.steps),
         ("Size", f"{size_text(before)} to {size_text(after)}"),
         ("Model", str(model)),
     ]
@@ -124,6 +125,14 @@ def _rewrite(rewrite: RewriteProof) -> str:
     elif rewrite.sqnr_db is not None:
         facts.append(f"outputs within {rewrite.worst_error:.1e} ({rewrite.sqnr_db:.0f} dB)")
     return ": ".join(filter(None, [*facts, rewrite.note, "" if rewrite.kept else "undone"]))
+
+
+def step_text(trial: StepTrial) -> str:
+    if trial.before_db is None or trial.after_db is None:
+        return f"{trial.step}: not run ({trial.note})"
+    change = f"{trial.before_db:.1f} to {trial.after_db:.1f} dB"
+    note = f" ({trial.note})" if trial.note else ""
+    return f"{trial.step}: {change}{note}, {'kept' if trial.kept else 'dropped'}"
 
 
 def _figure(value: float | None, style: str) -> str:

@@ -11,8 +11,10 @@ import onnx
 from onnx import helper
 
 from quantkit import __version__
-from quantkit.arithmetic import Encodings
-from quantkit.graph.network import Network, Node
+from quantkit.arithmetic import Encoding, Encodings
+from quantkit.arrays import Feed
+from quantkit.graph.cut import without_dead_code
+from quantkit.graph.network import Network, Node, Tensor
 
 CODES, SCALE, ZERO_POINT = "__codes", "__scale", "__zero_point"
 UNROUNDED, ROUNDED = "__unrounded", "__rounded"
@@ -25,14 +27,12 @@ def lower(network: Network, encodings: Encodings) -> Network:
     nodes: list[onnx.NodeProto] = []
 
     def add_quantizer(name: str, source: str | None, result: str) -> None:
-        constants[name + SCALE] = np.array(rounded[name].scale, np.float32)
-        constants[name + ZERO_POINT] = np.array(rounded[name].zero_point, rounded[name].dtype)
-        given = [name + SCALE, name + ZERO_POINT]
+        constants.update(_parameters(name, rounded[name]))
         if source is None:
             constants[name + CODES] = encodings.codes[name]
         else:
-            nodes.append(_node("QuantizeLinear", [source, *given], name + CODES, name))
-        nodes.append(_node("DequantizeLinear", [name + CODES, *given], result, name))
+            nodes.append(_node("QuantizeLinear", source, name + CODES, name))
+        nodes.append(_node("DequantizeLinear", name + CODES, result, name))
 
     aliases = {name: name + ROUNDED for name in network.inputs if name in rounded}
     for name, alias in aliases.items():
@@ -56,5 +56,29 @@ def lower(network: Network, encodings: Encodings) -> Network:
     return replace(network, header=header, nodes=list(map(Node, nodes)), constants=constants)
 
 
-def _node(op: str, inputs: list[str], output: str, tensor: str) -> onnx.NodeProto:
+def lower_segment(segment: Network, encodings: Encodings) -> Network:
+    """Like `lower`, but rounded inputs and outputs cross as their codes."""
+    rounded = encodings.tensors
+    lowered = lower(replace(segment, inputs={}), encodings)
+    constants, inputs, nodes = dict(lowered.constants), {}, []
+    for name, declared in segment.inputs.items():
+        if name in rounded:
+            constants |= _parameters(name, rounded[name])
+            nodes.append(Node(_node("DequantizeLinear", name + CODES, name, name)))
+            declared = Tensor(np.dtype(rounded[name].dtype)).declared(name + CODES)
+        inputs[declared.name] = declared
+    lowered = replace(lowered, nodes=[*nodes, *lowered.nodes], constants=constants, inputs=inputs)
+    outputs = (name + CODES if name in rounded else name for name in segment.outputs)
+    return without_dead_code(lowered.exposing(outputs))
+
+
+def _parameters(name: str, encoding: Encoding) -> Feed:
+    return {
+        name + SCALE: np.array(encoding.scale, np.float32),
+        name + ZERO_POINT: np.array(encoding.zero_point, encoding.dtype),
+    }
+
+
+def _node(op: str, source: str, output: str, tensor: str) -> onnx.NodeProto:
+    inputs = [source, tensor + SCALE, tensor + ZERO_POINT]
     return helper.make_node(op, inputs, [output], f"{tensor}__{op}")

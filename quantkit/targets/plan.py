@@ -1,6 +1,6 @@
 """A plan: which tensors are rounded, which of them share an encoding, and what stays in float."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from quantkit.graph.network import Node
@@ -37,11 +37,25 @@ class Step:
 
 
 @dataclass(frozen=True)
+class View:
+    """A rounded tensor as a step outside its group reads it."""
+
+    tensor: str
+    function: tuple[Node, ...] = ()  # the reader's nodes, if it works on each value alone
+
+    @property
+    def weighed_at(self) -> str:
+        """Where the error in this tensor is measured."""
+        return self.function[-1].output if self.function else self.tensor
+
+
+@dataclass(frozen=True)
 class Group:
     """Tensors with one encoding."""
 
     tensors: tuple[str, ...]
     sources: tuple[str, ...]  # those whose values make up all the others'
+    views: tuple[View, ...]
     constants: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None  # for a result, such as a probability, that has any
 
@@ -50,6 +64,8 @@ class Group:
 class Plan:
     steps: Sequence[Step]  # every node, in an order that can be run
     groups: Sequence[Group]
+    results: Sequence[str]  # the graph's outputs, or what a float tail decodes them from
+    before_results: Collection[str]  # the results, and all that they depend on
 
     @property
     def layers(self) -> list[Layer]:
@@ -58,6 +74,10 @@ class Plan:
     @property
     def sources(self) -> list[str]:
         return [name for group in self.groups for name in group.sources]
+
+    @property
+    def viewed(self) -> list[str]:
+        return list(dict.fromkeys(view.tensor for group in self.groups for view in group.views))
 
     @property
     def float_reasons(self) -> Mapping[Node, str]:

@@ -1,13 +1,22 @@
 """Group the rounded tensors by the encoding that they must share."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from quantkit.disjoint import DisjointSets
-from quantkit.graph.network import Network
-from quantkit.operators import OPERATORS, Kind, feeding_layers, kind_of, only_moves, operands
-from quantkit.targets.plan import Group, Step
+from quantkit.graph.network import SHAPE_READERS, Network
+from quantkit.operators import (
+    OPERATORS,
+    Kind,
+    feeding_layers,
+    is_elementwise,
+    kind_of,
+    only_moves,
+    operands,
+)
+from quantkit.targets.plan import Group, Step, View
 from quantkit.targets.target import Target
 
 
@@ -25,15 +34,35 @@ def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group
             # The range does the clamp's work, so rounding before it costs nothing.
             sets.join(inputs[0], node.output)
             derived.add(inputs[0])
-    feeding = feeding_layers(network)
+    feeding, views = feeding_layers(network), _views(network, steps, sets)
     groups = []
     for members in sets.groups():
         tensors = tuple(name for name in members if name not in network.constants)
         constants = tuple(name for name in members if name in network.constants)
         sources = tuple(name for name in tensors if name not in derived)
         is_result = any(name in network.outputs or name not in feeding for name in tensors)
-        groups.append(Group(tensors, sources, constants, _bounds(network, sources, is_result)))
+        seen = tuple(view for name in tensors for view in views[name])
+        groups.append(
+            Group(tensors, sources, seen, constants, _bounds(network, sources, is_result))
+        )
     return groups
+
+
+def _views(
+    network: Network, steps: Sequence[Step], sets: DisjointSets[str]
+) -> dict[str, list[View]]:
+    views: dict[str, dict[View, None]] = defaultdict(dict)
+    for name in network.outputs:
+        views[name][View(name)] = None
+    for step in steps:
+        first = step.nodes[0]
+        passes = kind_of(first) in (Kind.MOVE, Kind.CLAMP) and not step.float_reason
+        if first.op in SHAPE_READERS or (passes and sets.together(first.inputs[0], first.output)):
+            continue
+        function = step.nodes if not step.float_reason and is_elementwise(network, first) else ()
+        for name in first.reads:
+            views[name][View(name, function)] = None
+    return defaultdict(list, {name: list(found) for name, found in views.items()})
 
 
 def _can_clamp_early(network: Network, name: str, derived: set[str]) -> bool:

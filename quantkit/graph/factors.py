@@ -1,0 +1,64 @@
+"""Equalization factors, as they travel in a model's metadata.
+
+An equalized tensor keeps its name, but holds its old values times its factors.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from quantkit.arrays import Array
+from quantkit.errors import QuantkitError
+from quantkit.graph.network import Network
+
+KEY = "quantkit.equalization.v1"
+
+
+class Scaling(BaseModel):
+    tensors: list[str]
+    shape: list[int]  # in which the factors broadcast to each of the tensors
+    factors: list[float]
+
+
+_STORED = TypeAdapter(list[Scaling])
+
+
+def scalings(factors: Mapping[str, Array]) -> list[Scaling]:
+    alike = defaultdict(list)
+    for name, values in factors.items():
+        alike[values.shape, tuple(values.ravel().tolist())].append(name)
+    return [
+        Scaling(tensors=n, shape=list(shape), factors=list(v)) for (shape, v), n in alike.items()
+    ]
+
+
+def stored_factors(network: Network) -> dict[str, Array]:
+    try:
+        return {
+            name: np.reshape(scaling.factors, scaling.shape)
+            for item in network.header.metadata_props
+            if item.key == KEY
+            for scaling in _STORED.validate_json(item.value)
+            for name in scaling.tensors
+        }
+    except (ValidationError, ValueError) as error:
+        raise QuantkitError(f"the model's {KEY} metadata is damaged. Calibrate again.") from error
+
+
+def with_factors(network: Network, factors: Mapping[str, Array]) -> Network:
+    """These multiply any that the model has from an earlier equalization."""
+    if not factors:
+        return network
+    total = stored_factors(network)
+    total |= {name: values * total.get(name, 1) for name, values in factors.items()}
+    header = onnx.ModelProto()
+    header.CopyFrom(network.header)
+    metadata = {item.key: item.value for item in header.metadata_props}
+    onnx.helper.set_model_props(
+        header, metadata | {KEY: _STORED.dump_json(scalings(total)).decode()}
+    )
+    return replace(network, header=header)

@@ -1,0 +1,63 @@
+"""Random gradients at a graph's results. Their sizes define which errors count, and how much."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantkit.arrays import Array
+from quantkit.graph.network import Network
+from quantkit.operators import PROBABILITY, channel_axes
+from quantkit.targets.plan import Plan
+
+# An error of this many logits counts as one of a result's own size.
+LOGIT_SPREAD = 5
+# The cells in which something rare happens count this many times as much as the whole map.
+RARE_WEIGHT = 3
+QUIETEST_MEAN = 0.002
+# A map whose cells are less surprising than this, all together, holds nothing rare.
+LEAST_SURPRISE = 50.0**2
+
+
+class Seeds:
+    def __init__(self, network: Network, plan: Plan) -> None:
+        self._network, self._axes = network, channel_axes(network)
+        groups = (group for group in plan.groups if group.bounds == PROBABILITY)
+        self._probabilities = {name for group in groups for name in group.tensors}
+
+    def at(
+        self, name: str, tensors: Mapping[str, Array], random: np.random.Generator
+    ) -> tuple[str, Array]:
+        """A tensor and its gradient, such that the result's error counts relative to its energy."""
+        values, node = tensors[name], self._network.producer.get(name)
+        signs = random.integers(0, 2, values.shape, np.int8) * np.float32(2) - 1
+        if node and node.op == "Softmax":
+            return node.inputs[0], _logit_seed(values, signs, node.attributes.get("axis", -1))
+        weights = 1 / (np.vdot(values, values) + 1e-12)
+        if name in self._probabilities and values.ndim > 1 and values.size:
+            axis = 1 if values.ndim == 3 and values.shape[1] < values.shape[2] else values.ndim - 1
+            weights += RARE_WEIGHT * _rare_cells(values, self._axes.get(name, axis))
+        return name, signs * np.sqrt(weights, dtype=np.float32)
+
+
+def _logit_seed(shares: Array, signs: Array, axis: int) -> Array:
+    """A confident Softmax has no slope, so its logits are weighed, the likelier ones more."""
+    softened = np.sqrt(shares) + 1e-6
+    softened /= softened.sum(axis, keepdims=True)
+    gradient: Array = signs * np.sqrt(softened)
+    gradient -= softened * gradient.sum(axis, keepdims=True)  # A common shift changes nothing.
+    energy = max(float((softened * (1 - softened)).sum()), 1e-6)
+    return gradient / np.float32(np.sqrt(energy) * LOGIT_SPREAD)
+
+
+def _rare_cells(scores: Array, axis: int) -> Array:
+    """Weights for the cells in which a quiet channel fires, as where a detector sees an object.
+
+    Such cells decide the task, yet hold almost none of the map's energy.
+    """
+    cells = tuple(other for other in range(scores.ndim) if other != axis)
+    squares = np.square(scores)
+    surprise = (squares / (scores.mean(cells, keepdims=True) + QUIETEST_MEAN)).max(
+        axis, keepdims=True
+    ) ** 2
+    shares = surprise / (surprise.sum() + LEAST_SURPRISE)
+    return np.asarray(shares / ((shares * squares).sum() + 0.5))

@@ -1,0 +1,122 @@
+"""Cross-layer equalization: scale channels between layers, leaving the float function as it is."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.arrays import Array
+from quantkit.graph.network import Network
+from quantkit.observe.sensitivity import Sensitivity
+from quantkit.observe.statistics import Statistics
+from quantkit.refine.balance import POWER, ActivationNoise, WeightNoise, balance
+from quantkit.refine.wiring import FIXED, Wiring
+from quantkit.simulate.linear import Linear
+from quantkit.targets.plan import Plan
+
+LARGEST_FACTOR = 256.0
+CLIP_MARGIN = 1.1
+# A channel that was quiet in the samples may not stay so: each gets these shares of the mean.
+UNSEEN_RANGE, UNSEEN_EFFECT = 0.3, 0.02
+
+
+def equalize(
+    network: Network,
+    plan: Plan,
+    wiring: Wiring,
+    statistics: Mapping[str, Statistics],
+    sensitivity: Sensitivity,
+    everything: Mapping[str, Statistics],
+) -> tuple[Network, dict[str, Array]]:
+    """The new graph, and the factors by which its tensors differ from the old one's.
+
+    `everything` has the statistics of all samples at hand, none of which may reach a Clip anew.
+    """
+    noises = [
+        *_activation_noises(plan, wiring, statistics, sensitivity),
+        *_weight_noises(network, wiring, sensitivity),
+    ]
+    factors = balance(noises, *_limits(network, wiring, everything))
+    factors = np.array([float(f"{factor:.3g}") for factor in factors])  # short, to be stored
+    constants = dict(network.constants)
+    for layer, outputs in wiring.outputs.items():
+        linear = Linear(layer.node, constants[layer.weight].shape)
+        rows = factors[outputs].reshape(linear.groups, -1, 1, 1)
+        columns = factors[wiring.inputs[layer]].reshape(linear.groups, 1, -1, 1)
+        kernels = linear.kernels(constants[layer.weight]) * (rows / columns).astype(np.float32)
+        constants[layer.weight] = linear.weight(kernels)
+        if layer.bias:
+            constants[layer.bias] = (constants[layer.bias] * factors[outputs]).astype(np.float32)
+    scaled = {name: factors[numbers] for name, numbers in wiring.tensors.items()}
+    changed = {name: values for name, values in scaled.items() if (values != 1).any()}
+    return replace(network, constants=constants), changed
+
+
+def _channel_numbers(wiring: Wiring, name: str, seen: Statistics) -> Array | None:
+    numbers = wiring.tensors.get(name, np.array(FIXED)).ravel()
+    return (
+        np.broadcast_to(numbers, seen.highs.shape) if len(numbers) in (1, len(seen.highs)) else None
+    )
+
+
+def _floored(values: Array, share: float) -> Array:
+    return values + share * values.mean()
+
+
+def _activation_noises(
+    plan: Plan, wiring: Wiring, statistics: Mapping[str, Statistics], sensitivity: Sensitivity
+) -> Iterator[ActivationNoise]:
+    for group in plan.groups:
+        parts = []
+        for name in group.sources:
+            seen, numbers = statistics[name], _channel_numbers(wiring, name, statistics[name])
+            if numbers is not None and name in sensitivity.channels:
+                extents = np.stack([-seen.lows, seen.highs]).clip(0).astype(float)
+                extents += UNSEEN_RANGE * extents.mean(axis=1, keepdims=True)
+                parts.append(
+                    (numbers, extents, _floored(sensitivity.channels[name], UNSEEN_EFFECT))
+                )
+        if parts:
+            yield ActivationNoise(
+                *(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))
+            )
+
+
+def _weight_noises(
+    network: Network, wiring: Wiring, sensitivity: Sensitivity
+) -> Iterator[WeightNoise]:
+    for layer, outputs in wiring.outputs.items():
+        if layer.output not in sensitivity.moments:
+            continue
+        weight = network.constants[layer.weight]
+        linear = Linear(layer.node, weight.shape)
+        kernels, shape = linear.kernels(weight).astype(float), (linear.groups, -1)
+        variances = sensitivity.input_variances(layer.output)
+        yield WeightNoise(
+            outputs.reshape(shape),
+            wiring.inputs[layer].reshape(shape),
+            (np.abs(kernels) ** POWER).sum(axis=-1),
+            _floored(sensitivity.channels[layer.output], UNSEEN_EFFECT).reshape(shape),
+            _floored(variances, UNSEEN_EFFECT).reshape(shape) * kernels.shape[-1],
+        )
+
+
+def _limits(
+    network: Network, wiring: Wiring, statistics: Mapping[str, Statistics]
+) -> tuple[Array, Array]:
+    """A channel that comes near a Clip's bound is fixed; any other must stay clear of it."""
+    highest = np.full(wiring.count, LARGEST_FACTOR)
+    highest[FIXED] = 0
+    for node in wiring.clips:
+        seen = statistics.get(node.output)
+        numbers = _channel_numbers(wiring, node.output, seen) if seen else None
+        if seen is None or numbers is None:
+            highest[wiring.tensors[node.output]] = 0
+            continue
+        for name, peaks in ((node.input(1), seen.lows), (node.input(2), seen.highs)):
+            if name and (bound := network.constants[name].item()):
+                reached = (peaks / bound).clip(1e-30) * CLIP_MARGIN
+                is_floor = (bound > 0) == (name == node.input(1))  # It lifts values from zero.
+                np.minimum.at(highest, numbers, 0 if is_floor else 1 / reached)
+    fixed = highest < 1
+    return np.where(fixed, 1, 1 / LARGEST_FACTOR), np.where(fixed, 1, highest)

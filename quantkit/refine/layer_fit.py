@@ -1,0 +1,113 @@
+"""Fit one layer's integer weights and bias to what the float layer gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit.arithmetic import Encoding, Encodings
+from quantkit.arrays import Array
+from quantkit.graph.network import Network, Node
+from quantkit.observe.sensitivity import Sensitivity
+from quantkit.refine.moments import Moments, Rows
+from quantkit.refine.regression import regress
+from quantkit.refine.rounding import round_weights
+from quantkit.simulate.linear import Linear
+from quantkit.simulate.probes import Function, function_of
+from quantkit.targets.plan import Layer
+
+SALIENT_SHARE = 0.8  # of the rows are picked by their effect on the results; the rest evenly
+ROWS_PER_COLUMN = 16
+
+
+@dataclass(frozen=True)
+class Care:
+    """How much work one layer may take."""
+
+    rows: int
+    tries: int  # ranges tried for a small weight
+    tried_weights: int  # weights rounded over all those tries
+    own_grams: int  # elements, if each output is to have a Gram matrix of its own
+
+
+class LayerFit:
+    def __init__(
+        self,
+        network: Network,
+        layer: Layer,
+        activation: Sequence[Node],
+        data: Encoding,
+        sensitivity: Sensitivity,
+        care: Care,
+    ) -> None:
+        self._layer, self._data, self._sensitivity, self._care = layer, data, sensitivity, care
+        self._linear = Linear(layer.node, network.constants[layer.weight].shape)
+        self._matrices = self._linear.matrices(network.constants[layer.weight])
+        self._bias = network.constants[layer.bias] if layer.bias else None
+        _, outputs, columns = self._matrices.shape
+        is_small = outputs == 1 or self._matrices.size * columns <= care.own_grams
+        self._activation = function_of(network, activation) if activation and is_small else None
+        self.rows = care.rows // 4 if outputs == 1 else max(care.rows, ROWS_PER_COLUMN * columns)
+
+    def gather(self, sample: int, wanted: int, codes: Array, floats: Array) -> Rows:
+        """About `wanted` rows, from the layer's quantized input and its float output."""
+        targets = self._linear.by_channel(floats)
+        places, weights = self._pick(sample, wanted, targets.shape[1])
+        patches = self._linear.patches(codes, floats.shape, places, self._data.zero_point)
+        targets = targets.take(places, axis=1).reshape(len(patches), -1, len(places))
+        return Rows(patches, targets, weights[None, None], np.full(len(places), sample))
+
+    def solve(self, parts: Sequence[Rows]) -> Encodings:
+        fields = zip(
+            *((part.patches, part.targets, part.weights, part.samples) for part in parts),
+            strict=True,
+        )
+        rows = Rows(*(np.concatenate(field, axis=-1) for field in fields))
+        if self._activation:
+            rows = replace(rows, weights=rows.weights * _felt(self._activation, rows.targets))
+        moments = Moments.of(rows, self._matrices, self._bias, self._data)
+        solution = regress(moments, self._data.scale)
+        tries = min(max(self._care.tried_weights // self._matrices.size, 1), self._care.tries)
+        importance = self._importance().reshape(len(solution.weights), -1)
+        encoding, codes = round_weights(solution, importance, tries, self._holding_bias)
+        weight = self._layer.weight
+        stored = self._linear.weight(codes.swapaxes(1, 2).reshape(self._matrices.shape))
+        fitted = Encodings({weight: encoding}, {weight: stored})
+        if not self._layer.bias:
+            return fitted
+        change = encoding.decode(codes) - moments.original
+        bias = self._bias + (solution.shift - moments.input_means @ change).ravel()
+        encoding = Encoding.for_bias(self._data, encoding)
+        return fitted | Encodings(
+            {self._layer.bias: encoding}, {self._layer.bias: encoding.encode(bias)}
+        )
+
+    def _pick(self, sample: int, wanted: int, total: int) -> tuple[Array, Array]:
+        """Places of the output, and how many places each stands for."""
+        known, salience = self._sensitivity.places[sample : sample + 1], np.ones(total)
+        if known and (effect := known[0].get(self._layer.output, np.zeros(1))).any():
+            salience += SALIENT_SHARE * (effect / effect.mean(dtype=float) - 1)
+        if total <= wanted:
+            return np.arange(total), salience
+        strata = np.arange(wanted) + np.random.default_rng([sample, total]).random(wanted)
+        picked = np.searchsorted(np.cumsum(salience), strata * total / wanted).clip(max=total - 1)
+        places, counts = np.unique(picked, return_counts=True)
+        return places, counts * total / wanted
+
+    def _importance(self) -> Array:
+        outputs = self._matrices.shape[0] * self._matrices.shape[1]
+        effects = self._sensitivity.channels.get(self._layer.output, np.zeros(outputs))
+        return np.asarray(effects / (effects.mean() or 1) + 0.002)
+
+    def _holding_bias(self, weight: Encoding) -> Encoding:
+        return weight if self._bias is None else weight.holding_bias(self._bias, self._data)
+
+
+def _felt(activation: Function, targets: Array) -> Array:
+    """How much an error in each target shows after the activation: little, where that is flat."""
+    spread = targets.std(axis=-1, keepdims=True) + 1e-12
+
+    def slope(reach: Array) -> Array:
+        return np.square((activation(targets + reach) - activation(targets - reach)) / (2 * reach))
+
+    return slope(0.3 * spread) + 0.2 * slope(spread) + 0.002

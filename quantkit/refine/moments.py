@@ -1,0 +1,92 @@
+"""The weighted sums that a layer's regression needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from quantkit.arithmetic import Encoding
+from quantkit.arrays import Array
+
+CHUNK = 2**19  # elements of the patches that are floats at a time; these stay in the cache
+SHORTEST_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Observations of a layer, sample after sample along the last axis."""
+
+    patches: Array  # groups x columns x rows: codes of the quantized stream
+    targets: Array  # groups x outputs x rows: what the float layer gave
+    weights: Array  # 1 x 1 x rows; or shaped like `targets`, for each output its own
+    samples: Array  # rows: from which sample each is
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The first axis counts problems: the layer's groups, or its outputs if each has own weights.
+
+    A residual is what the original weights miss of the target. Sums that hold one come as a pair:
+    over all rows, and over half of them less the other half, which shows how much is chance.
+    """
+
+    original: Array  # problems x columns x outputs
+    gram: Array  # problems x columns x columns
+    cross: tuple[Array, Array]  # like `original`
+    input_means: Array  # problems x 1 x columns
+    residual_means: tuple[Array, Array]  # problems x 1 x outputs
+    effective_rows: Array  # problems x 1
+
+    @classmethod
+    def of(cls, rows: Rows, matrices: Array, bias: Array | None, data: Encoding) -> Self:
+        """Without a bias to take care of the means, nothing is centred."""
+        groups, columns, count = rows.patches.shape
+        weights = (rows.weights / rows.weights.sum(axis=-1, keepdims=True)).astype(np.float32)
+        apart = weights.shape[1]
+        # Sums about the plain means keep float32 exact enough.
+        origin = np.full((groups, columns, 1), data.zero_point, np.float32)
+        level = np.zeros((groups, matrices.shape[1], 1), np.float32)
+        if bias is not None:
+            origin = rows.patches.mean(axis=-1, keepdims=True).astype(np.float32)
+            level = matrices @ data.decode(origin) + bias.reshape(groups, -1, 1)
+        gram = np.zeros((groups, apart, columns, columns), np.float32)
+        cross = np.zeros((2, groups, apart, columns, matrices.shape[1] // apart), np.float32)
+        x_mean, r_mean = np.zeros_like(cross[..., :1]), np.zeros_like(cross[..., :1, :])
+        for chunk, part in enumerate(_chunks(rows.samples, CHUNK // (groups * columns))):
+            x = rows.patches[..., part] - origin
+            x *= np.float32(data.scale)
+            residuals = rows.targets[..., part] - level - matrices @ x
+            for own, residual in enumerate(np.split(residuals, apart, axis=1)):
+                root = np.sqrt(weights[:, own, None, part])
+                weighed, residual = x * root, (residual * root).swapaxes(1, 2)
+                gram[:, own] += weighed @ weighed.swapaxes(1, 2)
+                cross[chunk % 2, :, own] += weighed @ residual
+                if bias is not None:
+                    x_mean[chunk % 2, :, own] += weighed @ root.swapaxes(1, 2)
+                    r_mean[chunk % 2, :, own] += root @ residual
+        mean = x_mean.sum(axis=0)
+        gram -= mean * mean.swapaxes(2, 3)
+        cross -= x_mean * r_mean.sum(axis=0) + mean * (r_mean - r_mean.mean(axis=0))
+        rows_worth = np.broadcast_to(1 / np.square(weights).sum(axis=-1), (groups, apart))
+        return cls(
+            _stacked(matrices.reshape(groups, apart, -1, columns)).swapaxes(1, 2),
+            _stacked(gram),
+            (_stacked(cross[0] + cross[1]), _stacked(cross[0] - cross[1])),
+            _stacked(mean + data.decode(origin)[:, None]).swapaxes(1, 2),
+            (_stacked(r_mean[0] + r_mean[1]), _stacked(r_mean[0] - r_mean[1])),
+            rows_worth.reshape(-1, 1),
+        )
+
+
+def _stacked(array: Array) -> Array:
+    return array.reshape(-1, *array.shape[2:])
+
+
+def _chunks(samples: Array, length: int) -> Iterator[slice]:
+    """An even number of runs of whole samples."""
+    starts = np.flatnonzero(np.diff(samples, prepend=-1, append=-1))
+    count = len(starts) - 1
+    chunks = 2 * max(min(len(samples) // (2 * max(length, SHORTEST_CHUNK)), count // 2), 1)
+    for chunk in range(chunks):
+        yield slice(starts[chunk * count // chunks], starts[(chunk + 1) * count // chunks])

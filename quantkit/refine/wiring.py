@@ -1,0 +1,168 @@
+"""Which channels can be scaled without changing the float function, and which only together.
+
+Each output channel of a layer gets a number, and the numbers flow through the graph as values
+would. An Add ties the channels that it joins. An operator that scaling would disturb ties its
+input to FIXED.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.arrays import Array
+from quantkit.disjoint import DisjointSets
+from quantkit.graph.network import Network, Node
+from quantkit.graph.shapes import Walk
+from quantkit.operators import only_moves, operands
+from quantkit.simulate.linear import Linear
+from quantkit.simulate.probes import run_node
+from quantkit.targets.plan import Layer, Plan
+
+FIXED = 0
+# f(s * x) = s * f(x) for any s > 0.
+HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu")
+WITHIN_CHANNELS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Pad")
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Channels with one number take one factor. That of number FIXED is 1."""
+
+    count: int
+    tensors: dict[str, Array]  # each broadcasts to its tensor
+    inputs: dict[Layer, Array]  # one a channel
+    outputs: dict[Layer, Array]
+    clips: list[Node]  # scaled channels must stay under their bounds
+
+
+def find_wiring(network: Network, plan: Plan, fixed: Iterable[str] = ()) -> Wiring:
+    """The graph's outputs keep their values, and so do the tensors named in `fixed`."""
+    flow = _Flow(network)
+    for step in plan.steps:
+        linear = Linear.of(network, step.nodes[0]) if step.layer and not step.float_reason else None
+        for node in step.nodes:
+            if step.layer and linear and node.output == step.layer.output:
+                flow.cross_layer(step.layer, linear)
+            elif not (linear and node is linear.node) and node.output in network.live:
+                flow.cross(node, in_float=bool(step.float_reason))
+    for name in (*network.outputs, *fixed):
+        flow.fix(name)
+    number = np.zeros(flow.count, int)
+    for index, members in enumerate(flow.ties.groups()):  # FIXED came first, so it stays 0.
+        number[members] = index
+    return Wiring(
+        int(number.max()) + 1,
+        {name: number[found] for name, found in flow.numbers.items()},
+        {layer: number[found] for layer, found in flow.inputs.items()},
+        {layer: number[found] for layer, found in flow.outputs.items()},
+        flow.clips,
+    )
+
+
+class _Flow:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        shapes = {name: network.tensors[name].shape or () for name in network.inputs}
+        self.parameters = Walk(network, shapes).values
+        self.ties: DisjointSets[int] = DisjointSets()
+        self.ties.add(FIXED)
+        self.count = 1
+        self.numbers: dict[str, Array] = {}
+        self.inputs: dict[Layer, Array] = {}
+        self.outputs: dict[Layer, Array] = {}
+        self.clips: list[Node] = []
+
+    def of(self, name: str) -> Array:
+        return self.numbers.get(name, np.array(FIXED))
+
+    def tie(self, first: Array, second: Array) -> Array:
+        first, second = np.broadcast_arrays(first, second)
+        for pair in set(zip(first.ravel().tolist(), second.ravel().tolist(), strict=True)):
+            self.ties.join(*pair)
+        return first
+
+    def fix(self, name: str) -> None:
+        self.ties.join(FIXED, *np.unique(self.of(name)).tolist())
+
+    def cross_layer(self, layer: Layer, linear: Linear) -> None:
+        groups, outputs, inputs, _ = linear.kernels(self.network.constants[layer.weight]).shape
+        rank, numbers = self.network.tensors[layer.output].rank, self.of(layer.data)
+        if rank is None:
+            return self.fix(layer.data)
+        if numbers.ndim:  # A column of the weight serves all places of its channel.
+            rows = np.moveaxis(numbers, linear.input_axis, 0)
+            rows = rows.reshape(len(rows), -1)
+            numbers = self.tie(rows[:, :1], rows)[:, 0]
+        self.inputs[layer] = np.broadcast_to(numbers, groups * inputs)
+        self.outputs[layer] = np.arange(self.count, self.count + groups * outputs)
+        self.ties.add(*self.outputs[layer].tolist())
+        self.count += groups * outputs
+        shape = [1] * rank
+        shape[linear.output_axis] = -1
+        self.numbers[layer.output] = self.outputs[layer].reshape(shape)
+        return None
+
+    def cross(self, node: Node, in_float: bool) -> None:
+        if self.numbers.keys().isdisjoint(node.reads):
+            return
+        passed = None if in_float else self._passed(node)
+        if passed is None:
+            for name in node.reads:
+                self.fix(name)
+        else:
+            self.numbers.update(passed)
+
+    def _passed(self, node: Node) -> dict[str, Array] | None:
+        network, first = self.network, self.of(node.inputs[0])
+        rank = network.tensors[node.output].rank
+        if rank is None or self.numbers.keys() & (set(node.reads) - set(operands(node))):
+            return None
+        if node.op in ("Add", "Sub"):
+            return {node.output: _with_rank(self.tie(first, self.of(node.inputs[1])), rank)}
+        if node.op == "Mul":  # One side carries the factor; the other, such as a gate, cannot.
+            carrier, other = node.inputs if node.inputs[0] in self.numbers else node.inputs[::-1]
+            self.fix(other)
+            return {node.output: _with_rank(self.of(carrier), rank)}
+        if node.op == "Clip" and all(n in network.constants for n in node.reads[1:]):
+            self.clips.append(node)
+            return {node.output: first}
+        if node.op in HOMOGENEOUS or (node.op in WITHIN_CHANNELS and self._keeps_channels(node)):
+            return {node.output: first}
+        if node.op == "ReduceMean" or (only_moves(network, node) and "Pool" not in node.op):
+            return self._moved(node)
+        return None
+
+    def _keeps_channels(self, node: Node) -> bool:
+        numbers = self.of(node.inputs[0])
+        before, after = (self.network.tensors[n].shape or () for n in (node.inputs[0], node.output))
+        fills = node.op == "Pad" and not only_moves(self.network, node)
+        return not fills and numbers.size == numbers.shape[1] and before[1:2] == after[1:2]
+
+    def _moved(self, node: Node) -> dict[str, Array] | None:
+        data = operands(node)
+        given = {name: self.parameters.get(name) for name in node.reads if name not in data}
+        for name in data:
+            sizes = self.network.tensors[name].sizes
+            shape = self.of(name).shape if node.op == "ReduceMean" else sizes
+            if shape is not None:
+                given[name] = np.broadcast_to(self.of(name), shape).astype(np.float32, order="C")
+        known = {name: value for name, value in given.items() if value is not None}
+        if len(known) < len(node.reads):
+            return None
+        moved = run_node(self.network, node, known)
+        if node.op == "ReduceMean" and moved[node.output].size != known[data[0]].size:
+            return None
+        return {name: _compressed(values).astype(int) for name, values in moved.items()}
+
+
+def _with_rank(numbers: Array, rank: int) -> Array:
+    return numbers.reshape((1,) * (rank - numbers.ndim) + numbers.shape)
+
+
+def _compressed(values: Array) -> Array:
+    """The smallest array that broadcasts to these values."""
+    for axis in reversed(range(values.ndim)):
+        if values.size and (values == (first := values.take([0], axis))).all():
+            values = first
+    return values

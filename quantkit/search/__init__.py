@@ -1,0 +1,1 @@
+"""Whatever tries things and keeps the better one. It judges on calibration samples alone."""

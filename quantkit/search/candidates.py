@@ -1,0 +1,70 @@
+"""Quantized models that compete, and how one is made from a float graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from quantkit.arithmetic import Encodings
+from quantkit.arrays import Array
+from quantkit.data.samples import Samples
+from quantkit.graph.network import Network
+from quantkit.observe.choose import choose
+from quantkit.observe.rules import RangeRules
+from quantkit.observe.sensitivity import Sensitivity
+from quantkit.observe.statistics import Statistics
+from quantkit.observe.weighing import weigh
+from quantkit.refine.refit import Workspace, refit
+from quantkit.search.efforts import Effort
+from quantkit.targets.plan import Plan
+
+
+@dataclass(frozen=True)
+class Candidate:
+    network: Network
+    encodings: Encodings
+    factors: Mapping[str, Array] = field(default_factory=dict)  # of equalization
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What stays the same for every candidate."""
+
+    plan: Plan
+    rules: RangeRules
+    fitting: Samples
+    judging: Samples
+    effort: Effort
+    workspace: Workspace
+
+    def ration(self, network: Network, refitting: bool) -> Samples:
+        elements = sum(network.tensors[name].size for name in self.plan.sources)
+        ration = self.effort.refitted if refitting else self.effort.weighed
+        return self.fitting.first(ration.samples(elements))
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A float graph, equalized or not, with what was measured of it on the fitting samples."""
+
+    setting: Setting
+    network: Network
+    statistics: Mapping[str, Statistics]
+    factors: Mapping[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity:
+        samples = self.setting.ration(self.network, refitting=False)
+        return weigh(self.network, self.setting.plan, self.statistics, samples)
+
+    def ranged(self, caution: float | None = None) -> Candidate:
+        """With ranges by the observer alone, or weighed and with this caution."""
+        rules = self.setting.rules
+        if caution is not None:
+            rules = replace(rules, curves=self.sensitivity.curves, caution=caution)
+        encodings = choose(self.network, self.setting.plan, self.statistics, rules)
+        return Candidate(self.network, encodings, self.factors)
+
+    def refitted(self, start: Candidate) -> Candidate:
+        setting, samples = self.setting, self.setting.ration(self.network, refitting=True)
+        given = (self.sensitivity, samples, setting.effort.care, setting.workspace)
+        return replace(start, encodings=refit(self.network, setting.plan, start.encodings, *given))

@@ -1,0 +1,98 @@
+"""Any layer as matrices: for each group, outputs = matrix @ patches + bias."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from quantkit.arrays import Array
+from quantkit.graph.network import Network, Node
+from quantkit.operators import Kind, kind_of, weight_axis
+from quantkit.simulate.windows import Window
+
+
+@dataclass(frozen=True)
+class Linear:
+    node: Node
+    shape: tuple[int, ...]  # of the weight as it is stored
+
+    @classmethod
+    def of(cls, network: Network, node: Node) -> Self | None:
+        """None unless the node is a layer with one constant matrix or kernel."""
+        weight = network.constants.get(node.input(1))
+        if kind_of(node) is not Kind.LAYER or weight is None or not weight.size:
+            return None
+        linear = cls(node, weight.shape)
+        return linear if linear.slides or weight.ndim == 2 else None
+
+    @property
+    def slides(self) -> bool:
+        return self.node.op in ("Conv", "ConvTranspose")
+
+    @property
+    def groups(self) -> int:
+        return int(self.node.attributes.get("group", 1))
+
+    @property
+    def input_axis(self) -> int:
+        """The axis of the data's channels."""
+        return 1 if self.slides else 0 if self.node.attributes.get("transA") else -1
+
+    @property
+    def output_axis(self) -> int:
+        return 1 if self.slides else -1
+
+    def kernels(self, weight: Array) -> Array:
+        """The weight as groups x outputs x inputs x taps."""
+        stacked = weight.reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
+        return stacked.swapaxes(1, 2) if weight_axis(self.node) else stacked
+
+    def matrices(self, weight: Array) -> Array:
+        kernels = self.kernels(weight)
+        return kernels.reshape(*kernels.shape[:2], -1)
+
+    def weight(self, matrices: Array) -> Array:
+        """The inverse of `matrices` and of `kernels`."""
+        kernels = matrices.reshape(*matrices.shape[:2], -1, math.prod(self.shape[2:]))
+        return (kernels.swapaxes(1, 2) if weight_axis(self.node) else kernels).reshape(self.shape)
+
+    def by_channel(self, output: Array) -> Array:
+        """An output as channels x places."""
+        return np.moveaxis(output, self.output_axis, 0).reshape(output.shape[self.output_axis], -1)
+
+    def patches(
+        self, data: Array, output_shape: tuple[int, ...], places: Array, zero: float
+    ) -> Array:
+        """What the output's `places` are computed from, as groups x columns x places."""
+        rows = np.moveaxis(data, self.input_axis, 0).reshape(data.shape[self.input_axis], -1)
+        if not self.slides:
+            return rows.take(places, axis=1)[None]
+        image, place = np.divmod(places, math.prod(output_shape[2:]))
+        window = self._window(data.shape, output_shape)
+        found, inside = (window.fine_places if self.node.op == "Conv" else window.coarse_places)(
+            place
+        )
+        patches = rows.take(found + image * math.prod(data.shape[2:]), axis=1)
+        if not inside.all():
+            patches[:, ~inside] = zero
+        return patches.reshape(self.groups, -1, len(places))
+
+    def pull_back(self, weight: Array, gradient: Array, data_shape: tuple[int, ...]) -> Array:
+        """The gradient at the data, from that at the output."""
+        taps = np.ascontiguousarray(self.kernels(weight).transpose(3, 0, 2, 1))
+        if not self.slides:
+            return np.moveaxis(gradient @ taps[0, 0].T, -1, self.input_axis)
+        pulled = np.zeros(data_shape, np.float32)
+        product = np.multiply if taps.shape[-1] == 1 else np.matmul
+        for tap, fine, coarse in self._window(data_shape, gradient.shape).regions():
+            source, target = (coarse, fine) if self.node.op == "Conv" else (fine, coarse)
+            part = gradient[source].reshape(len(gradient), self.groups, taps.shape[-1], -1)
+            pulled[target] += product(taps[tap], part).reshape(pulled[target].shape)
+        return pulled
+
+    def _window(self, data_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> Window:
+        grids = (data_shape[2:], output_shape[2:])
+        return Window.of(
+            self.node, self.shape[2:], *(grids if self.node.op == "Conv" else grids[::-1])
+        )

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from nets import Net, run_model
+
+from quantkit.arithmetic import Encoding
+from quantkit.difference import EXACT_DB, Difference
+
+ends = st.floats(-(2.0**40), 2.0**40, width=32)
+ranges = st.tuples(ends, ends).map(sorted)
+
+
+@given(ranges)
+def test_any_range_gives_a_valid_encoding_with_an_exact_zero(span):
+    encoding = Encoding.from_range(*span)
+    assert 0 < encoding.scale == np.float32(encoding.scale)
+    assert 0 <= encoding.zero_point <= 255
+    assert encoding.round(np.zeros(1)) == 0
+
+
+@given(ranges)
+def test_values_in_range_move_by_half_a_step_at_most(span):
+    encoding, values = Encoding.from_range(*span), np.linspace(*span, 101)
+    assert np.abs(encoding.round(values) - values).max() <= encoding.scale * 0.5001
+
+
+@given(ranges)
+def test_codes_survive_a_round_trip(span):
+    encoding, codes = Encoding.from_range(*span), np.arange(256, dtype=np.uint8)
+    assert np.array_equal(encoding.encode(encoding.decode(codes)), codes)
+
+
+@given(ranges)
+def test_a_covering_encoding_cuts_nothing_off(span):
+    encoding = Encoding.covering(*span)
+    slack = encoding.scale * 1e-4
+    assert encoding.low - slack <= span[0] <= span[1] <= encoding.high + slack
+
+
+def test_ties_round_to_even_and_the_ends_saturate():
+    values = np.array([-99, -0.5, 0.5, 1.5, 2.5, 1e38])
+    assert Encoding(1.0, 11).encode(values).tolist() == [0, 11, 11, 13, 13, 255]
+
+
+def test_encoding_agrees_with_onnxruntime():
+    encoding, net = Encoding.from_range(-1.3, 2.9), Net((4000,))
+    net.op("QuantizeLinear", net.x, encoding.scale, np.uint8(encoding.zero_point))
+    values = (np.arange(-2000, 2000) * encoding.scale / 8).astype(np.float32)
+    assert np.array_equal(run_model(net.model(), {"x": values})[0], encoding.encode(values))
+
+
+@given(st.floats(1e-12, 1), st.floats(1e-12, 1), st.floats(-1e4, 1e4))
+def test_a_bias_always_fits_int32(data_range, weight_range, value):
+    data, bias = Encoding.from_range(0, data_range), np.array([value])
+    encoding = Encoding.for_bias(
+        data, Encoding.from_range(0, weight_range).holding_bias(bias, data)
+    )
+    assert abs(encoding.encode(bias)[0] * encoding.scale - value) <= encoding.scale
+
+
+def test_differences_pool_like_one_long_tensor():
+    a, b = np.random.default_rng(0).normal(size=(2, 50))
+    pooled = Difference.between(a[:9], b[:9]) + Difference.between(a[9:], b[9:])
+    assert pooled.sqnr_db == pytest.approx(10 * np.log10(a @ a / ((a - b) @ (a - b))))
+    assert pooled.cosine == pytest.approx(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+    assert pooled.worst == np.abs(a - b).max()
+
+
+def test_a_new_nan_or_shape_is_no_match_but_a_kept_infinity_is():
+    masked = np.array([1, -np.inf])
+    assert Difference.between(masked, masked).sqnr_db == EXACT_DB
+    assert np.isnan(Difference.between(np.ones(2), np.array([1, np.nan])).sqnr_db)
+    assert np.isnan(Difference.between(np.ones(2), np.ones(3)).sqnr_db)

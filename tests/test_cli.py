@@ -1,0 +1,105 @@
+"""The command line, run as a process."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from nets import ROOT, contents, plain_net, write_images
+
+import quantkit
+
+CALIBRATE = ["calibrate", "--dataset", "dataset.txt", "--mean", "0", "--std", "255"]
+
+
+def command(*arguments, python=(), cwd=None):
+    words = [sys.executable, *python, "-m", "quantkit", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
+
+
+@pytest.fixture
+def project():
+    write_images()
+    plain_net().save()
+
+
+def test_the_bundled_example_runs_as_the_readme_shows(tmp_path):
+    done = command("calibrate", "--dataset", "datasets.txt", "--out", tmp_path / "run", cwd=ROOT)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "19 of 19 in 8 bits" in done.stdout
+    outputs = quantkit.load(tmp_path / "run").report.outputs
+    assert [(out.zero_point, out.scale) for out in outputs] == [(0, np.float32(1 / 255))] * 3
+    assert min(out.sqnr_db for out in outputs) > 20
+    shown = command("inspect", tmp_path / "run/model.quant.onnx").stdout
+    assert shown.count("0.00392157") == 4
+
+
+def test_json_goes_to_stdout_and_warnings_to_stderr(project):
+    done = command("calibrate", "--dataset", "img", "--json")
+    assert json.loads(done.stdout) == json.loads(Path("quantkit-out/report.json").read_text())
+    assert done.stderr.startswith("warning: --mean 0 --std 255 was assumed")
+    assert json.loads(command("inspect", "model.onnx", "--json").stdout)["quantized"] is False
+
+
+def test_help_lists_every_option_and_imports_nothing_heavy():
+    done = command("calibrate", "--help", python=["-X", "importtime"])
+    for name in quantkit.Recipe.model_fields.keys() - {"inputs", "tensors"}:
+        assert f"--{name.replace('_', '-')} " in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "onnxruntime", "scipy", "PIL", "rich"}
+
+
+def listing(array):
+    np.save("bad.npy", array)
+    Path("dataset.txt").write_text("img/0.png\nbad.npy\n")
+
+
+FAULTS = {
+    "missing model": (lambda: None, ["--model", "gone.onnx"], ["gone.onnx", "--model"]),
+    "corrupt model": (
+        lambda: Path("model.onnx").write_text("<html>"),
+        [],
+        ["model.onnx", "Export"],
+    ),
+    "empty model": (lambda: Path("model.onnx").write_text(""), [], ["model.onnx", "Export"]),
+    "quantized model": (
+        lambda: shutil.copy("quantkit-out/model.quant.onnx", "model.onnx"),
+        [],
+        ["already quantized"],
+    ),
+    "missing sample": (lambda: Path("img/2.png").unlink(), [], ["dataset.txt:3", "img/2.png"]),
+    "corrupt image": (lambda: Path("img/1.png").write_text("?"), [], ["dataset.txt:2", "1.png"]),
+    "wrong shape": (lambda: listing(np.zeros((5, 7))), [], ["dataset.txt:2", "[1,3,12,12]"]),
+    "NaN": (lambda: listing(np.full((3, 12, 12), np.nan)), [], ["dataset.txt:2", "NaN"]),
+    "unknown option": (lambda: None, ["--obsever", "mse"], ["--obsever", "--observer"]),
+    "unknown value": (lambda: None, ["--effort", "heroic"], ["heroic", "'fast'"]),
+    "unknown key": (
+        lambda: Path("quantkit.toml").write_text("colour = 'bgr'"),
+        [],
+        ["quantkit.toml", "'colour'", "'color'"],
+    ),
+    "occupied folder": (lambda: None, ["--out", "img"], ["img", "0.png", "--out"]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_bad_input_gets_one_message_and_spoils_nothing(project, fault):
+    spoil, arguments, words = FAULTS[fault]
+    before = contents(quantkit.calibrate(dataset="dataset.txt", effort="fast").folder)
+    spoil()
+    done = command(*CALIBRATE, *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.lower().count("error:") == 1
+    assert "Traceback" not in done.stderr
+    assert [word for word in words if word not in done.stderr] == []
+    assert contents("quantkit-out") == before
+
+
+def test_a_fault_of_ours_exits_3():
+    script = "import quantkit.cli as c; c.app = lambda **_: 1 / 0; c.main()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert done.returncode == 3

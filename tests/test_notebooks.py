@@ -1,0 +1,16 @@
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nets import ROOT
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_the_notebook_runs_and_shows_its_results(path, tmp_path):
+    for name in ("calibration", "datasets.txt", "pyproject.toml"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "notebooks").mkdir()
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
+    assert any("SQNR" in data.get("text/plain", "") for data in shown)
+    assert any("image/png" in data for data in shown)
