@@ -41,4 +41,4 @@ def _code_weights(encoding: Encoding, seen: Distribution) -> Array:
     below = np.interp(
         edges, seen.values, np.cumsum(seen.weights) - seen.weights / 2, 0, seen.weights.sum()
     )
-    return np.diff(below, prepend=0, append=seen.weights.sum())
+    return np.asarray(np.diff(below, prepend=0, append=seen.weights.sum()))

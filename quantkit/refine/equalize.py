@@ -32,7 +32,7 @@ def equalize(
 
     `everything` has the statistics of all samples at hand, none of which may reach a Clip anew.
     """
-    noises = [
+    noises: list[ActivationNoise | WeightNoise] = [
         *_activation_noises(plan, wiring, statistics, sensitivity),
         *_weight_noises(network, wiring, sensitivity),
     ]
@@ -60,7 +60,7 @@ def _channel_numbers(wiring: Wiring, name: str, seen: Statistics) -> Array | Non
 
 
 def _floored(values: Array, share: float) -> Array:
-    return values + share * values.mean()
+    return values + share * float(values.mean())
 
 
 def _activation_noises(

@@ -108,6 +108,7 @@ def _felt(activation: Function, targets: Array) -> Array:
     spread = targets.std(axis=-1, keepdims=True) + 1e-12
 
     def slope(reach: Array) -> Array:
-        return np.square((activation(targets + reach) - activation(targets - reach)) / (2 * reach))
+        rise = activation(targets + reach) - activation(targets - reach)
+        return np.asarray(np.square(rise / (2 * reach)))
 
     return slope(0.3 * spread) + 0.2 * slope(spread) + 0.002

@@ -41,7 +41,7 @@ class Moments:
     @classmethod
     def of(cls, rows: Rows, matrices: Array, bias: Array | None, data: Encoding) -> Self:
         """Without a bias to take care of the means, nothing is centred."""
-        groups, columns, count = rows.patches.shape
+        groups, columns, _ = rows.patches.shape
         weights = (rows.weights / rows.weights.sum(axis=-1, keepdims=True)).astype(np.float32)
         apart = weights.shape[1]
         # Sums about the plain means keep float32 exact enough.

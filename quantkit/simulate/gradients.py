@@ -86,7 +86,7 @@ class Gradients:
             origins = {n: a.clip(0, data.size).astype(np.int32).ravel() for n, a in moved.items()}
             self._origins[node] = (key, origins)
         sums = [np.bincount(origins[n], g.ravel(), data.size + 1) for n, g in arrived.items()]
-        return [np.sum(sums, axis=0, dtype=np.float32)[1:].reshape(data.shape)]
+        return [np.stack(sums).sum(axis=0)[1:].astype(np.float32).reshape(data.shape)]
 
 
 def _nearest(node: Node) -> Node:
@@ -102,7 +102,8 @@ def _unbroadcast(gradient: Array, shape: tuple[int, ...]) -> Array:
     if gradient.shape == shape:
         return gradient
     padded = (1,) * (gradient.ndim - len(shape)) + shape
-    return gradient.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return np.reshape(gradient.sum(axes), shape)
 
 
 def _elementwise(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:

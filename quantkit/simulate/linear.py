@@ -65,7 +65,7 @@ class Linear:
         self, data: Array, output_shape: tuple[int, ...], places: Array, zero: float
     ) -> Array:
         """What the output's `places` are computed from, as groups x columns x places."""
-        rows = np.moveaxis(data, self.input_axis, 0).reshape(data.shape[self.input_axis], -1)
+        rows: Array = np.moveaxis(data, self.input_axis, 0).reshape(data.shape[self.input_axis], -1)
         if not self.slides:
             return rows.take(places, axis=1)[None]
         image, place = np.divmod(places, math.prod(output_shape[2:]))

@@ -67,4 +67,4 @@ class Window:
 def _flatten(places: Array, grid: Array) -> tuple[Array, Array]:
     inside = ((places >= 0) & (places < grid)).all(axis=-1)
     flat = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), tuple(grid), mode="clip")
-    return np.asarray(flat), inside
+    return np.asarray(flat), np.asarray(inside)
