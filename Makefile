@@ -7,7 +7,7 @@ demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto
 
 lint: .venv/dev
 	$(BIN)/ruff check .

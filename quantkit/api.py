@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,17 @@ from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.inspection import Inspection
 from quantkit.errors import QuantkitError
-from quantkit.pipeline import calibration, inspecting
-from quantkit.recipe import Recipe
-from quantkit.recipe.resolve import resolve
+from quantkit.export.folder import ENCODINGS
+from quantkit.gating.verdict import Verdict, judge
+from quantkit.pipeline import calibration, comparing, inspecting
+from quantkit.recipe import FEEDING_OPTIONS, Limits, Recipe
+from quantkit.recipe.files import read_recipe
+from quantkit.recipe.resolve import found_recipe, resolve
+from quantkit.report.notebook import Comparison
 from quantkit.run import Run
 
 FilePath = str | os.PathLike[str]
+NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
 
 
 def calibrate(
@@ -37,15 +43,13 @@ def calibrate(
         key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
     }
     on_disk = {key: data for key, data in given.items() if key not in in_memory}
-    source = recipe if isinstance(recipe, Recipe | None) else Path(recipe)
-    settings = resolve({"model": model, **on_disk, **options}, source)
+    settings = resolve({"model": model, **on_disk, **options}, _read(recipe))
     settings = settings.model_copy(update=dict.fromkeys(in_memory))
     if (samples := in_memory.get("dataset", settings.dataset)) is None:
-        raise QuantkitError("no samples were given. Give a list or a folder with --dataset.")
+        raise QuantkitError(NO_SAMPLES)
     others = in_memory.get("eval_dataset", settings.eval_dataset)
-    # Samples run in parallel; threads inside BLAS would fight them, and change the rounding.
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as scratch, threadpool_limits(1):
-        calibration.calibrate(settings, samples, others, Path(scratch))
+    with _workspace() as scratch:
+        calibration.calibrate(settings, samples, others, scratch)
     return load(settings.out)
 
 
@@ -65,3 +69,69 @@ def inspect(
     """Describe a float or a quantized model, and check its shapes without running it."""
     options = {"input_shape": input_shape, "outputs": outputs, "max_memory": max_memory}
     return inspecting.inspect(resolve({"model": model, "target": target, **options}, Recipe()))
+
+
+def compare(
+    first: FilePath,
+    second: FilePath,
+    dataset: FilePath | Iterable[Any] | None = None,
+    *,
+    min_sqnr: float = 15,
+    recipe: FilePath | Recipe | None = None,
+    **options: Any,
+) -> Comparison:
+    """Find where a model parts from another, or from a folder of tensors dumped for one sample.
+
+    They part where the SQNR falls under `min_sqnr`. `options` say how samples are fed, and beat
+    `recipe`, which defaults to that of a model's run folder, or else of the current folder.
+    """
+    if unused := sorted(options.keys() - FEEDING_OPTIONS):
+        raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
+    runs = (Path(model).parent for model in (second, first))
+    own = next((load(folder).recipe for folder in runs if (folder / ENCODINGS).is_file()), None)
+    settings = resolve({"model": first, **options}, _read(recipe) or own)
+    samples = settings.eval_dataset or settings.dataset if dataset is None else dataset
+    if samples is None:
+        raise QuantkitError(NO_SAMPLES)
+    with _workspace() as scratch:
+        source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
+        return Comparison(
+            **dict(comparing.compare(settings, Path(second), source, min_sqnr, scratch))
+        )
+
+
+def gate(
+    run: Run | FilePath,
+    *,
+    baseline: Run | FilePath | None = None,
+    allow_calibration_samples: bool = False,
+    recipe: FilePath | Recipe | None = None,
+    **limits: Any,
+) -> Verdict:
+    """Judge a run as it is on disk. The verdict is true if it meets every limit.
+
+    `limits` beat those of `recipe` (by default the current folder's), which beat the run's own.
+    """
+    if unknown := sorted(limits.keys() - Limits.model_fields):
+        raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
+    judged, earlier = _reloaded(run), _reloaded(baseline) if baseline is not None else None
+    named = _read(recipe) or found_recipe(judged.recipe.model)
+    direct = Recipe(**{key: value for key, value in limits.items() if value is not None})
+    return judge(
+        judged, Limits.merged(judged.recipe, named, direct), earlier, allow_calibration_samples
+    )
+
+
+def _reloaded(run: Run | FilePath) -> Run:
+    return load(run.folder if isinstance(run, Run) else run)
+
+
+def _read(recipe: FilePath | Recipe | None) -> Recipe | None:
+    return recipe if isinstance(recipe, Recipe | None) else read_recipe(Path(recipe))
+
+
+@contextmanager
+def _workspace() -> Iterator[Path]:
+    # Samples run in parallel; threads inside BLAS would fight them, and change the rounding.
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as scratch, threadpool_limits(1):
+        yield Path(scratch)

@@ -1,5 +1,6 @@
-"""Reading the text files that users write."""
+"""The text files that users write, and ask for."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,22 @@ def read_text(path: Path) -> str:
     return str(text)
 
 
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The numbered lines, trimmed, without comments and empty rows."""
+    numbered = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", read_text(path))), 1)
+    return [(n, text) for n, text in numbered if text.strip('\t,; "') and not text.startswith("#")]
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise QuantkitError(f"{path}: not valid TOML: {error}. Mend that line.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise QuantkitError(f"cannot write {path}: {error.strerror}. Check the path.") from error

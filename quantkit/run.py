@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from quantkit.analysis.report import Record, Report
+from quantkit.analysis.records import Record
 from quantkit.errors import QuantkitError
 from quantkit.export import folder as names
 from quantkit.export.encodings import EncodingsFile
 from quantkit.recipe import Recipe
 from quantkit.recipe.files import read_recipe
+from quantkit.report.notebook import Report
 from quantkit.report.terminal import as_text, run_view
 
 Stored = TypeVar("Stored", bound=Record)
@@ -46,7 +47,10 @@ class Run:
         return self.folder / names.QUANTIZED_MODEL
 
     def __repr__(self) -> str:
-        return as_text(run_view(self.report, self.model_path))
+        return as_text(run_view(self.report, self.folder))
+
+    def _repr_html_(self) -> str | None:
+        return self.report._repr_html_() if self.report else None
 
 
 def _read_record(path: Path, kind: type[Stored]) -> Stored:

@@ -18,3 +18,8 @@ def size_text(size: float) -> str:
 
 def count_text(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a name cannot break a line or steer a terminal."""
+    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)

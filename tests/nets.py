@@ -1,6 +1,8 @@
 """Small seeded networks, and ways to run them, for all the tests."""
 
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +134,8 @@ def write_images(folder="img", count=4, size=(12, 12)):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def command(*arguments, python=(), cwd=None):
+    words = [sys.executable, *python, "-m", "quantkit", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)

@@ -8,16 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nets import ROOT, contents, plain_net, write_images
+from nets import ROOT, command, contents, plain_net, write_images
 
 import quantkit
 
 CALIBRATE = ["calibrate", "--dataset", "dataset.txt", "--mean", "0", "--std", "255"]
-
-
-def command(*arguments, python=(), cwd=None):
-    words = [sys.executable, *python, "-m", "quantkit", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
 
 
 @pytest.fixture
@@ -103,3 +98,11 @@ def test_a_fault_of_ours_exits_3():
     script = "import quantkit.cli as c; c.app = lambda **_: 1 / 0; c.main()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert done.returncode == 3
+
+
+def test_compare_takes_its_preprocessing_from_the_run(project):
+    run = quantkit.calibrate(dataset="dataset.txt", mean=100, std=50, effort="fast")
+    done = command("compare", "model.onnx", run.model_path, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    found = json.loads(done.stdout)["outputs"][0]["sqnr_db"]
+    assert found == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)

@@ -13,4 +13,4 @@ def test_the_notebook_runs_and_shows_its_results(path, tmp_path):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
     assert any("SQNR" in data.get("text/plain", "") for data in shown)
-    assert any("image/png" in data for data in shown)
+    assert any(data.keys() & {"image/png", "image/svg+xml"} for data in shown)

@@ -6,7 +6,16 @@ import quantkit
 
 
 def test_names():
-    assert quantkit.__all__ == ["QuantkitError", "Recipe", "Run", "calibrate", "inspect", "load"]
+    assert quantkit.__all__ == [
+        "QuantkitError",
+        "Recipe",
+        "Run",
+        "calibrate",
+        "compare",
+        "gate",
+        "inspect",
+        "load",
+    ]
     assert all(callable(getattr(quantkit, name)) for name in quantkit.__all__)
 
 
@@ -17,13 +26,16 @@ def test_arguments():
     assert arguments(quantkit.calibrate) == "model dataset eval_dataset recipe options"
     assert arguments(quantkit.inspect) == "model input_shape outputs target max_memory"
     assert arguments(quantkit.load) == "folder"
+    assert arguments(quantkit.compare) == "first second dataset min_sqnr recipe options"
+    assert arguments(quantkit.gate) == "run baseline allow_calibration_samples recipe limits"
 
 
 def test_options():
     assert " ".join(sorted(quantkit.Recipe.model_fields)) == (
-        "color dataset effort eval_dataset holdout input_shape inputs interpolation keep_float "
-        "layout max_memory mean model no_report observer opset out outputs pad_value preprocess "
-        "resize resize_short skip_steps static_shapes std target tensors threads"
+        "anchors color dataset effort eval_dataset holdout input_shape inputs interpolation "
+        "keep_float labels layout max_drop max_float_layers max_memory max_size mean min_cosine "
+        "min_sqnr model no_report observer opset out outputs pad_value preprocess resize "
+        "resize_short skip_steps static_shapes std target task tensors threads"
     )
 
 

@@ -66,7 +66,7 @@ def test_options_beat_the_found_recipe(file, head):
 
 def test_only_a_found_recipe_is_ignored_for_another_model(caplog):
     Path("quantkit.toml").write_text('model = "a.onnx"\nholdout = 3')
-    assert resolve({"model": "b.onnx"}, Path("quantkit.toml")).holdout == 3
+    assert resolve({"model": "b.onnx"}, read_recipe(Path("quantkit.toml"))).holdout == 3
     assert not caplog.text
     assert resolve({"model": "b.onnx"}, None).holdout is None
     assert "quantkit.toml is ignored" in caplog.text
@@ -88,8 +88,7 @@ def test_a_runs_recipe_reproduces_it_from_anywhere(monkeypatch):
     ).folder.resolve()
     monkeypatch.chdir("img")
     second = quantkit.calibrate(recipe="../a/recipe.toml", out="../b")
-    for name in ("model.quant.onnx", "model.float.onnx", "encodings.json", "recipe.toml"):
-        assert contents(first)[name] == contents(second.folder)[name]
+    assert contents(first) == contents(second.folder)
 
 
 def test_an_assumed_mean_is_warned_of_and_not_written_back():

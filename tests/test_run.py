@@ -134,4 +134,4 @@ def test_the_opset_of_the_file(own, asked, written):
 def test_names_stay_text_in_the_terminal():
     net = Net()
     net.conv(net.x, 3, 2, out="[red]y[/]:smile:")
-    assert repr(net.calibrate()).count("[red]y[/]:smile:") == 2
+    assert repr(net.calibrate()).count("[red]y[/]:smile:") == 3

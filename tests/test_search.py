@@ -113,3 +113,11 @@ def test_max_tries_more_and_keeps_the_best():
     refits = [trial for trial in steps if trial.step.startswith("refit")]
     assert len(refits) >= 3
     assert [t for t in refits if t.kept][-1].after_db == max(trial.after_db for trial in refits)
+
+
+def test_logits_get_headroom_for_what_new_samples_will_bring():
+    net = Net((1, 64))
+    net.op("Softmax", net.op("Gemm", net.x, net.weights(64, 10), out="y"))
+    feeds = net.feeds(32)
+    auto, plain = (net.calibrate(feeds=feeds, observer=name) for name in ("auto", "minmax"))
+    assert 1.05 < span(auto, "y")[1] / span(plain, "y")[1] < 2

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from quantkit.analysis.nodes import float_states, layer_states, state
-from quantkit.analysis.report import NodeState, Record
+from quantkit.analysis.records import NodeState, Record
 from quantkit.data.inputs import image_layouts
 from quantkit.graph.load import is_quantized
 from quantkit.graph.network import Network, Node
@@ -38,9 +38,11 @@ class Inspection(Record):
     largest_tensor_bytes: int | None
 
 
-def describe(name: str, network: Network, target: str, plan: Plan | None) -> Inspection:
-    """`plan` is that of the prepared graph; None for a model that is quantized already."""
-    layers = layer_states(plan) if plan else _stored_layers(network)
+def describe(
+    name: str, network: Network, target: str, planned: tuple[Network, Plan] | None
+) -> Inspection:
+    """`planned` is the prepared graph with its plan; None for a model that is quantized already."""
+    layers = layer_states(planned[1]) if planned else _stored_layers(network)
     sizes = {name: network.tensors[name].nbytes for name in (*network.inputs, *network.producer)}
     is_static = all(network.tensors[name].sizes is not None for name in network.inputs)
     largest = max(sizes, key=sizes.__getitem__) if is_static else None
@@ -48,14 +50,16 @@ def describe(name: str, network: Network, target: str, plan: Plan | None) -> Ins
         model=name,
         opset=network.opset,
         quantized=is_quantized(network),
-        target=target if plan else None,
+        target=target if planned else None,
         inputs=[_port(network, name, _quantizer_after(network, name)) for name in network.inputs],
         outputs=[
             _port(network, name, _quantizer_before(network, name)) for name in network.outputs
         ],
         operators=dict(Counter(node.op for node in network.nodes).most_common()),
         layers=layers,
-        float_nodes=float_states(plan) if plan else [n for n in layers if n.float_reason],
+        float_nodes=float_states(planned[0], planned[1])
+        if planned
+        else [n for n in layers if n.float_reason],
         largest_tensor=largest,
         largest_tensor_bytes=sizes[largest] if largest else None,
     )

@@ -1,14 +1,20 @@
 """Which nodes of a plan run in 8 bits, as the report lists them."""
 
-from quantkit.analysis.report import NodeState
-from quantkit.graph.network import Node
-from quantkit.operators import Kind, kind_of
+from quantkit.analysis.records import NodeState
+from quantkit.graph.network import Network, Node
+from quantkit.operators import Kind, feeding_layers, kind_of
 from quantkit.targets.floats import SHAPES
 from quantkit.targets.plan import Plan
 
 
-def state(node: Node, float_reason: str | None) -> NodeState:
-    return NodeState(name=node.name, op=node.op, output=node.output, float_reason=float_reason)
+def state(node: Node, float_reason: str | None, feeds_layers: bool = True) -> NodeState:
+    return NodeState(
+        name=node.name,
+        op=node.op,
+        output=node.output,
+        float_reason=float_reason,
+        feeds_layers=feeds_layers,
+    )
 
 
 def layer_states(plan: Plan) -> list[NodeState]:
@@ -16,6 +22,7 @@ def layer_states(plan: Plan) -> list[NodeState]:
     return [state(step.nodes[0], step.float_reason) for step in steps]
 
 
-def float_states(plan: Plan) -> list[NodeState]:
+def float_states(network: Network, plan: Plan) -> list[NodeState]:
     """Shape arithmetic is left out: it touches no data, and a compiler removes it."""
-    return [state(node, why) for node, why in plan.float_reasons.items() if why != SHAPES]
+    feeding, reasons = feeding_layers(network), plan.float_reasons.items()
+    return [state(node, why, node.output in feeding) for node, why in reasons if why != SHAPES]

@@ -1,76 +1,88 @@
-"""Measure each output of the quantized model against the float model's."""
+"""One pass over the report's samples: the loss of each output, of the task, and of each sample."""
 
-import math
+import base64
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from quantkit.analysis.report import Grade, OutputLoss
+from quantkit.analysis.report import Answer, OutputLoss, SampleLoss, TaskLoss
+from quantkit.analysis.runs import Tally
+from quantkit.analysis.tasks.scoring import Scoring
 from quantkit.arithmetic import Encodings
 from quantkit.arrays import Feed
+from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
-from quantkit.difference import Difference
 from quantkit.runtime import Session
 
-# The least SQNR of the worst output, in dB, for each grade.
-GRADES: tuple[tuple[float, Grade, str], ...] = (
-    (30, "close", "The quantized model is close to float."),
-    (15, "fair", "The quantized model has lost a little; check your task's metric."),
-    (5, "damaged", "The quantized model is damaged; expect it to lose accuracy."),
-    (-math.inf, "ruined", "The quantized model is ruined; do not deploy it."),
-)
+WORST_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Measured:
+    outputs: list[OutputLoss]
+    task: TaskLoss | None
+    worst_samples: list[SampleLoss]
 
 
 def measure_outputs(
-    reference: Session, quantized: Session, encodings: Encodings, samples: Samples
-) -> list[OutputLoss]:
+    reference: Session,
+    quantized: Session,
+    encodings: Encodings,
+    samples: Samples,
+    scoring: Scoring | None,
+) -> Measured:
     rounded = encodings.only(reference.outputs).tensors
 
-    def compare(feed: Feed) -> tuple[dict[str, Difference], dict[str, int]]:
+    def compare(feed: Feed) -> tuple[dict[str, Tally], dict[str, int], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
-        arrays = {name: value for name, value in expected.items() if _is_numeric(value)}
         return (
-            {name: Difference.between(value, actual[name]) for name, value in arrays.items()},
+            {name: Tally.of(a, actual[name]) for name, a in expected.items() if _is_numeric(a)},
             {name: encoding.clipped(expected[name]) for name, encoding in rounded.items()},
+            [scoring.task.answer(outputs) for outputs in (expected, actual)] if scoring else [],
         )
 
-    totals: dict[str, Difference] = defaultdict(Difference)
+    totals: dict[str, Tally] = defaultdict(Tally)
     clipped: Counter[str] = Counter()
-    for differences, counts in samples.map(compare, "Measuring"):
+    worst: list[tuple[float, int, Sequence[Any]]] = []
+    for index, (tallies, counts, answers) in enumerate(samples.map(compare, "Measuring")):
         clipped.update(counts)
-        for name, difference in differences.items():
-            totals[name] += difference
-    return [
+        for name, tally in tallies.items():
+            totals[name] += tally
+        if scoring:
+            scoring.add(samples.items[index], *answers)
+        sqnr = np.mean([np.nan_to_num(t.whole.sqnr_db, nan=-np.inf) for t in tallies.values()] or 0)
+        worst = heapq.nsmallest(WORST_SAMPLES, [*worst, (float(sqnr), index, answers)])
+    outputs = [
         OutputLoss(
-            name=name,
-            sqnr_db=finite(total.sqnr_db),
-            cosine=finite(total.cosine if math.isfinite(total.noise) else None),
-            worst_error=finite(total.worst),
-            clipped_share=clipped[name] / max(total.count, 1),
+            **dict(total.loss(name)),
+            clipped_share=clipped[name] / max(total.whole.count, 1),
             scale=rounded[name].scale if name in rounded else None,
             zero_point=rounded[name].zero_point if name in rounded else None,
         )
         for name, total in totals.items()
     ]
+    shown = [_sample_loss(samples.items[i], sqnr, answers, scoring) for sqnr, i, answers in worst]
+    return Measured(outputs, scoring.result() if scoring else None, shown)
 
 
-def summarize(outputs: Sequence[OutputLoss]) -> tuple[Grade, str]:
-    """The grade of the worst output, and a plain sentence or two."""
-    measured = {out.name: out.sqnr_db for out in outputs if out.sqnr_db is not None}
-    if lost := [out.name for out in outputs if out.name not in measured]:
-        cause = f"Output {lost[0]!r} changed its shape, or is no longer finite."
-        return "ruined", f"The quantized model cannot be compared with float. {cause}"
-    if not measured:
-        return "ruined", "The model has no numeric output to measure."
-    name, sqnr = min(measured.items(), key=lambda item: item[1])
-    _, grade, sentence = next(row for row in GRADES if sqnr >= row[0])
-    which = f"its worst output, {name!r}," if len(outputs) > 1 else repr(name)
-    return grade, f"{sentence} The error in {which} is {10 ** (-sqnr / 20):.1%} of the signal."
-
-
-def finite(figure: float | None) -> float | None:
-    return figure if figure is not None and math.isfinite(figure) else None
+def _sample_loss(
+    sample: Sample, sqnr: float, answers: Sequence[Any], scoring: Scoring | None
+) -> SampleLoss:
+    shown = (
+        [scoring.task.show(a, sample.placement()) for a in answers] if scoring else [Answer()] * 2
+    )
+    picture = sample.thumbnail()
+    return SampleLoss(
+        name=sample.short_name,
+        sqnr_db=sqnr,
+        thumbnail=base64.b64encode(picture).decode() if picture else None,
+        float_answer=shown[0],
+        quantized_answer=shown[1],
+    )
 
 
 def _is_numeric(value: object) -> bool:

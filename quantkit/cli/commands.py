@@ -7,6 +7,7 @@ import typer
 
 import quantkit
 from quantkit.cli.flags import ALL, recipe_flags
+from quantkit.recipe import FEEDING_OPTIONS, Limits
 
 app = typer.Typer(
     add_completion=False,
@@ -15,6 +16,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+LIMIT_MISSED = 1
+RecipeFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Read settings from this file. Default: quantkit.toml."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -32,7 +38,7 @@ def root(
 ) -> None:
     """Quantize a float model to 8 bits for an edge NPU, and learn what that cost.
 
-    Exit status: 0 done, 2 bad input or usage, 3 a fault in quantkit.
+    Exit status: 0 done, 1 a limit was not met, 2 bad input or usage, 3 a fault in quantkit.
     """
 
 
@@ -40,10 +46,7 @@ def root(
 @recipe_flags(*ALL)
 def calibrate(
     *,
-    recipe: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Read settings from this file. Default: quantkit.toml."),
-    ] = None,
+    recipe: RecipeFile = None,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -54,7 +57,9 @@ def calibrate(
     if json:
         print((run.report or run.encodings).model_dump_json(indent=1))
     else:
-        show(run_view(run.report, run.model_path))
+        show(run_view(run.report, run.folder))
+    if run.report and not all(check.passed for check in run.report.checks):
+        raise typer.Exit(LIMIT_MISSED)
 
 
 @app.command()
@@ -73,3 +78,67 @@ def inspect(
         print(found.model_dump_json(indent=1))
     else:
         show(inspection_view(found))
+
+
+@app.command()
+@recipe_flags("dataset", *FEEDING_OPTIONS)
+def compare(
+    first: Annotated[Path, typer.Argument(help="An ONNX model, usually the float one.")],
+    second: Annotated[Path, typer.Argument(help="Another, or a folder of dumped tensors.")],
+    *,
+    min_sqnr: Annotated[
+        float, typer.Option(metavar="DB", help="Under this, they have parted.")
+    ] = 15,
+    recipe: RecipeFile = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Find the first tensor at which two models part."""
+    from quantkit.report.terminal import comparison_view, show
+
+    found = quantkit.compare(first, second, min_sqnr=min_sqnr, recipe=recipe, **options)
+    if json:
+        print(found.model_dump_json(indent=1))
+    else:
+        show(comparison_view(found))
+
+
+@app.command()
+@recipe_flags(*Limits.model_fields)
+def gate(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    *,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Be no worse than this run.")
+    ] = None,
+    allow_calibration_samples: Annotated[
+        bool, typer.Option("--allow-calibration-samples", help="Accept a report made on them.")
+    ] = False,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
+    recipe: RecipeFile = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Pass or fail a run against limits, for CI."""
+    from quantkit.report.terminal import checks_view, show
+    from quantkit.report.verdicts import unjudged, write_checks
+
+    try:
+        verdict = quantkit.gate(
+            run,
+            baseline=baseline,
+            allow_calibration_samples=allow_calibration_samples,
+            recipe=recipe,
+            **options,
+        )
+    except quantkit.QuantkitError as error:
+        write_checks([unjudged(error)], junit, markdown)  # An earlier pass must not stay there.
+        raise
+    write_checks(verdict.checks, junit, markdown)
+    if json:
+        print(verdict.model_dump_json(indent=1))
+    else:
+        show(checks_view(verdict.checks))
+        print(f"The gate {'passed' if verdict else 'failed'}.")
+    raise typer.Exit(0 if verdict else LIMIT_MISSED)

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 import typer
 
-from quantkit.recipe import Recipe
+from quantkit.recipe import Limits, Recipe
 
 Command = TypeVar("Command", bound=Callable[..., None])
-REPEATED = ("input_shape", "keep_float")
+REPEATED = ("input_shape", "keep_float", "min_sqnr", "min_cosine")
 ALL = [name for name, field in Recipe.model_fields.items() if field.description]
-# The model and its data come first in the help.
+# In the help, the model and its data come first, and the limits last.
 ALL.sort(key=lambda name: name not in ("model", "dataset", "eval_dataset", "holdout", "out"))
+ALL.sort(key=lambda name: name in Limits.model_fields)
 
 
 def recipe_flags(*names: str) -> Callable[[Command], Command]:
@@ -21,7 +22,11 @@ def recipe_flags(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[:-1]
         positional = [item for item in own if item.kind is not item.KEYWORD_ONLY]
-        parameters = [*positional, *map(_parameter, names), *own[len(positional) :]]
+        parameters = [
+            *positional,
+            *(_parameter(name) for name in names if name in ALL),
+            *own[len(positional) :],
+        ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command
 

@@ -1,5 +1,6 @@
 """Read .npy and .npz files, and work out how many samples an array holds."""
 
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +15,15 @@ from quantkit.errors import QuantkitError
 from quantkit.units import shape_text
 
 SUFFIXES = {".npy", ".npz"}
+# numpy parses a header with `ast`, which Python 3.11 cannot do on two threads at once.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
-        yield
+        with _ONE_AT_A_TIME:
+            yield
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise QuantkitError(
             "it is damaged, or not an array of numbers. Save it again with numpy.save."

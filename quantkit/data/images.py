@@ -1,9 +1,11 @@
 """Decode an image and fit it to an input."""
 
+import io
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from quantkit.arrays import Array
 from quantkit.data.inputs import Input
@@ -11,9 +13,25 @@ from quantkit.errors import QuantkitError
 from quantkit.recipe import Preprocessing
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+THUMBNAIL_SIDE = 320
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an image of `size` lies on the model's input."""
+
+    size: Size
+    canvas: Size
+    resized: Size
+    corner: Size
+
+    def to_image(self, boxes: Array) -> Array:
+        """From corners in the input's pixels to the image's own, and inside it."""
+        shares = (boxes - self.corner * 2) / (self.resized * 2)
+        return np.asarray(shares.clip(0, 1) * (self.size * 2))
 
 
 def load_image(path: Path, target: Input) -> Array:
@@ -44,8 +62,22 @@ def _decode(path: Path, mode: str) -> Image.Image:
     return image.convert(mode)
 
 
-def placement(size: Size, canvas: Size, options: Preprocessing) -> tuple[Size, Size]:
-    """The size to which an image is resized, and where its corner then lies on the canvas."""
+def place_image(path: Path, target: Input) -> Placement:
+    """Reads the image's header alone."""
+    with Image.open(path) as image:
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        size = (image.height, image.width) if is_turned else image.size
+    return _place(size, (target.axis("w") or 1, target.axis("h") or 1), target.options)
+
+
+def thumbnail(path: Path) -> bytes:
+    image, content = _decode(path, "RGB"), io.BytesIO()
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.save(content, "JPEG", quality=80)
+    return content.getvalue()
+
+
+def _place(size: Size, canvas: Size, options: Preprocessing) -> Placement:
     across, down = canvas[0] / size[0], canvas[1] / size[1]
     match options.resize:
         case "center-crop":
@@ -56,19 +88,20 @@ def placement(size: Size, canvas: Size, options: Preprocessing) -> tuple[Size, S
         case "letterbox" | "letterbox-top-left":
             across = down = min(across, down)
     width, height = max(round(size[0] * across), 1), max(round(size[1] * down), 1)
+    corner = (0, 0)
     if options.resize in ("center-crop", "letterbox"):
-        return (width, height), (int((canvas[0] - width) / 2), int((canvas[1] - height) / 2))
-    return (width, height), (0, 0)
+        corner = (int((canvas[0] - width) / 2), int((canvas[1] - height) / 2))
+    return Placement(size, canvas, (width, height), corner)
 
 
 def fit(image: Image.Image, canvas: Size, options: Preprocessing) -> Image.Image:
-    size, corner = placement(image.size, canvas, options)
+    at = _place(image.size, canvas, options)
     if options.interpolation == "opencv":
-        resized = _bilinear_without_antialiasing(image, size)
+        resized = _bilinear_without_antialiasing(image, at.resized)
     else:
-        resized = image.resize(size, Image.Resampling[options.interpolation.upper()])
+        resized = image.resize(at.resized, Image.Resampling[options.interpolation.upper()])
     fitted = Image.new(image.mode, canvas, (round(options.pad_value),) * len(image.mode))
-    fitted.paste(resized, corner)
+    fitted.paste(resized, at.corner)
     return fitted
 
 

@@ -57,7 +57,7 @@ class Indexer:
         with located(name):
             found = [arrays.pick(content, i, len(self._inputs) == 1) for i in self._inputs]
             parts = [self._copied(i, array) for i, array in zip(self._inputs, found, strict=True)]
-            return _rows(Sample(name, parts))
+            return _rows(Sample(name, name, parts))
 
     def _from_files(self, entry: Entry) -> Iterator[Sample]:
         name = ": ".join(filter(None, [entry.line, ", ".join(map(str, entry.files))]))
@@ -67,7 +67,7 @@ class Indexer:
             parts = [
                 self._part(i, file, alone) for i, file in zip(self._inputs, files, strict=True)
             ]
-            return _rows(Sample(name, parts, label=entry.label))
+            return _rows(Sample(name, entry.files[0].name, parts, label=entry.label))
 
     def _part(self, target: Input, file: Path, alone: bool) -> Part:
         if target.name in self._functions:
@@ -101,4 +101,9 @@ def _rows(sample: Sample) -> Iterator[Sample]:
         )
     if counts == {1}:
         return iter([sample])
-    return (replace(sample, name=f"{sample.name}[{row}]", row=row) for row in range(*counts))
+    return (
+        replace(
+            sample, name=f"{sample.name}[{row}]", short_name=f"{sample.short_name}[{row}]", row=row
+        )
+        for row in range(*counts)
+    )

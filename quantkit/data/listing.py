@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quantkit.data import arrays, images
 from quantkit.errors import QuantkitError, located
-from quantkit.files import read_text
+from quantkit.files import read_lines
 
 SUFFIXES = images.SUFFIXES | arrays.SUFFIXES
 SEPARATORS = "\t,; "
@@ -43,9 +43,7 @@ def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) 
 
 def _list_entries(source: Path, inputs: Sequence[str], any_suffix: bool) -> Iterator[Entry]:
     homes = [source.parent, Path()]
-    numbered = enumerate(re.split(r"\r\n|\r|\n", read_text(source)), 1)
-    lines = [(n, text.strip()) for n, text in numbered if text.strip().strip(SEPARATORS + '"')]
-    lines = [(n, text) for n, text in lines if not text.startswith("#")]
+    lines = read_lines(source)
     for number, text in lines:
         place = f"{source}:{number}"
         with located(place):
@@ -91,10 +89,16 @@ def _expand(name: str, homes: Sequence[Path], any_suffix: bool) -> list[Path] | 
     return None
 
 
-def _splittings(text: str) -> Iterator[list[str]]:
+def splittings(text: str) -> Iterator[list[str]]:
+    """The ways in which a line may fall into fields, the likelier first."""
     for separator in (mark for mark in SEPARATORS if mark in text):
         for quote in "\"'":
-            row = csv.reader([text], delimiter=separator, quotechar=quote, skipinitialspace=True)
+            row = csv.reader(
+                [text[: csv.field_size_limit()]],
+                delimiter=separator,
+                quotechar=quote,
+                skipinitialspace=True,
+            )
             yield [field.strip() for field in next(row) if field.strip()]
     yield [field for field in re.split(r"[\s,;]+", text) if field]
     yield text.rsplit(maxsplit=1)  # An unquoted path with spaces, then a label.
@@ -103,7 +107,7 @@ def _splittings(text: str) -> Iterator[list[str]]:
 def _split(
     text: str, homes: Sequence[Path], inputs: int
 ) -> tuple[tuple[Path, ...], str | None] | None:
-    for fields in _splittings(text[: csv.field_size_limit()]):
+    for fields in splittings(text):
         count = 1 if fields and fields[0].lower().endswith(".npz") else inputs
         files = tuple(file for field in fields[:count] if (file := _find(field, homes)))
         if len(files) == count:

@@ -8,7 +8,7 @@ from typing import Any
 
 from quantkit.arrays import Array, Feed
 from quantkit.data import arrays
-from quantkit.data.images import load_image
+from quantkit.data.images import Placement, load_image, place_image, thumbnail
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError, located
 
@@ -37,6 +37,7 @@ class Part:
 @dataclass(frozen=True)
 class Sample:
     name: str  # for messages, such as `dataset.txt:3: cat.jpg`
+    short_name: str  # for reports, which must not depend on where the files lie
     parts: Sequence[Part]
     row: int = 0
     label: str | None = None
@@ -44,6 +45,21 @@ class Sample:
     @property
     def identity(self) -> tuple[object, ...]:
         return (self.row, *(part.file.resolve() for part in self.parts))
+
+    @property
+    def file(self) -> Path:
+        """The first image, or else the first file."""
+        return (self._image or self.parts[0]).file
+
+    @property
+    def _image(self) -> Part | None:
+        return next((part for part in self.parts if part.is_image), None)
+
+    def placement(self) -> Placement | None:
+        return place_image(self._image.file, self._image.target) if self._image else None
+
+    def thumbnail(self) -> bytes | None:
+        return thumbnail(self._image.file) if self._image else None
 
     def load(self) -> Feed:
         read = cache(_read)  # Several inputs may come from one file.

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from quantkit.analysis.report import Record
+from quantkit.analysis.records import Record
 from quantkit.arithmetic import Encodings
 from quantkit.graph.factors import Scaling, scalings, stored_factors
 from quantkit.graph.network import Network

@@ -12,8 +12,9 @@ QUANTIZED_MODEL = "model.quant.onnx"
 FLOAT_MODEL = "model.float.onnx"
 ENCODINGS = "encodings.json"
 REPORT = "report.json"
+REPORT_PAGE = "report.html"
 RECIPE = "recipe.toml"
-RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, RECIPE}
+RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE}
 DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 

@@ -80,7 +80,12 @@ class _Chooser:
                 ends += [self.statistics[view.tensor].low, self.statistics[view.tensor].high]
             return Encoding.covering(min(ends), max(ends))
         elif group.views:
-            ends += reader(self.readings(list(group.views)), rules.caution)
+            readings = self.readings(list(group.views))
+            ends += reader(readings, rules.caution)
+            for view, reading in zip(group.views, readings, strict=True):
+                # Clipped top logits tie, and the answer is lost: leave room for unseen ones.
+                if any(node.op == "Softmax" for node in self.network.readers[view.tensor]):
+                    ends.append(reading.seen.high)
         return Encoding.from_range(min(ends), max(ends))
 
     def readings(self, views: list[View]) -> list[Reading]:
@@ -88,7 +93,7 @@ class _Chooser:
         curves, readings = self.rules.curves, []
         weighed = all(view.weighed_at in curves for view in views)
         for view in views:
-            seen = self.statistics[view.tensor].distribution()
+            seen = self.statistics[view.tensor].distribution().with_unseen()
             if weighed:
                 seen = replace(seen, weights=seen.weights * curves[view.weighed_at].at(seen.values))
             function = [function_of(self.network, view.function)] if view.function else []

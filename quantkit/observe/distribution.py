@@ -10,6 +10,10 @@ from quantkit.arrays import Array
 
 Range = tuple[float, float]
 
+TAIL = 8
+# An unseen extreme, in mean excesses beyond the seen one, with the chance of each.
+UNSEEN_EXCESSES, UNSEEN_SHARES = np.array([0.7, 2, 4.5]), np.array([0.7, 0.25, 0.05])
+
 
 @dataclass(frozen=True)
 class Distribution:
@@ -32,3 +36,27 @@ class Distribution:
             min(part.low for part in parts),
             max(part.high for part in parts),
         )
+
+    def with_unseen(self) -> Self:
+        """Add the one value that as many new samples would bring beyond each end.
+
+        Among millions of values it counts for nothing. Among a hundred samples' top logits, whose
+        clipping would change the answer, it earns headroom.
+        """
+        if self.weights.sum() < 4 * TAIL:
+            return self
+        below = self.low - UNSEEN_EXCESSES * _mean_excess(-self.values, self.weights) * (
+            self.low < 0
+        )
+        excess = _mean_excess(self.values[::-1], self.weights[::-1])
+        above = self.high + UNSEEN_EXCESSES * excess * (self.high > 0)
+        values = np.concatenate([below, self.values, above])
+        weights = np.concatenate([UNSEEN_SHARES, self.weights, UNSEEN_SHARES])
+        return self.of(values, weights, below.min(), above.max())
+
+
+def _mean_excess(falling: Array, weights: Array) -> float:
+    """How far the largest few values lie over the next, which sets an exponential tail's length."""
+    shares = np.diff(np.minimum(np.cumsum(weights), TAIL), prepend=0)
+    threshold = falling[np.searchsorted(np.cumsum(weights), TAIL, side="right")]
+    return float(shares @ (falling - threshold)) / TAIL

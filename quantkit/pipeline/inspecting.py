@@ -16,7 +16,8 @@ def inspect(recipe: Recipe) -> Inspection:
     target, network = load_target(recipe.target), open_model(recipe)
     with located(recipe.model):
         network = trace(network, input_shapes(network, recipe), recipe.max_memory)
-    plan = None
+    planned = None
     if not is_quantized(network):
-        plan = make_plan(prepared(network, Witness([], []), recipe)[0], target, {})
-    return describe(model_path(recipe).name, network, target.name, plan)
+        ready, _ = prepared(network, Witness([], []), recipe)
+        planned = ready, make_plan(ready, target, {})
+    return describe(model_path(recipe).name, network, target.name, planned)

@@ -63,7 +63,7 @@ def quantize(
             break
         exempt.update(dict.fromkeys(unfit, NOT_FINITE))
 
-    fast = Candidate(network, choose(network, plan, statistics, rules))
+    fast = Candidate(network, choose(network, plan, statistics, rules), statistics)
     if not (effort and plan.results and plan.groups):
         return Outcome(plan, fast)
     if len(slices) == 1:

@@ -1,5 +1,7 @@
 """Which samples calibrate and which judge, and the preflight of their shapes."""
 
+import hashlib
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from quantkit.analysis.report import SampleCounts
 from quantkit.data.index import Dataset, Indexer
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
+from quantkit.data.warnings import preprocessing_warnings
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
@@ -18,12 +21,15 @@ from quantkit.recipe import Recipe
 FEWEST_TO_HOLD_OUT = 40
 MOST_HELD_OUT = 64
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Split:
     calibration: Samples
     report: Samples
     source: Literal["held-out", "eval-dataset", "calibration"]
+    listed: Sequence[Sample]  # the whole list from which the report's samples come
 
     def with_threads(self, threads: int) -> Self:
         return replace(
@@ -34,11 +40,13 @@ class Split:
 
     def counts(self) -> SampleCounts:
         seen = {sample.identity for sample in self.calibration.items}
+        names = "\n".join(sorted(sample.short_name for sample in self.report.items))
         return SampleCounts(
             calibration=len(self.calibration),
             report=len(self.report),
             source=self.source,
             shared=sum(sample.identity in seen for sample in self.report.items),
+            fingerprint=hashlib.sha256(names.encode(errors="replace")).hexdigest()[:16],
         )
 
 
@@ -53,10 +61,16 @@ def split(indexer: Indexer, dataset: Dataset, others: Dataset | None, recipe: Re
         )
     held_out, calibration = samples.split(count)
     if others is not None and not recipe.no_report:
-        return Split(calibration, Samples(indexer.index(others)), "eval-dataset")
+        return Split(calibration, Samples(listed := indexer.index(others)), "eval-dataset", listed)
     if count:
-        return Split(calibration, held_out, "held-out")
-    return Split(calibration, calibration, "calibration")
+        return Split(calibration, held_out, "held-out", samples.items)
+    return Split(calibration, calibration, "calibration", samples.items)
+
+
+def warn_of_preprocessing(sample: Sample) -> list[str]:
+    for warning in (warnings := list(preprocessing_warnings(sample))):
+        log.warning("%s", warning)
+    return warnings
 
 
 def preflight(network: Network, samples: Sequence[Sample], recipe: Recipe) -> Network:

@@ -12,7 +12,10 @@ from quantkit.files import read_toml
 from quantkit.recipe.options import Recipe
 
 VERSION = 1
-PATHS = ("model", "dataset", "eval_dataset", "out")
+PATHS = ("model", "dataset", "eval_dataset", "labels", "out")
+FUNCTIONS = ("preprocess", "task")
+# Tables in which the empty name stands for all inputs or outputs.
+BY_NAME = ("input_shape", "min_sqnr", "min_cosine")
 NAMED_TABLES = ("inputs", "tensors")
 
 
@@ -41,8 +44,7 @@ def recipe_text(recipe: Recipe, folder: Path) -> str:
     """The TOML of a recipe that is to lie in `folder`."""
     given = {key: value for key, value in recipe.given().items() if key != "out"}
     settings = _move_paths(given, lambda file: os.path.relpath(file.resolve(), folder), Path())
-    if list(settings.get("input_shape", {})) == [""]:
-        settings["input_shape"] = settings["input_shape"][""]
+    settings |= {key: settings[key][""] for key in BY_NAME if list(settings.get(key, ())) == [""]}
     table = _respell(dict(sorted(settings.items())), lambda key: key.replace("_", "-"))
     return tomli_w.dumps({"version": VERSION} | table)
 
@@ -70,14 +72,16 @@ def _move_paths(
     moved = given | {key: Path(str(move(given[key]))).as_posix() for key in PATHS if key in given}
     if given.get("target", "").lower().endswith(".toml"):
         moved["target"] = str(move(Path(given["target"])))
-    if callable(function := given.get("preprocess")):
-        name = getattr(function, "__qualname__", type(function).__name__)
-        moved["preprocess"] = f"{function.__module__}:{name}"
-    elif function and ":" in function:
-        module, _, name = function.rpartition(":")
-        file = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")
-        if module.endswith(".py") or (home / file).is_file():
-            moved["preprocess"] = f"{move(file)}:{name}"
+    moved |= {key: _move_function(given[key], move, home) for key in FUNCTIONS if key in given}
     if "inputs" in given:
         moved["inputs"] = {n: _move_paths(t, move, home) for n, t in given["inputs"].items()}
     return moved
+
+
+def _move_function(function: Any, move: Callable[[Path], object], home: Path) -> str:
+    if callable(function):
+        return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
+    module, _, name = function.rpartition(":")
+    file = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    is_file = module.endswith(".py") or (module and (home / file).is_file())
+    return f"{move(file)}:{name}" if is_file else str(function)

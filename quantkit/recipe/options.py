@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.recipe.values import Commas, Names, Numbers, Patterns, Shapes, Size, Word
+from quantkit.recipe.values import Commas, Names, Numbers, Patterns, PerOutput, Shapes, Size, Word
 
 Layout = Literal["nchw", "nhwc", "chw", "hwc"]
 Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "pad-right"]
@@ -72,7 +72,31 @@ class TensorOptions(Settings):
         return self
 
 
-class Recipe(Preprocessing):
+class Limits(Settings):
+    """What a model must meet to pass the gate."""
+
+    min_sqnr: PerOutput = _option({}, "[OUTPUT=]DB", "The least SQNR of every output, or of one.")
+    min_cosine: PerOutput = _option(
+        {}, "[OUTPUT=]X", "The least cosine of every output, or of one."
+    )
+    max_drop: FiniteFloat | None = _option(
+        None, "POINTS", "The most that the task metric may drop."
+    )
+    max_size: Size | None = _option(None, "SIZE", "The largest that the quantized file may be.")
+    max_float_layers: int | None = _option(None, "N", "The most layers left in float.", ge=0)
+
+    @staticmethod
+    def merged(*sources: "Limits") -> "Limits":
+        """A later source beats an earlier one, limit by limit and output by output."""
+        merged: dict[str, Any] = {}
+        for source in sources:
+            for key, value in source.given().items():
+                if key in Limits.model_fields:
+                    merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+        return Limits(**merged)
+
+
+class Recipe(Limits, Preprocessing):
     """The settings of a run. Each is a flag, a key of a recipe file, and a keyword."""
 
     model: Path | None = _option(
@@ -109,6 +133,17 @@ class Recipe(Preprocessing):
     keep_float: Patterns = _option(
         (), "PATTERN", "Nodes or tensors to leave in float, with * and ?; may be repeated."
     )
+    task: str | Callable[[Any, Any], float] | None = _option(
+        None,
+        "NAME",
+        "classification, yolov5, yolov8, nanodet, segmentation, embedding, or module:function.",
+    )
+    labels: Path | None = _option(
+        None, "PATH", "The task's ground truth. Default: the float model's answers."
+    )
+    anchors: Numbers = _option(
+        (), "W,H,...", "Of raw YOLOv5 heads, finest first. Default: YOLOv5's own."
+    )
     max_memory: Size = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
     threads: int | None = _option(None, "N", "Samples run at once. Default: all cores.", gt=0)
     no_report: bool = _option(False, "", "Write the model and its encodings only.")
@@ -125,6 +160,9 @@ class Recipe(Preprocessing):
         """One input's own settings, over the general ones."""
         general = {k: v for k, v in self.given().items() if k in Preprocessing.model_fields}
         return Preprocessing(**general | self.inputs.get(name, Preprocessing()).given())
+
+
+FEEDING_OPTIONS = (*Preprocessing.model_fields, "inputs", "input_shape", "max_memory", "threads")
 
 
 def _explain(error: ValidationError) -> str:

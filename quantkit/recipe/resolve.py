@@ -12,12 +12,10 @@ from quantkit.recipe.options import Recipe
 log = logging.getLogger(__name__)
 
 
-def resolve(options: Mapping[str, Any], source: Recipe | Path | None) -> Recipe:
+def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
     """`options` beat the recipe in `source`, or else the one found in the current folder."""
     direct = Recipe(**{key: value for key, value in options.items() if value is not None})
-    if source is None:
-        source = _found_recipe(direct.model)
-    base = (read_recipe(source) if isinstance(source, Path) else source).given()
+    base = (source or found_recipe(direct.model)).given()
     given = direct.given()
     for table in base.get("inputs", {}).values():
         for key in given.keys() & table.keys():
@@ -26,7 +24,8 @@ def resolve(options: Mapping[str, Any], source: Recipe | Path | None) -> Recipe:
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 
 
-def _found_recipe(model: Path | None) -> Recipe:
+def found_recipe(model: Path | None) -> Recipe:
+    """The current folder's recipe; an empty one if there is none, or it is for another model."""
     if (path := find_recipe(Path())) is None:
         return Recipe()
     recipe = read_recipe(path)

@@ -38,6 +38,14 @@ def _shapes(value: Any) -> Any:
     }
 
 
+def _per_output(value: Any) -> Any:
+    """One figure for all outputs, whose key is empty, and any number of `name=figure`."""
+    if isinstance(value, Mapping):
+        return value
+    items = value if isinstance(value, list | tuple) else [value]
+    return {name: figure for name, _, figure in (str(item).rpartition("=") for item in items)}
+
+
 def _size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -56,4 +64,5 @@ Commas = BeforeValidator(_names)
 Names = Annotated[tuple[str, ...], Commas]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
+PerOutput = Annotated[dict[str, FiniteFloat], BeforeValidator(_per_output)]
 Size = Annotated[PositiveInt, BeforeValidator(_size)]

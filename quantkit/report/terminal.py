@@ -1,6 +1,5 @@
-"""Reports and inspections as text. Names are users' text, so nothing is read as markup."""
+"""Results as text. Names are users' text, so nothing is read as markup."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,12 +8,16 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from quantkit.analysis.comparison import Comparison
 from quantkit.analysis.inspection import Inspection
-from quantkit.analysis.report import NodeState, Report, RewriteProof, SampleCounts, StepTrial
-from quantkit.difference import EXACT_DB
-from quantkit.units import count_text, shape_text, size_text
+from quantkit.analysis.records import Check, Finding, NodeState, TensorLoss
+from quantkit.analysis.report import Report
+from quantkit.report import phrases
+from quantkit.report.phrases import figure
+from quantkit.units import count_text, printable, shape_text, size_text
 
 COLOURS = {"close": "green", "fair": "yellow", "damaged": "red", "ruined": "bold red"}
+NEIGHBOURS = 3  # tensors shown on each side of a parting
 
 
 def show(view: RenderableType) -> None:
@@ -32,37 +35,68 @@ def as_text(view: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def run_view(report: Report | None, model: Path) -> RenderableType:
+def run_view(report: Report | None, folder: Path | None) -> RenderableType:
     if report is None:
-        return Text(f"Wrote {model}. Its accuracy was not measured.")
+        return Text(f"Wrote {folder}. The model's accuracy was not measured.")
     outputs = [
-        (
-            out.name,
-            _figure(out.sqnr_db, ".1f"),
-            _figure(out.cosine, ".5f"),
-            _figure(out.worst_error, ".3g"),
-            f"{out.clipped_share:.3%}",
-            _figure(out.zero_point, "d"),
-            _figure(out.scale, ".6g"),
-        )
+        row
         for out in report.outputs
+        for row in _loss_rows(
+            out, f"{out.clipped_share:.3%}", figure(out.zero_point, "d"), figure(out.scale, ".6g")
+        )
     ]
-    before, after = report.sizes.float_bytes, report.sizes.quantized_bytes
+    costliest = ", ".join(f"{layer.name!r} {layer.share:.0%}" for layer in report.ranking()[:3])
+    sizes, task = report.sizes, report.task
     facts = [
-        ("Samples", _samples(report.samples)),
+        *(
+            ("Task", phrases.metric(task, loss))
+            for loss in (task.metrics[:1] if task else ())
+            if task
+        ),
+        ("Samples", phrases.samples(report.samples)),
         *_layer_facts(report.layers, report.float_nodes),
-        *(("Rewrite", _rewrite(rewrite)) for rewrite in report.rewrites),
-        *(("Step", step_text(step)) for step in report.steps),
-        ("Size", f"{size_text(before)} to {size_text(after)}"),
-        ("Model", str(model)),
+        *([("Costliest", costliest)] if costliest else []),
+        *(("Rewrite", phrases.rewrite(rewrite)) for rewrite in report.rewrites),
+        *(("Step", phrases.step(step)) for step in report.steps),
+        ("Size", f"{size_text(sizes.float_bytes)} to {size_text(sizes.quantized_bytes)}"),
+        *(
+            [("Wrote", f"{folder / 'model.quant.onnx'}, {folder / 'report.html'}")]
+            if folder
+            else []
+        ),
     ]
-    return Group(
+    heads = ("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale")
+    return _paragraphs(
         Text(report.summary, COLOURS[report.grade]),
-        "",
-        _table(("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale"), outputs),
-        "",
+        *_findings(report.findings),
+        _table(heads, outputs),
         _facts(facts),
+        *([checks_view(report.checks)] if report.checks else []),
     )
+
+
+def checks_view(checks: Sequence[Check]) -> RenderableType:
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for check in checks:
+        mark = Text("pass", "green") if check.passed else Text("FAIL", "bold red")
+        table.add_row(mark, Text(f"{check.name}: {check.found}; the limit is {check.limit}"))
+    return table
+
+
+def comparison_view(found: Comparison) -> RenderableType:
+    names = [gap.name for gap in found.tensors]
+    place = names.index(found.parting) if found.parting else None
+    near = (
+        [] if place is None else found.tensors[max(place - NEIGHBOURS, 0) : place + NEIGHBOURS + 1]
+    )
+    heads = ("SQNR dB", "cosine", "worst error", "made by")
+    tables = [
+        _table((title, *heads), [row for gap in gaps for row in _loss_rows(gap, gap.op)])
+        for title, gaps in (("around the parting", near), ("output", found.outputs))
+        if gaps
+    ]
+    scope = f"Compared {count_text(len(names), 'tensor')} on {count_text(found.samples, 'sample')}."
+    return _paragraphs(Text(found.summary), *_findings(found.findings), *tables, Text(scope))
 
 
 def inspection_view(found: Inspection) -> RenderableType:
@@ -73,8 +107,8 @@ def inspection_view(found: Inspection) -> RenderableType:
             port.layout or "-",
             port.type or "-",
             port.quantized_type or "-",
-            _figure(port.zero_point, "d"),
-            _figure(port.scale, ".6g"),
+            figure(port.zero_point, "d"),
+            figure(port.scale, ".6g"),
         )
         for side, group in (("in ", found.inputs), ("out", found.outputs))
         for port in group
@@ -89,72 +123,55 @@ def inspection_view(found: Inspection) -> RenderableType:
         *([("Target", found.target)] if found.target else []),
         *_layer_facts(found.layers, found.float_nodes),
     ]
-    return Group(
+    return _paragraphs(
         Text(f"{found.model}: {'quantized' if found.quantized else 'float'}, opset {found.opset}"),
-        "",
         _table(("tensor", "shape", "layout", "type", "on chip", "zp", "scale"), ports),
-        "",
         _facts(facts),
     )
 
 
-def _samples(counts: SampleCounts) -> str:
-    if counts.source == "calibration":
-        return f"{counts.calibration}, for calibration and report alike, so the figures flatter"
-    others = "held out" if counts.source == "held-out" else "of --eval-dataset"
-    shared = f"; {counts.shared} of them are calibration samples too" if counts.shared else ""
-    return f"{counts.calibration} for calibration, {counts.report} {others} for this report{shared}"
+def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
+    yield (
+        loss.name,
+        figure(loss.sqnr_db),
+        figure(loss.cosine, ".5f"),
+        figure(loss.worst_error, ".3g"),
+        *more,
+    )
+    for run in loss.runs:
+        yield f"  {run}", figure(run.sqnr_db), figure(run.cosine, ".5f")
 
 
-def _layer_facts(
-    layers: Sequence[NodeState], floats: Sequence[NodeState]
-) -> Iterator[tuple[str, str]]:
-    yield "Layers", f"{sum(not layer.float_reason for layer in layers)} of {len(layers)} in 8 bits"
-    by_reason = defaultdict(list)
-    for node in floats:
-        by_reason[node.float_reason].append(node)
-    for reason, nodes in by_reason.items():
-        ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in nodes).most_common())
-        yield "In float", f"{ops} ({nodes[0].name!r}{', ...' * (len(nodes) > 1)}): {reason}"
+def _findings(findings: Sequence[Finding]) -> list[RenderableType]:
+    return (
+        [_facts((f"{n}.", str(finding)) for n, finding in enumerate(findings, 1))]
+        if findings
+        else []
+    )
 
 
-def _rewrite(rewrite: RewriteProof) -> str:
-    facts = [f"{rewrite.name} ({count_text(len(rewrite.changed), 'change')})"]
-    if rewrite.sqnr_db == EXACT_DB:
-        facts.append("outputs identical")
-    elif rewrite.sqnr_db is not None:
-        facts.append(f"outputs within {rewrite.worst_error:.1e} ({rewrite.sqnr_db:.0f} dB)")
-    return ": ".join(filter(None, [*facts, rewrite.note, "" if rewrite.kept else "undone"]))
+def _layer_facts(layers: Sequence[NodeState], floats: Sequence[NodeState]) -> list[tuple[str, str]]:
+    return [
+        ("Layers", phrases.layers(layers)),
+        *(("In float", text) for text in phrases.floats(floats)),
+    ]
 
 
-def step_text(trial: StepTrial) -> str:
-    if trial.before_db is None or trial.after_db is None:
-        return f"{trial.step}: not run ({trial.note})"
-    change = f"{trial.before_db:.1f} to {trial.after_db:.1f} dB"
-    note = f" ({trial.note})" if trial.note else ""
-    return f"{trial.step}: {change}{note}, {'kept' if trial.kept else 'dropped'}"
-
-
-def _figure(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
+def _paragraphs(*parts: RenderableType) -> Group:
+    return Group(*[piece for part in parts for piece in ("", part)][1:])
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     figures = (Column(head, justify="right", no_wrap=True) for head in heads[1:])
-    table = Table(
-        Column(heads[0], overflow="fold"),
-        *figures,
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-    )
+    first = Column(heads[0], overflow="fold")
+    table = Table(first, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 
 def _facts(facts: Iterable[tuple[str, str]]) -> Table:
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for label, text in facts:
-        table.add_row(Text(label), Text(text))
+        table.add_row(Text(label), Text(printable(text)))
     return table

@@ -22,6 +22,7 @@ from quantkit.targets.plan import Plan
 class Candidate:
     network: Network
     encodings: Encodings
+    statistics: Mapping[str, Statistics]  # from which its ranges come
     factors: Mapping[str, Array] = field(default_factory=dict)  # of equalization
 
 
@@ -62,7 +63,7 @@ class Basis:
         if caution is not None:
             rules = replace(rules, curves=self.sensitivity.curves, caution=caution)
         encodings = choose(self.network, self.setting.plan, self.statistics, rules)
-        return Candidate(self.network, encodings, self.factors)
+        return Candidate(self.network, encodings, self.statistics, self.factors)
 
     def refitted(self, start: Candidate) -> Candidate:
         setting, samples = self.setting, self.setting.ration(self.network, refitting=True)

@@ -14,7 +14,7 @@ from quantkit.simulate.lower import UNROUNDED, lower
 from quantkit.targets.plan import Plan
 
 # An exact result must not outweigh all the others in a mean.
-BEST_DB = 80
+BEST_DB = 120
 
 
 class Judge:
@@ -26,7 +26,8 @@ class Judge:
     def score(self, network: Network, encodings: Encodings) -> float:
         """The SQNR in dB, averaged over results and samples so that each has one vote.
 
-        A confident Softmax rounds to the same codes whatever the error, so it is read unrounded.
+        A confident Softmax rounds to the same codes whatever the error, so it is read unrounded,
+        and softened, which gives the runners-up a say.
         """
         unrounded = self._shares & encodings.tensors.keys()
         names = {name: name + UNROUNDED if name in unrounded else name for name in self._results}
@@ -35,10 +36,8 @@ class Judge:
         def votes(feed: Feed) -> Iterator[float]:
             expected, actual = self._reference.run(feed), session.run(feed)
             for name, own in names.items():
-                pair = (expected[name], actual[own])
-                difference = Difference.between(
-                    *(map(np.sqrt, pair) if name in self._shares else pair)
-                )
+                power = 0.25 if name in self._shares else 1
+                difference = Difference.between(expected[name] ** power, actual[own] ** power)
                 if difference.signal != 0:
                     yield min(np.nan_to_num(difference.sqnr_db, nan=-EXACT_DB), BEST_DB)
 

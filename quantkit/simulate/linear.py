@@ -65,18 +65,18 @@ class Linear:
         self, data: Array, output_shape: tuple[int, ...], places: Array, zero: float
     ) -> Array:
         """What the output's `places` are computed from, as groups x columns x places."""
-        rows: Array = np.moveaxis(data, self.input_axis, 0).reshape(data.shape[self.input_axis], -1)
+        rows = np.moveaxis(data, self.input_axis, 0).reshape(data.shape[self.input_axis], -1)
         if not self.slides:
-            return rows.take(places, axis=1)[None]
+            return np.expand_dims(rows.take(places, axis=1), 0)
         image, place = np.divmod(places, math.prod(output_shape[2:]))
         window = self._window(data.shape, output_shape)
         found, inside = (window.fine_places if self.node.op == "Conv" else window.coarse_places)(
             place
         )
-        patches = rows.take(found + image * math.prod(data.shape[2:]), axis=1)
+        patches: Array = rows.take(found + image * math.prod(data.shape[2:]), axis=1)
         if not inside.all():
             patches[:, ~inside] = zero
-        return patches.reshape(self.groups, -1, len(places))
+        return np.reshape(patches, (self.groups, -1, len(places)))
 
     def pull_back(self, weight: Array, gradient: Array, data_shape: tuple[int, ...]) -> Array:
         """The gradient at the data, from that at the output."""

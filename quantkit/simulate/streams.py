@@ -21,7 +21,8 @@ class Stream:
 
     def get(self, sample: int, names: Iterable[str]) -> Feed:
         held = {name: self._held[sample][name] for name in names}
-        return {name: np.load(a) if isinstance(a, Path) else a for name, a in held.items()}
+        with self._lock:  # Python 3.11 cannot parse two .npy headers at once.
+            return {name: np.load(a) if isinstance(a, Path) else a for name, a in held.items()}
 
     def put(self, sample: int, tensors: Mapping[str, Array]) -> None:
         for name, array in tensors.items():

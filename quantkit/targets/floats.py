@@ -14,10 +14,14 @@ from quantkit.targets.target import Target
 
 ASKED = "kept in float on request"
 SHAPES = "shape arithmetic"
-DECODE = "decoding after the last layer, whose values may differ too much in size for one scale"
+DECODE = "decoding after the last layer, where one scale may not hold both pixels and scores"
 # Past this, a value is a stand-in for infinity, as in an attention mask.
 LARGEST_VALUE = 1e30
 NOT_FINITE = "its values are not finite, or stand in for infinity"
+
+MOVES = "it only moves values that are in float"
+# The reasons that call for no action.
+BY_DESIGN = (ASKED, MOVES, NOT_FINITE)
 
 # What must stay in float, with the reason: nodes, and tensors by name.
 Exempt = Mapping[Node | str, str]
@@ -47,11 +51,10 @@ def mark_floats(
     made_in_float: set[str] = set()
     for step in steps:
         node = step.nodes[0]
-        if not reasons[step] and kind_of(node) is not Kind.LAYER:
-            floats = [name in made_in_float for name in operands(node)]
-            if before_layers and before_layers.isdisjoint(step.outputs):
-                scales = kind_of(node) is Kind.ARITHMETIC and set(node.inputs) - network.live
-                reasons[step] = DECODE if scales or any(floats) else None
+        is_tail = bool(before_layers) and before_layers.isdisjoint(step.outputs)
+        if is_tail and not reasons[step] and kind_of(node) is not Kind.LAYER:
+            scales = kind_of(node) is Kind.ARITHMETIC and not network.live.issuperset(node.inputs)
+            reasons[step] = DECODE if scales or made_in_float.intersection(node.reads) else None
         if reasons[step]:
             made_in_float.update(network.live.intersection(step.outputs))
     _keep_moves_between_floats(network, reasons, made_in_float)
@@ -92,4 +95,4 @@ def _keep_moves_between_floats(
             made_in_float.update(node.outputs)
             moves.append(step)
     for step in moves:
-        reasons[step] = "it only moves values that are in float"
+        reasons[step] = MOVES

@@ -1,0 +1,31 @@
+"""The one-line verdict of a report."""
+
+import math
+from collections.abc import Sequence
+
+from quantkit.analysis.records import TensorLoss, or_lowest
+from quantkit.analysis.report import Grade, TaskLoss
+
+# A grade needs this SQNR in the worst output, and allows this sure drop of a labelled metric.
+GRADES: dict[Grade, tuple[float, float, str]] = {
+    "close": (25, 1, "The quantized model is close to float."),
+    "fair": (12, 3, "The quantized model has lost a little."),
+    "damaged": (3, 20, "The quantized model is damaged; expect it to lose accuracy."),
+    "ruined": (-math.inf, math.inf, "The quantized model is ruined; do not deploy it."),
+}
+
+
+def summarize(outputs: Sequence[TensorLoss], task: TaskLoss | None) -> tuple[Grade, str]:
+    if not outputs:
+        return "ruined", "The model has no numeric output to measure."
+    worst = min(outputs, key=lambda output: output.worst_db)
+    if worst.worst_db == -math.inf:
+        cause = f"Output {worst.name!r} changed its shape, or is no longer finite."
+        return "ruined", f"The quantized model cannot be compared with float. {cause}"
+    sure_drop = or_lowest(task.metrics[0].drop_low) if task and task.against == "labels" else 0
+    grade = next(
+        g for g, (db, drop, _) in GRADES.items() if worst.worst_db >= db and sure_drop <= drop
+    )
+    which = "its worst output, " if len(outputs) > 1 else ""
+    error = f"The error in {which}{worst.worst_place}{',' if which else ''} is "
+    return grade, f"{GRADES[grade][2]} {error}{10 ** (-worst.worst_db / 20):.1%} of the signal."

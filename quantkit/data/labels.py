@@ -1,0 +1,94 @@
+"""Labels that are one piece of text a sample: from a file, or from the list's own column."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from quantkit.data.arrays import open_arrays
+from quantkit.data.listing import SUFFIXES, splittings
+from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError, located
+from quantkit.files import read_lines
+
+HEADER = re.compile(r'"?(label|class|target|category)(s|es)?([ _-]?(id|index))?"?', re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] | None:
+    """A file has one label a line, in the list's order, or a file name and a label on each."""
+    if path is None:
+        labels = {sample.name: sample.label for sample in samples if sample.label is not None}
+        if 0 < len(labels) < len(samples):
+            missing = next(sample for sample in samples if sample.label is None)
+            raise QuantkitError(
+                f"{missing.name}: has no label, though others do. Give all or none."
+            )
+        return labels or None
+    if path.suffix.lower() == ".npy":
+        with located(path):
+            lines = [str(value) for value in np.ravel(np.asarray(open_arrays(path)))]
+    else:
+        lines = [text for _, text in read_lines(path)]
+    if named := [pair for text in lines if (pair := _named(text))]:
+        return _by_file_name(path, named, samples)
+    lines = lines[1:] if lines and HEADER.fullmatch(lines[0]) else lines
+    if len(lines) != len(samples):
+        raise QuantkitError(
+            f"{path}: has {len(lines)} labels for {len(samples)} samples. Give one a line for "
+            "--eval-dataset, or for --dataset if there is none."
+        )
+    return {sample.name: text for sample, text in zip(samples, lines, strict=True)}
+
+
+def read_classes(
+    path: Path | None, samples: Sequence[Sample], classes: int
+) -> dict[str, int] | None:
+    texts = read_texts(path, samples) or {}
+    numbers = {
+        name: re.fullmatch(r"(-?\d{1,9})([.,]0*)?", text.strip('" '))
+        for name, text in texts.items()
+    }
+    if path is None and texts and not any(numbers.values()):
+        log.warning("The list's labels are not class numbers, so the task compares with float.")
+        return None
+    for name, number in numbers.items():
+        if number is None or not 0 <= int(number[1]) < classes:
+            raise QuantkitError(
+                f"{path or 'the list'}: {texts[name]!r}, the label of {name}, is not one of the "
+                f"model's classes. Give numbers from 0 to {classes - 1}."
+            )
+    return {name: int(number[1]) for name, number in numbers.items() if number} or None
+
+
+def _named(text: str) -> tuple[tuple[str, ...], str] | None:
+    for name, *label in filter(None, splittings(text)):
+        if label and Path(name).suffix.lower() in SUFFIXES:
+            return PureWindowsPath(name).parts, " ".join(label)
+    return None
+
+
+def _by_file_name(
+    path: Path, named: Sequence[tuple[tuple[str, ...], str]], samples: Sequence[Sample]
+) -> dict[str, str]:
+    """Of lines with a sample's file name, the one whose folders agree with the sample's most."""
+    by_name: dict[str, list[tuple[tuple[str, ...], str]]] = {}
+    for parts, label in named:
+        by_name.setdefault(parts[-1], []).append((parts, label))
+    labels = {}
+    for sample in samples:
+        own, votes = sample.file.resolve().parts, Counter[str]()
+        for parts, label in by_name.get(own[-1], ()):
+            agree = [a == b for a, b in zip(reversed(parts), reversed(own), strict=False)]
+            votes[label] = max(votes[label], [*agree, False].index(False))
+        best = [label for label, count in votes.items() if count == max(votes.values())]
+        if len(best) != 1:
+            raise QuantkitError(
+                f"{path}: has {len(best) or 'no'} labels for {sample.name}. Give it one."
+            )
+        labels[sample.name] = best[0]
+    return labels

@@ -1,0 +1,76 @@
+"""Reports and comparisons as Python users get them: they show, tabulate and plot themselves."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from quantkit.analysis import comparison, report
+from quantkit.analysis.records import Record
+from quantkit.errors import QuantkitError, suggestion
+from quantkit.report import terminal
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Tables(Record):
+    def table(self, name: str) -> list[dict[str, Any]]:
+        """One of the lists, such as "layers", as flat records for `pandas.DataFrame`."""
+        tables = {k: v for k, v in self._lists().items() if all(isinstance(x, Record) for x in v)}
+        if name not in tables:
+            raise QuantkitError(f"there is no table {name!r}. The tables are {', '.join(tables)}.")
+        flat = (str, int, float, type(None))
+        return [
+            {key: value for key, value in row if isinstance(value, flat)} for row in tables[name]
+        ]
+
+    def _lists(self) -> dict[str, Sequence[Any]]:
+        return {name: value for name, value in self if isinstance(value, list)}
+
+
+class Report(Tables, report.Report):
+    def plot_depth(self) -> "Figure":
+        """The error along the graph's depth, and where it arises."""
+        from quantkit.report.plots import depth_plot
+
+        return depth_plot(self.layers)
+
+    def plot_layer(self, name: str) -> "Figure":
+        """The values and the chosen range of one of the costliest layers."""
+        from quantkit.report.plots import histogram_plot
+
+        stored = {layer.name: layer.histogram for layer in self.ranking() if layer.histogram}
+        if name not in stored:
+            hint = suggestion(name, stored) or f" They are {list(stored)}."
+            raise QuantkitError(f"{name!r} is not one of the layers whose values were kept.{hint}")
+        return histogram_plot(stored[name])
+
+    def _lists(self) -> dict[str, Sequence[Any]]:
+        return super()._lists() | {"metrics": self.task.metrics if self.task else []}
+
+    def __repr__(self) -> str:
+        return terminal.as_text(terminal.run_view(self, None))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from quantkit.report.html import framed, report_page
+
+        return framed(report_page(self), 640)
+
+
+class Comparison(Tables, comparison.Comparison):
+    def plot_depth(self) -> "Figure":
+        """The SQNR of each tensor that the two models share."""
+        from quantkit.report.plots import comparison_plot
+
+        return comparison_plot(self)
+
+    def __repr__(self) -> str:
+        return terminal.as_text(terminal.comparison_view(self))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from quantkit.report.html import comparison_page, framed
+
+        return framed(comparison_page(self), 560)

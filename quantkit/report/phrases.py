@@ -1,0 +1,61 @@
+"""Phrases that the terminal and the HTML page share."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from quantkit.analysis.records import NodeState
+from quantkit.analysis.report import MetricLoss, RewriteProof, SampleCounts, StepTrial, TaskLoss
+from quantkit.difference import EXACT_DB
+from quantkit.units import count_text
+
+
+def figure(value: float | None, style: str = ".1f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def samples(counts: SampleCounts) -> str:
+    if counts.source == "calibration":
+        return f"{counts.calibration}, for calibration and report alike, so the figures flatter"
+    others = "held out" if counts.source == "held-out" else "of --eval-dataset"
+    shared = f"; {counts.shared} of them are calibration samples too" if counts.shared else ""
+    return f"{counts.calibration} for calibration, {counts.report} {others} for this report{shared}"
+
+
+def layers(states: Sequence[NodeState]) -> str:
+    return f"{sum(not state.float_reason for state in states)} of {len(states)} in 8 bits"
+
+
+def floats(states: Sequence[NodeState]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for state in states:
+        by_reason[state.float_reason].append(state)
+    for reason, nodes in by_reason.items():
+        ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in nodes).most_common())
+        yield f"{ops} ({nodes[0].name!r}{', ...' * (len(nodes) > 1)}): {reason}"
+
+
+def metric(task: TaskLoss, loss: MetricLoss) -> str:
+    if task.against == "float":
+        change = f"{figure(loss.quantized_value)} against float's answers"
+    else:
+        change = f"{figure(loss.float_value)} to {figure(loss.quantized_value)}"
+    return f"{loss.name}: {change}, a drop of {loss.drop_text}"
+
+
+def rewrite(proof: RewriteProof) -> str:
+    facts = [f"{proof.name} ({count_text(len(proof.changed), 'change')})"]
+    if proof.sqnr_db == EXACT_DB:
+        facts.append("outputs identical")
+    elif proof.sqnr_db is not None:
+        facts.append(f"outputs within {proof.worst_error:.1e} ({proof.sqnr_db:.0f} dB)")
+    return ": ".join(filter(None, [*facts, proof.note, "" if proof.kept else "undone"]))
+
+
+def step(trial: StepTrial) -> str:
+    if trial.before_db is None or trial.after_db is None:
+        return f"{trial.step}: not run ({trial.note})"
+    change, note = (
+        f"{trial.before_db:.1f} to {trial.after_db:.1f} dB",
+        f" ({trial.note})" * bool(trial.note),
+    )
+    return f"{trial.step}: {change}{note}, {'kept' if trial.kept else 'dropped'}"

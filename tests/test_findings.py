@@ -1,0 +1,96 @@
+import shlex
+
+import numpy as np
+import pytest
+from nets import Net, plain_net
+
+
+def kinds(run):
+    return [finding.kind for finding in run.report.findings]
+
+
+def uneven_net(name="first"):
+    net, gains = Net(), np.geomspace(1e-3, 1, 8)
+    hidden = net.op("Relu", net.conv(net.x, 3, 8, gains=gains, out=name))
+    net.op("Conv", hidden, net.weights(4, 8, 1, 1) / gains[:, None, None], out="y")
+    return net
+
+
+def test_a_healthy_model_gets_none():
+    net = plain_net()
+    assert kinds(net.calibrate(feeds=net.feeds(48))) == []
+
+
+def test_uneven_channels_come_first_and_their_mend_works():
+    net = uneven_net()
+    first = net.calibrate(feeds=net.feeds(48)).report.findings[0]
+    assert first.kind == "uneven-channels"
+    assert "'first_node'" in first.cause
+    assert "--effort balanced" in first.mend
+    assert kinds(net.calibrate(feeds=net.feeds(48), effort="balanced")) == []
+
+
+def test_a_mend_can_be_pasted_into_a_shell():
+    net, name = uneven_net("a b'$(x)*"), "a b'$(x)*_node"
+    options = {"feeds": net.feeds(48), "effort": "balanced", "skip_steps": "equalize,refit"}
+    mend = net.calibrate(**options).report.findings[0].mend
+    patterns = [word.partition("=")[2] for word in shlex.split(mend[mend.index("--keep-float") :])]
+    assert name in [node.name for node in net.calibrate(keep_float=patterns).report.float_nodes]
+
+
+def test_pixels_and_probabilities_under_one_scale():
+    net = Net()
+    boxes, scores = net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3))
+    net.op("Concat", boxes, scores, axis=1, out="y")
+    run = net.calibrate(feeds=net.feeds(48))
+    [output] = run.report.outputs
+    assert [(r.first, r.last) for r in output.runs] == [(0, 3), (4, 6)]
+    assert output.runs[1].sqnr_db < 1 < 35 < output.sqnr_db
+    assert (run.report.grade, kinds(run)[0]) == ("ruined", "mixed-scales")
+    assert "channels 4-6 of axis 1 collapsed" in run.report.findings[-1].cause
+    assert kinds(net.calibrate(feeds=net.feeds(48), keep_float="y")) == []
+
+
+def test_probabilities_are_one_run_however_rare_some_are():
+    net = Net()
+    net.op("Sigmoid", net.op("Conv", net.x, net.weights(4, 3, 1, 1), [0.0, 0, -12, -12]))
+    assert net.calibrate().report.outputs[0].runs == []
+
+
+def test_heavy_clipping():
+    net = plain_net()
+    run = net.calibrate(feeds=net.feeds(48), tensors={"hidden": {"range": [0, 0.7]}})
+    assert kinds(run)[0] == "clipping"
+    assert "'first_node'" in run.report.findings[0].cause
+
+
+def test_evaluation_data_outside_the_calibrated_ranges():
+    net = plain_net()
+    louder = [{"x": feed["x"] * 3} for feed in net.feeds(seed=4)]
+    assert kinds(net.calibrate(feeds=net.feeds(20), eval_dataset=louder))[0] == "unseen-values"
+
+
+def test_too_few_repeated_or_blank_samples():
+    net = plain_net()
+    blanks = [{"x": np.full((1, 3, 12, 12), level, np.float32)} for level in (0, 0.1, 0.2)]
+    assert kinds(net.calibrate(feeds=net.feeds(8))) == ["few-samples"]
+    assert kinds(net.calibrate(feeds=net.feeds(10) * 2)) == ["duplicate-samples"]
+    assert kinds(net.calibrate(feeds=net.feeds(20) + blanks)) == ["blank-samples"]
+
+
+@pytest.mark.parametrize(("factor", "word"), [(255, "large"), (1 / 255, "small")])
+def test_inputs_that_look_wrongly_normalized(factor, word):
+    net = Net()
+    hidden = net.op("Clip", net.conv(net.x, 3, 8), 0.0, 6.0)
+    net.op("Conv", hidden, net.weights(4, 8, 1, 1), [1.0, -1, 0.5, 0])
+    run = net.calibrate(feeds=[{"x": feed["x"] * factor} for feed in net.feeds(20)])
+    assert f"far too {word}" in run.report.findings[0].cause
+
+
+def test_an_operator_in_float_is_a_finding_only_between_layers():
+    net = plain_net()
+    net.op("Erf", "y", out="odd")
+    assert kinds(net.calibrate(feeds=net.feeds(20))) == []
+    net.conv("odd", 4, 2)
+    [finding] = net.calibrate(feeds=net.feeds(20)).report.findings
+    assert "1 Erf" in finding.cause

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from nets import Net, plain_net
+
+
+def deep_net(depth=8):
+    net = Net()
+    x = net.op("Relu", net.conv(net.x, 3, 8, out="layer0"), out="after0")
+    for i in range(1, depth):
+        y = net.conv(x, 8, 8, out=f"layer{i}")
+        x = net.swish(y, f"after{i}") if i % 2 else net.op("Relu", y, out=f"after{i}")
+    net.conv(x, 8, 4, out="y")
+    return net
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_layer_spoilt_at_random_ranks_first(seed):
+    rng = np.random.default_rng(seed)
+    victim, high = rng.integers(8), rng.choice([0.2, 60])
+    report = deep_net().calibrate(tensors={f"after{victim}": {"range": [0, high]}}).report
+    assert report.ranking()[0].name == f"layer{victim}_node"
+    assert report.ranking()[0].share > 0.5
+
+
+def test_effects_predict_the_outputs_sqnr():
+    report = deep_net().calibrate(tensors={"after4": {"range": [0, 40]}}).report
+    assert report.ranking()[0].effect_db == pytest.approx(report.outputs[0].sqnr_db, abs=3)
+    assert sum(layer.share for layer in report.ranking()) == pytest.approx(1)
+
+
+def test_clipped_values_that_a_pool_discards_are_harmless():
+    net = Net()
+    net.op("MaxPool", net.conv(net.x, 3, 8, out="wide"), kernel_shape=[6, 6], strides=[6, 6])
+    net.conv(
+        net.op("Relu", net.conv(net.nodes[-1].output[0], 8, 8, 1, out="coarse"), out="r"), 8, 4, 1
+    )
+    report = net.calibrate(tensors={"wide": {"range": [0, 4]}, "r": {"range": [0, 30]}}).report
+    wide, coarse, _ = report.layers
+    assert wide.clipped_share > 0.4
+    assert wide.activation_db < 6 < coarse.activation_db
+    assert report.ranking()[0] == coarse
+    assert wide.share < 0.1
+
+
+def test_weights_and_activations_are_told_apart():
+    net, weight = Net(), Net().weights(8, 3, 3, 3)
+    weight[0] *= 100
+    hidden = net.op("Conv", net.x, weight, [-1e4] + [0.0] * 7)  # The strong channel never fires.
+    net.conv(net.op("Relu", hidden), 8, 4)
+    first = net.calibrate().report.layers[0]
+    assert first.weight_effect_db < first.activation_effect_db - 15
+    assert 50 < first.weight_spread < 200
+
+
+def test_each_layers_figures():
+    report = (
+        plain_net().calibrate(observer="minmax", tensors={"hidden": {"range": [0, 25.5]}}).report
+    )
+    first, last = report.layers
+    assert first.codes_used == pytest.approx(first.histogram.high / 0.1 + 1, abs=1)
+    assert first.histogram.range == (0, pytest.approx(25.5))
+    assert (first.clipped_share, last.codes_used) == (0, 256)
+    assert last.accumulated_db == pytest.approx(report.outputs[0].sqnr_db, abs=0.01)
+    assert last.activation_db > last.accumulated_db + 10
+    assert report.inputs[0].activation_db == pytest.approx(48.1, abs=0.5)  # 8 bits, evenly used
