@@ -94,3 +94,9 @@ def test_an_operator_in_float_is_a_finding_only_between_layers():
     net.conv("odd", 4, 2)
     [finding] = net.calibrate(feeds=net.feeds(20)).report.findings
     assert "1 Erf" in finding.cause
+
+
+def test_one_quiet_channel_is_no_run():
+    net = Net()
+    net.conv(net.x, 3, 6, gains=np.array([5, 5, 1e-3, 5, 5, 5]))
+    assert net.calibrate().report.outputs[0].runs == []

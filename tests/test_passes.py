@@ -108,7 +108,7 @@ def test_only_spatial_zeros_fold_into_a_conv(inputs, mode, folds):
 def test_identities_and_dead_code_go_and_the_output_keeps_its_name():
     net = Net()
     net.op("Exp", net.conv(net.x, 3, 2))
-    net.op("Identity", net.op("Dropout", net.conv(net.op("Identity", net.x), 3, 4)), out="y")
+    net.op("Identity", net.op("Dropout", net.conv(net.op("Cast", net.x, to=1), 3, 4)), out="y")
     network = prepared(net)
     assert [(node.op, node.output) for node in network.nodes] == [("Conv", "y")]
     assert len(network.constants) == 2

@@ -126,3 +126,11 @@ def test_a_stream_holds_no_more_than_its_budget():
     assert [stream.get(sample, ["a"])["a"][0] for sample in range(3)] == [0, 1, 2]
     stream.keep_only(2, [])
     assert not list(Path().iterdir())
+
+
+def test_a_layer_too_wide_for_the_memory_is_rounded_to_nearest(caplog):
+    net = Net((1, 3000))
+    net.op("Gemm", net.x, net.weights(3000, 4), out="y")
+    run = net.calibrate(effort="balanced", max_memory="64MiB")
+    assert "'y_node' is too wide to refit" in caplog.text
+    assert run.report.layers[0].float_reason is None

@@ -62,18 +62,29 @@ class Tally:
 
     def _runs(self, axis: int) -> list[ChannelRun]:
         below, above = self.ends[axis]
-        # Probabilities are one run, however rare some classes are.
-        levels = np.where((below <= 0) & (above <= 1), 1, np.maximum(below, above))
-        breaks = np.flatnonzero(np.abs(np.diff(np.log(levels))) > np.log(UNLIKE)) + 1
+        breaks = _breaks(below, above)
         if not 0 < len(breaks) < MOST_RUNS:
             return []
         runs = []
-        for first, end in pairwise([0, *breaks.tolist(), len(levels)]):
+        for first, end in pairwise([0, *breaks, len(above)]):
             if (part := Difference(*self.sums[axis][:, first:end].sum(axis=1))).signal > 0:
                 ends = {"low": -below[first:end].max(), "high": above[first:end].max()}
                 figures = {"sqnr_db": part.sqnr_db, "cosine": part.cosine}
                 runs.append(ChannelRun(axis=axis, first=first, last=end - 1, **ends, **figures))
         return runs
+
+
+def _breaks(below: Array, above: Array) -> list[int]:
+    """The channels at which a new run starts."""
+    # Probabilities are one run, however rare some classes are.
+    is_score = (below <= 0) & (above <= 1)
+    levels = np.log(np.where(is_score, 1, np.maximum(below, above)))
+    # One odd channel between two like ones is chance, unless it is a score that fires.
+    smoothed = np.median([levels[:-2], levels[1:-1], levels[2:]], axis=0)
+    levels[1:-1] = np.where((is_score & (above > 0.1))[1:-1], 0, smoothed)
+    starts = np.flatnonzero(np.abs(np.diff(levels)) > np.log(UNLIKE)) + 1
+    usual = [np.median(part) for part in np.split(levels, starts)]
+    return [int(start) for start in starts[np.abs(np.diff(usual)) > np.log(UNLIKE)]]
 
 
 def _by_channel(array: Array, axis: int) -> Array:

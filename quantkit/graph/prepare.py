@@ -31,7 +31,7 @@ LOWEST_OPSET = 11
 
 PASSES: tuple[tuple[str, Pass], ...] = (
     ("fold constants", fold_constants),
-    ("remove Identity and Dropout", remove_identities),
+    ("remove identities", remove_identities),
     ("fold Pad into Conv", fold_pad),
     ("write fully connected layers as Gemm", plain_gemm),
     ("write Div as Mul", divide_as_multiply),

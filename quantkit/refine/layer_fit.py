@@ -17,7 +17,7 @@ from quantkit.simulate.probes import Function, function_of
 from quantkit.targets.plan import Layer
 
 SALIENT_SHARE = 0.8  # of the rows are picked by their effect on the results; the rest evenly
-ROWS_PER_COLUMN = 16
+ROWS_PER_COLUMN, FEWEST_ROWS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,14 @@ class LayerFit:
         is_small = outputs == 1 or self._matrices.size * columns <= care.own_grams
         self._activation = function_of(network, activation) if activation and is_small else None
         self.rows = care.rows // 4 if outputs == 1 else max(care.rows, ROWS_PER_COLUMN * columns)
+
+    def limit_memory(self, budget: float) -> bool:
+        """Take fewer rows if need be. False if the layer's matrices alone are too large."""
+        groups, outputs, columns = self._matrices.shape
+        matrices = 4 * (5 * groups * columns**2 + 14 * self._matrices.size)
+        row = groups * (2 * columns + 24 * outputs)
+        self.rows = min(self.rows, int((budget - matrices) // row))
+        return self.rows >= FEWEST_ROWS
 
     def gather(self, sample: int, wanted: int, codes: Array, floats: Array) -> Rows:
         """About `wanted` rows, from the layer's quantized input and its float output."""

@@ -67,6 +67,8 @@ class Moments:
                     r_mean[chunk % 2, :, own] += root @ residual
         mean = x_mean.sum(axis=0)
         gram -= mean * mean.swapaxes(2, 3)
+        # Cancellation in that difference must not leave the matrix indefinite.
+        gram[..., np.arange(columns), np.arange(columns)] += 1e-6 * columns * mean[..., 0] ** 2
         cross -= x_mean * r_mean.sum(axis=0) + mean * (r_mean - r_mean.mean(axis=0))
         rows_worth = np.broadcast_to(1 / np.square(weights).sum(axis=-1), (groups, apart))
         return cls(

@@ -4,6 +4,7 @@ Two streams of the samples, float and quantized, advance one segment at a time, 
 linearly with the depth.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,10 @@ from quantkit.simulate.lower import CODES, lower_segment
 from quantkit.simulate.segments import Segment, segments
 from quantkit.simulate.streams import Stream
 from quantkit.targets.plan import Plan
+
+LEAST_FOR_A_LAYER = 2**25
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,15 @@ def refit(
     cut = list(segments(network, plan.steps))
     fitted = Encodings()
     for segment in progress(cut, "Refitting", len(cut), "layer"):
-        step, new = segment.steps[0], Encodings()
+        step, fit = segment.steps[0], None
         if (layer := step.layer) and not step.float_reason and Linear.of(network, layer.node):
             data, activation = encodings.tensors[layer.data], activations.get(layer.output, ())
             fit = LayerFit(network, layer, activation, data, sensitivity, care)
-            new = fit.solve(streams.advance_floats(segment, fit))
-        else:
-            streams.advance_floats(segment, None)
+            if not fit.limit_memory(max(workspace.memory / 2, LEAST_FOR_A_LAYER)):
+                log.warning("%s is too wide to refit within --max-memory.", layer.node)
+                fit = None
+        rows = streams.advance_floats(segment, fit)
+        new = fit.solve(rows) if fit else Encodings()
         streams.advance_codes(segment, new)
         fitted |= new
     return encodings | fitted

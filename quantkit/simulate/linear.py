@@ -82,7 +82,7 @@ class Linear:
         """The gradient at the data, from that at the output."""
         taps = np.ascontiguousarray(self.kernels(weight).transpose(3, 0, 2, 1))
         if not self.slides:
-            return np.moveaxis(gradient @ taps[0, 0].T, -1, self.input_axis)
+            return np.moveaxis(np.asarray(gradient @ taps[0, 0].T), -1, self.input_axis)
         pulled = np.zeros(data_shape, np.float32)
         product = np.multiply if taps.shape[-1] == 1 else np.matmul
         for tap, fine, coarse in self._window(data_shape, gradient.shape).regions():

@@ -1,4 +1,4 @@
-"""Remove Identity, and Dropout, which does nothing at inference."""
+"""Remove Identity, Dropout, which does nothing at inference, and a Cast to the same type."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,11 @@ from quantkit.graph.editor import Editor, has_input, operand
 
 
 def remove_identities(editor: Editor) -> Iterator[str]:
-    for node in editor.nodes("Identity", "Dropout"):
+    for node in editor.nodes("Identity", "Dropout", "Cast"):
         source, result = operand(node, 0), node.outputs[0]
+        before, after = editor.tensor(source).dtype, editor.tensor(result).dtype
+        if node.op_type == "Cast" and (before is None or before != after):
+            continue
         if has_input(node, 2) or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
             continue
         if not result.is_graph_output():
