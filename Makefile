@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint ablation
 
 demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
@@ -13,6 +13,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict quantkit
+
+ablation: .venv/runtime
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+	$(BIN)/python benchmarks/ablation.py
 
 .venv/runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -22,6 +22,7 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = 1
+        options.enable_mem_pattern = False  # It would allocate all tensors a second time.
         # Integer kernels differ from CPU to CPU; Q and DQ must run as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:

@@ -20,6 +20,8 @@ from quantkit.recipe import Recipe
 
 FEWEST_TO_HOLD_OUT = 40
 MOST_HELD_OUT = 64
+# Of a sample's tensors, at the worst: float, quantized, gradients, and the allocator's slack.
+COPIES = 5
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +94,6 @@ def preflight(network: Network, samples: Sequence[Sample], recipe: Recipe) -> Ne
 
 def thread_count(traced: Network, recipe: Recipe) -> int:
     """As many as were asked for and fit in memory, each with all the tensors of a sample."""
-    each = 2 * sum(traced.tensors[name].nbytes for name in traced.live)
+    each = COPIES * sum(traced.tensors[name].nbytes for name in traced.live)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(min(recipe.threads or cores or 1, recipe.max_memory // max(each, 1)), 1)
