@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.inspection import Inspection
 from quantkit.errors import QuantkitError
-from quantkit.export.folder import ENCODINGS
+from quantkit.export.folder import is_run
 from quantkit.gating.verdict import Verdict, judge
 from quantkit.pipeline import calibration, comparing, inspecting
 from quantkit.recipe import FEEDING_OPTIONS, Limits, Recipe
@@ -88,7 +88,7 @@ def compare(
     if unused := sorted(options.keys() - FEEDING_OPTIONS):
         raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
     runs = (Path(model).parent for model in (second, first))
-    own = next((load(folder).recipe for folder in runs if (folder / ENCODINGS).is_file()), None)
+    own = next((load(folder).recipe for folder in runs if is_run(folder)), None)
     settings = resolve({"model": first, **options}, _read(recipe) or own)
     samples = settings.eval_dataset or settings.dataset if dataset is None else dataset
     if samples is None:

@@ -1,7 +1,9 @@
 """Names for the array types that every room passes around."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -13,3 +15,10 @@ def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
     return len(shape) == len(wanted) and all(
         size in (None, found) for found, size in zip(shape, wanted, strict=True)
     )
+
+
+def numeric(results: Mapping[str, object]) -> Feed:
+    """Without the sequences, maps and strings that a model may also give."""
+    return {
+        n: a for n, a in results.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"
+    }

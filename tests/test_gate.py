@@ -1,10 +1,11 @@
 import json
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from nets import Net, command, plain_net, write_images
+from nets import ROOT, Net, command, plain_net, write_images
 
 import quantkit
 from quantkit import QuantkitError
@@ -135,3 +136,14 @@ def test_calibrate_exits_1_on_a_missed_limit_and_still_writes_the_run():
     )
     assert (done.returncode, "FAIL" in done.stdout) == (1, True)
     assert quantkit.load("quantkit-out").recipe.min_sqnr == {"": 90}
+
+
+def test_the_ci_snippet_of_the_docs_works():
+    for name in ("calibration", "datasets.txt"):
+        Path(name).symlink_to(ROOT / name)
+    Path("quantkit.toml").write_text(
+        'model = "calibration/shapes.onnx"\nresize = "letterbox"\neffort = "fast"'
+    )
+    snippet = re.search(r"```sh\n(.*?)```", (ROOT / "docs/gate.md").read_text(), re.DOTALL)[1]
+    assert [command(*line.split()[1:]).returncode for line in snippet.splitlines()] == [0, 0]
+    assert "passed" in Path("gate.md").read_text()

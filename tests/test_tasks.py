@@ -42,6 +42,8 @@ FORMS = {
     "header and empty rows": lambda pairs: (
         "Label\r\n\r\n" + "".join(f"{x}.0\r\n" for _, x in pairs)
     ),
+    "numpy.savetxt": lambda pairs: "".join(f"{label:.18e}\n" for _, label in pairs),
+    "label first": lambda pairs: "".join(f"{label}\t{name}\n" for name, label in pairs),
     "by name": lambda pairs: "".join(f"{Path(name).name} {x}\n" for name, x in pairs[::-1]),
     "csv": lambda pairs: "file;class\n" + "".join(f'"{name}";{x}\n' for name, x in pairs),
 }

@@ -13,7 +13,7 @@ from quantkit.analysis.report import Answer, OutputLoss, SampleLoss, TaskLoss
 from quantkit.analysis.runs import Tally
 from quantkit.analysis.tasks.scoring import Scoring
 from quantkit.arithmetic import Encodings
-from quantkit.arrays import Feed
+from quantkit.arrays import Feed, numeric
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.runtime import Session
@@ -40,7 +40,7 @@ def measure_outputs(
     def compare(feed: Feed) -> tuple[dict[str, Tally], dict[str, int], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         return (
-            {name: Tally.of(a, actual[name]) for name, a in expected.items() if _is_numeric(a)},
+            {name: Tally.of(a, actual[name]) for name, a in numeric(expected).items()},
             {name: encoding.clipped(expected[name]) for name, encoding in rounded.items()},
             [scoring.task.answer(outputs) for outputs in (expected, actual)] if scoring else [],
         )
@@ -83,7 +83,3 @@ def _sample_loss(
         float_answer=shown[0],
         quantized_answer=shown[1],
     )
-
-
-def _is_numeric(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

@@ -17,7 +17,9 @@ def float_tensors(network: Network) -> list[str]:
     }
     inner = (name for name, dtype in dtypes.items() if dtype is not None and dtype.kind == "f")
     plain = [name for name in inner if not name.endswith((UNROUNDED, ROUNDED))]
-    return list(dict.fromkeys([*plain, *(name for name in network.outputs if name in dtypes)]))
+    return list(
+        dict.fromkeys([*plain, *(name for name in network.outputs if dtypes.get(name) is not None)])
+    )
 
 
 class Tap:

@@ -49,26 +49,32 @@ def read_classes(
     path: Path | None, samples: Sequence[Sample], classes: int
 ) -> dict[str, int] | None:
     texts = read_texts(path, samples) or {}
-    numbers = {
-        name: re.fullmatch(r"(-?\d{1,9})([.,]0*)?", text.strip('" '))
-        for name, text in texts.items()
-    }
-    if path is None and texts and not any(numbers.values()):
+    numbers = {name: _whole_number(text) for name, text in texts.items()}
+    if path is None and texts and all(number is None for number in numbers.values()):
         log.warning("The list's labels are not class numbers, so the task compares with float.")
         return None
     for name, number in numbers.items():
-        if number is None or not 0 <= int(number[1]) < classes:
+        if number is None or not 0 <= number < classes:
             raise QuantkitError(
                 f"{path or 'the list'}: {texts[name]!r}, the label of {name}, is not one of the "
                 f"model's classes. Give numbers from 0 to {classes - 1}."
             )
-    return {name: int(number[1]) for name, number in numbers.items() if number} or None
+    return {name: number for name, number in numbers.items() if number is not None} or None
+
+
+def _whole_number(text: str) -> int | None:
+    try:
+        number = float(text.strip('" '))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and "_" not in text else None
 
 
 def _named(text: str) -> tuple[tuple[str, ...], str] | None:
-    for name, *label in filter(None, splittings(text)):
-        if label and Path(name).suffix.lower() in SUFFIXES:
-            return PureWindowsPath(name).parts, " ".join(label)
+    for fields in splittings(text):
+        for name, *label in (fields, fields[::-1]) if len(fields) > 1 else ():
+            if Path(name).suffix.lower() in SUFFIXES:
+                return PureWindowsPath(name).parts, " ".join(label)
     return None
 
 

@@ -138,5 +138,5 @@ def _why_unreadable(text: str, homes: Sequence[Path], inputs: int) -> str:
         )
     return (
         f"no such file: {missing[0] if len(names) > 1 else text[:300]}. "
-        "Paths are relative to the list, or else to the current folder; a comment starts with #."
+        "Paths are relative to the list, or else to the current folder. Start a title with #."
     )

@@ -15,7 +15,7 @@ REPORT = "report.json"
 REPORT_PAGE = "report.html"
 RECIPE = "recipe.toml"
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE}
-DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
 def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
@@ -27,7 +27,7 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
     if not folder.exists():
         return
     names = {path.name for path in folder.iterdir()} - DESKTOP_LITTER
-    if others := sorted(names - RUN_FILES if _is_run(folder) else names):
+    if others := sorted(names - RUN_FILES if is_run(folder) else names):
         listed = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
         raise QuantkitError(f"--out {folder} holds other files ({listed}). {mend}")
     for source in (*sources, Path.cwd()):
@@ -35,7 +35,7 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
             raise QuantkitError(f"--out {folder} would be replaced, with {source} in it. {mend}")
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     marker = folder / ENCODINGS
     return marker.is_file() and b'"quantkit.encodings"' in marker.read_bytes()
 

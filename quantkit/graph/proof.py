@@ -42,9 +42,9 @@ class Witness:
     expected: Sequence[Feed]
 
     def check(self, name: str, changed: Sequence[str], network: Network) -> Rewrite:
-        if not self.feeds:
-            return Rewrite(name, tuple(changed), note="not checked: no samples")
-        names = [name for name in self.expected[0] if name in network.producer]
+        names = [name for found in self.expected[:1] for name in found if name in network.producer]
+        if not names:
+            return Rewrite(name, tuple(changed), note="not checked: nothing to compare")
         try:
             session = Session(network.exposing(names).to_proto(), optimize=False)
             results = [session.run(feed) for feed in self.feeds]

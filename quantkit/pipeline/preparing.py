@@ -1,5 +1,6 @@
 """From the user's model to the float graph that is quantized."""
 
+from quantkit.arrays import numeric
 from quantkit.data.samples import Samples
 from quantkit.errors import located
 from quantkit.graph.cut import mend_declarations, pin_shapes
@@ -19,7 +20,7 @@ def make_witness(original: Network, samples: Samples, recipe: Recipe) -> Witness
     with located(recipe.model):
         reference = Session(original.exposing(watched(original)).to_proto(), optimize=False)
     runs = list(samples.split(PROOF_SAMPLES)[0].map(lambda f: (f, reference.run(f)), "Checking"))
-    return Witness([feed for feed, _ in runs], [outputs for _, outputs in runs])
+    return Witness([feed for feed, _ in runs], [numeric(outputs) for _, outputs in runs])
 
 
 def prepared(traced: Network, witness: Witness, recipe: Recipe) -> tuple[Network, list[Rewrite]]:

@@ -49,7 +49,9 @@ class Reporter:
     ) -> None:
         self._original, self._samples, self._recipe = original, samples, recipe
         check_output_names(recipe, original.outputs)
-        outputs = {name: witness.expected[0][name] for name in original.outputs}
+        outputs = {
+            name: array for name, array in witness.expected[0].items() if name in original.outputs
+        }
         tasks = Tasks(inputs, witness.feeds[0], outputs, recipe.anchors)
         labelled = bool(recipe.labels) or samples.listed[0].label is not None
         softmax = any(node.op == "Softmax" for node in original.nodes[-3:])

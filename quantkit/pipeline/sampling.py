@@ -70,6 +70,7 @@ def split(indexer: Indexer, dataset: Dataset, others: Dataset | None, recipe: Re
 
 
 def warn_of_preprocessing(sample: Sample) -> list[str]:
+    sample.load()  # If no sample can be read, the message names the first.
     for warning in (warnings := list(preprocessing_warnings(sample))):
         log.warning("%s", warning)
     return warnings
