@@ -18,7 +18,7 @@ from quantkit.recipe import FEEDING_OPTIONS, Limits, Recipe
 from quantkit.recipe.files import read_recipe
 from quantkit.recipe.resolve import found_recipe, resolve
 from quantkit.report.notebook import Comparison
-from quantkit.run import Run
+from quantkit.run import Run, read_run
 
 FilePath = str | os.PathLike[str]
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
@@ -55,7 +55,7 @@ def calibrate(
 
 def load(folder: FilePath) -> Run:
     """Open a run folder."""
-    return Run._read(Path(folder))
+    return read_run(Path(folder))
 
 
 def inspect(
@@ -90,14 +90,13 @@ def compare(
     runs = (Path(model).parent for model in (second, first))
     own = next((load(folder).recipe for folder in runs if is_run(folder)), None)
     settings = resolve({"model": first, **options}, _read(recipe) or own)
-    samples = settings.eval_dataset or settings.dataset if dataset is None else dataset
+    samples = (settings.eval_dataset or settings.dataset) if dataset is None else dataset
     if samples is None:
         raise QuantkitError(NO_SAMPLES)
     with _workspace() as scratch:
         source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
-        return Comparison(
-            **dict(comparing.compare(settings, Path(second), source, min_sqnr, scratch))
-        )
+        found = comparing.compare(settings, Path(second), source, min_sqnr, scratch)
+    return Comparison(**dict(found))
 
 
 def gate(
@@ -114,12 +113,12 @@ def gate(
     """
     if unknown := sorted(limits.keys() - Limits.model_fields):
         raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
-    judged, earlier = _reloaded(run), _reloaded(baseline) if baseline is not None else None
+    judged = _reloaded(run)
+    earlier = None if baseline is None else _reloaded(baseline)
     named = _read(recipe) or found_recipe(judged.recipe.model)
     direct = Recipe(**{key: value for key, value in limits.items() if value is not None})
-    return judge(
-        judged, Limits.merged(judged.recipe, named, direct), earlier, allow_calibration_samples
-    )
+    merged = Limits.merged(judged.recipe, named, direct)
+    return judge(judged, merged, earlier, allow_calibration_samples)
 
 
 def _reloaded(run: Run | FilePath) -> Run:

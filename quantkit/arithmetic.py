@@ -88,3 +88,6 @@ class Encodings:
         tensors = {name: self.tensors[name] for name in names if name in self.tensors}
         codes = {name: self.codes[name] for name in tensors if name in self.codes}
         return type(self)(tensors, codes)
+
+    def of_activations(self) -> Self:
+        return self.only(name for name in self.tensors if name not in self.codes)

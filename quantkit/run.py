@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from quantkit.analysis.records import Record
 from quantkit.errors import QuantkitError
@@ -26,21 +26,6 @@ class Run:
     encodings: EncodingsFile
     report: Report | None
 
-    @classmethod
-    def _read(cls, folder: Path) -> Self:
-        for name in (names.ENCODINGS, names.QUANTIZED_MODEL, names.RECIPE):
-            if not (folder / name).is_file():
-                raise QuantkitError(
-                    f"{folder} is not a run folder: it has no {name}. Give the --out of a run."
-                )
-        report = folder / names.REPORT
-        return cls(
-            folder,
-            read_recipe(folder / names.RECIPE),
-            _read_record(folder / names.ENCODINGS, EncodingsFile),
-            _read_record(report, Report) if report.exists() else None,
-        )
-
     @property
     def model_path(self) -> Path:
         """The quantized model."""
@@ -51,6 +36,21 @@ class Run:
 
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_() if self.report else None
+
+
+def read_run(folder: Path) -> Run:
+    for name in (names.ENCODINGS, names.QUANTIZED_MODEL, names.RECIPE):
+        if not (folder / name).is_file():
+            raise QuantkitError(
+                f"{folder} is not a run folder: it has no {name}. Give the --out of a run."
+            )
+    report = folder / names.REPORT
+    return Run(
+        folder,
+        read_recipe(folder / names.RECIPE),
+        _read_record(folder / names.ENCODINGS, EncodingsFile),
+        _read_record(report, Report) if report.exists() else None,
+    )
 
 
 def _read_record(path: Path, kind: type[Stored]) -> Stored:

@@ -121,3 +121,13 @@ def test_logits_get_headroom_for_what_new_samples_will_bring():
     feeds = net.feeds(32)
     auto, plain = (net.calibrate(feeds=feeds, observer=name) for name in ("auto", "minmax"))
     assert 1.05 < span(auto, "y")[1] / span(plain, "y")[1] < 2
+
+
+def test_a_confident_two_class_model_is_judged_by_its_logits():
+    """Its probabilities round to 0 and 1 with or without the step, and so tell nothing."""
+    net, gains = Net((1, 16)), np.geomspace(0.01, 1, 8)
+    hidden = net.op("Relu", net.op("Gemm", net.x, net.weights(16, 8) * gains))
+    net.op("Softmax", net.op("Gemm", hidden, net.weights(8, 2) / gains[:, None], [15.0, -15.0]))
+    trial = net.calibrate(feeds=net.feeds(39), effort="balanced").report.steps[0]
+    assert (trial.step, trial.kept) == ("equalize", True)
+    assert trial.after_db > trial.before_db + 5

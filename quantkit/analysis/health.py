@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.arrays import Feed
+from quantkit.arrays import Array, Feed
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
+from quantkit.observe.statistics import coprime_stride
 from quantkit.runtime import Session
 from quantkit.simulate.linear import Linear
 from quantkit.targets.plan import Plan
@@ -27,25 +28,25 @@ class SampleHealth:
 def check_samples(network: Network, plan: Plan, samples: Samples) -> SampleHealth:
     samples = samples.shuffled().first(CHECKED)
     seen, duplicates, blank = set(), [], []
-    for sample, (digest, is_blank) in zip(
-        samples.items, samples.map(_look, "Checking"), strict=True
-    ):
-        duplicates += [sample.short_name] * (digest in seen)
-        blank += [sample.short_name] * is_blank
+    for index, (digest, is_blank) in enumerate(samples.map(_look, "Checking")):
+        if digest in seen:
+            duplicates.append(samples.items[index].short_name)
+        if is_blank:
+            blank.append(samples.items[index].short_name)
         seen.add(digest)
-    return SampleHealth(
-        len(samples), duplicates, blank, _drives(network, plan, samples.first(DRIVEN))
-    )
+    drives = _drives(network, plan, samples.first(DRIVEN))
+    return SampleHealth(len(samples), duplicates, blank, drives)
 
 
 def _look(feed: Feed) -> tuple[bytes, bool]:
     digest = hashlib.blake2b(b"".join(array.tobytes() for array in feed.values())).digest()
-    # A plain image has one value a channel, and as many again where it is padded.
-    few = (
-        len(np.unique(a.ravel()[:: 1 + a.size // 4096 * 2])) <= min(6, a.size // 16)
-        for a in feed.values()
-    )
-    return digest, all(few) and all(array.dtype.kind == "f" for array in feed.values())
+    return digest, all(map(_is_blank, feed.values()))
+
+
+def _is_blank(array: Array) -> bool:
+    """A plain image has one value a channel, and as many again where it is padded."""
+    values = np.unique(array.ravel()[:: coprime_stride(array.size, 4096)])
+    return array.size > 16 and len(values) <= (6 if array.ndim == 4 else 1)
 
 
 def _drives(network: Network, plan: Plan, samples: Samples) -> list[float]:

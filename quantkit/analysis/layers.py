@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from quantkit.analysis.records import NodeState
 from quantkit.analysis.report import LayerLoss, ValueHistogram
 from quantkit.arithmetic import Encoding, Encodings
 from quantkit.arrays import Array
+from quantkit.data.ration import Ration
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.observe.statistics import Statistics
@@ -19,8 +21,7 @@ from quantkit.operators import Kind, kind_of
 from quantkit.simulate.linear import Linear
 from quantkit.targets.plan import Plan
 
-# Elements of rounded tensors over all samples; the samples are at least and at most so many.
-BUDGET, FEWEST_SAMPLES, MOST_SAMPLES = 2**26, 4, 16
+RATION = Ration(2**26, 4, 16)
 HISTOGRAMS, BINS = 8, 96
 
 
@@ -32,49 +33,40 @@ def analyse_layers(
     samples: Samples,
 ) -> tuple[list[LayerLoss], list[LayerLoss]]:
     """The rows of the graph's inputs, and those of its layers."""
-    elements = sum(network.tensors[name].size for name in plan.sources)
-    samples = samples.shuffled().first(
-        min(max(BUDGET // max(elements, 1), FEWEST_SAMPLES), MOST_SAMPLES)
-    )
+    samples = RATION.of(samples.shuffled(), (network.tensors[name].size for name in plan.sources))
     probes: dict[str, Probe] = {}
     for found in samples.map(Prober(network, plan, encodings, seen).probe, "Analysing layers"):
-        probes = {
-            name: probes[name] + own if name in probes else own for name, own in found.items()
-        }
+        for name, probe in found.items():
+            probes[name] = probes[name] + probe if name in probes else probe
 
-    owned, weights = (
-        _owned_tensors(network, plan),
-        {each.node.output: each.weight for each in plan.layers},
-    )
-    inputs = [
-        NodeState(name=n, op="input", output=n, float_reason=None)
-        for n in network.inputs
-        if owned[n]
-    ]
-    parts = {
-        state: (probes.get(weights.get(state.output, "")), [probes[n] for n in owned[state.output]])
-        for state in (*inputs, *layer_states(plan))
-    }
-    effects = {state: sum(p.effect for p in (w, *own) if p) for state, (w, own) in parts.items()}
-    shown = sorted(effects, key=lambda state: -effects[state])[:HISTOGRAMS]
-    total, rows = sum(effects.values()) or 1, []
-    for state, (weight, own) in parts.items():
-        figures = {"share": effects[state] / total, "effect_db": _decibels(effects[state], samples)}
-        if weight:
-            figures |= {
-                "weight_db": weight.alone.sqnr_db,
-                "weight_effect_db": _decibels(weight.effect, samples),
-                "weight_spread": _weight_spread(network, state.output),
-            }
-        row = LayerLoss(**dict(state), **figures)
-        if own:
-            name = max(owned[state.output], key=lambda name: probes[name].effect)
-            more = _activation_figures(own, probes[name], encodings.tensors[name], samples)
-            histogram = (
-                _histogram(name, probes[name], encodings.tensors[name]) if state in shown else None
-            )
-            row = LayerLoss(**dict(row) | more | {"histogram": histogram})
-        rows.append(row)
+    owned = _owned_tensors(network, plan)
+    weights = {layer.node.output: layer.weight for layer in plan.layers if layer.weight in probes}
+    inputs = [name for name in network.inputs if owned[name]]
+    states = [NodeState(name=name, op="input", output=name, float_reason=None) for name in inputs]
+    states += layer_states(plan)
+    effects = {name: probes[weight].effect for name, weight in weights.items()}
+    for state in states:
+        activations = sum(probes[name].effect for name in owned[state.output])
+        effects[state.output] = effects.get(state.output, 0) + activations
+    total = sum(effects.values()) or 1
+    costliest = sorted(effects, key=effects.__getitem__, reverse=True)[:HISTOGRAMS]
+
+    def row(state: NodeState) -> LayerLoss:
+        name, effect = state.output, effects[state.output]
+        figures: dict[str, Any] = {"share": effect / total, "effect_db": _decibels(effect, samples)}
+        if name in weights:
+            figures["weight_db"] = probes[weights[name]].alone.sqnr_db
+            figures["weight_effect_db"] = _decibels(probes[weights[name]].effect, samples)
+            figures["weight_spread"] = _weight_spread(network, name)
+        if owned[name]:
+            worst = max(owned[name], key=lambda tensor: probes[tensor].effect)
+            own, encoding = [probes[tensor] for tensor in owned[name]], encodings.tensors[worst]
+            figures |= _activation_figures(own, probes[worst], encoding, samples)
+            if name in costliest:
+                figures["histogram"] = _histogram(worst, probes[worst], encoding)
+        return LayerLoss(**dict(state), **figures)
+
+    rows = [row(state) for state in states]
     return rows[: len(inputs)], rows[len(inputs) :]
 
 

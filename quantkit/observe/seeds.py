@@ -39,13 +39,19 @@ class Seeds:
         return name, signs * np.sqrt(weights, dtype=np.float32)
 
 
-def _logit_seed(shares: Array, signs: Array, axis: int) -> Array:
+def softened(probabilities: Array, axis: int) -> Array:
+    """A Softmax's result at twice the temperature, which gives the runners-up a say."""
+    shares: Array = np.sqrt(probabilities) + 1e-6
+    shares /= shares.sum(axis, keepdims=True)
+    return shares
+
+
+def _logit_seed(probabilities: Array, signs: Array, axis: int) -> Array:
     """A confident Softmax has no slope, so its logits are weighed, the likelier ones more."""
-    softened = np.sqrt(shares) + 1e-6
-    softened /= softened.sum(axis, keepdims=True)
-    gradient: Array = signs * np.sqrt(softened)
-    gradient -= softened * gradient.sum(axis, keepdims=True)  # A common shift changes nothing.
-    energy = max(float((softened * (1 - softened)).sum()), 1e-6)
+    shares = softened(probabilities, axis)
+    gradient: Array = signs * np.sqrt(shares)
+    gradient -= shares * gradient.sum(axis, keepdims=True)  # A common shift changes nothing.
+    energy = max(float((shares * (1 - shares)).sum()), 1e-6)
     return gradient / np.float32(np.sqrt(energy) * LOGIT_SPREAD)
 
 

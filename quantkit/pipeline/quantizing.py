@@ -19,7 +19,7 @@ from quantkit.pipeline.preparing import exemptions
 from quantkit.recipe import Recipe
 from quantkit.refine.refit import Workspace
 from quantkit.search.candidates import Basis, Candidate, Setting
-from quantkit.search.efforts import EFFORTS
+from quantkit.search.efforts import EFFORTS, Effort
 from quantkit.search.improve import Search, Trial
 from quantkit.targets.floats import LARGEST_VALUE, NOT_FINITE
 from quantkit.targets.plan import Plan
@@ -27,6 +27,7 @@ from quantkit.targets.planner import make_plan
 from quantkit.targets.target import Target
 
 FEWEST_JUDGES = 2
+FEW_NUMBERS = 32
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def quantize(
     rules = RangeRules(recipe.observer, samples.pixel_ranges(), given)
     effort, slices = EFFORTS.get(recipe.effort), [samples]
     if effort and len(samples) >= 2 * FEWEST_JUDGES:
-        judging, fitting = samples.split(min(max(len(samples) // 8, FEWEST_JUDGES), effort.judged))
+        judging, fitting = samples.split(_judge_count(network, len(samples), effort))
         slices = [fitting.shuffled(), judging]
 
     exempt = exemptions(network, recipe)
@@ -68,12 +69,18 @@ def quantize(
         return Outcome(plan, fast)
     if len(slices) == 1:
         return Outcome(plan, fast, [Trial("all", note=f"fewer than {2 * FEWEST_JUDGES} samples")])
-    setting = Setting(
-        plan, rules, slices[0], slices[1], effort, Workspace(recipe.max_memory, scratch)
-    )
+    workspace = Workspace(recipe.max_memory, scratch)
+    setting = Setting(plan, rules, slices[0], slices[1], effort, workspace)
     search = Search(Basis(setting, network, parts[0]), fast, recipe.skip_steps)
     search.run(statistics, witness)
     return Outcome(plan, search.best, search.trials, search.rewrites)
+
+
+def _judge_count(network: Network, samples: int, effort: Effort) -> int:
+    """An eighth of the samples; twice as many where each gives only a few numbers to judge by."""
+    numbers = sum(network.tensors[name].size for name in network.outputs)
+    count = min(samples // 8, effort.judged) * (2 if 0 < numbers < FEW_NUMBERS else 1)
+    return max(count, FEWEST_JUDGES)
 
 
 def _fits(statistics: Statistics) -> bool:

@@ -54,9 +54,9 @@ def equalize(
 
 def _channel_numbers(wiring: Wiring, name: str, seen: Statistics) -> Array | None:
     numbers = wiring.tensors.get(name, np.array(FIXED)).ravel()
-    return (
-        np.broadcast_to(numbers, seen.highs.shape) if len(numbers) in (1, len(seen.highs)) else None
-    )
+    if len(numbers) not in (1, len(seen.highs)):
+        return None
+    return np.broadcast_to(numbers, seen.highs.shape)
 
 
 def _floored(values: Array, share: float) -> Array:
@@ -73,13 +73,11 @@ def _activation_noises(
             if numbers is not None and name in sensitivity.channels:
                 extents = np.stack([-seen.lows, seen.highs]).clip(0).astype(float)
                 extents += UNSEEN_RANGE * extents.mean(axis=1, keepdims=True)
-                parts.append(
-                    (numbers, extents, _floored(sensitivity.channels[name], UNSEEN_EFFECT))
-                )
+                effects = _floored(sensitivity.channels[name], UNSEEN_EFFECT)
+                parts.append((numbers, extents, effects))
         if parts:
-            yield ActivationNoise(
-                *(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))
-            )
+            columns = zip(*parts, strict=True)
+            yield ActivationNoise(*(np.concatenate(column, axis=-1) for column in columns))
 
 
 def _weight_noises(

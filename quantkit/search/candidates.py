@@ -6,6 +6,7 @@ from functools import cached_property
 
 from quantkit.arithmetic import Encodings
 from quantkit.arrays import Array
+from quantkit.data.ration import Ration
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.observe.choose import choose
@@ -37,11 +38,6 @@ class Setting:
     effort: Effort
     workspace: Workspace
 
-    def ration(self, network: Network, refitting: bool) -> Samples:
-        elements = sum(network.tensors[name].size for name in self.plan.sources)
-        ration = self.effort.refitted if refitting else self.effort.weighed
-        return self.fitting.first(ration.samples(elements))
-
 
 @dataclass(frozen=True)
 class Basis:
@@ -54,7 +50,7 @@ class Basis:
 
     @cached_property
     def sensitivity(self) -> Sensitivity:
-        samples = self.setting.ration(self.network, refitting=False)
+        samples = self._samples(self.setting.effort.weighed)
         return weigh(self.network, self.setting.plan, self.statistics, samples)
 
     def ranged(self, caution: float | None = None) -> Candidate:
@@ -66,6 +62,10 @@ class Basis:
         return Candidate(self.network, encodings, self.statistics, self.factors)
 
     def refitted(self, start: Candidate) -> Candidate:
-        setting, samples = self.setting, self.setting.ration(self.network, refitting=True)
+        setting, samples = self.setting, self._samples(self.setting.effort.refitted)
         given = (self.sensitivity, samples, setting.effort.care, setting.workspace)
         return replace(start, encodings=refit(self.network, setting.plan, start.encodings, *given))
+
+    def _samples(self, ration: Ration) -> Samples:
+        sizes = (self.network.tensors[name].size for name in self.setting.plan.sources)
+        return ration.of(self.setting.fitting, sizes)

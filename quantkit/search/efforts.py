@@ -2,21 +2,10 @@
 
 from dataclasses import dataclass
 
+from quantkit.data.ration import Ration
 from quantkit.refine.layer_fit import Care
 
-FEWEST_SAMPLES = 24
 ROUGH_SAMPLES = 16  # are enough to weigh whole channels
-
-
-@dataclass(frozen=True)
-class Ration:
-    """A number of samples: fewer of large ones, each of which gives more rows."""
-
-    elements: int  # of rounded tensors, over all the samples
-    most: int
-
-    def samples(self, elements_each: int) -> int:
-        return min(max(self.elements // max(elements_each, 1), FEWEST_SAMPLES), self.most)
 
 
 @dataclass(frozen=True)
@@ -31,14 +20,14 @@ class Effort:
 EFFORTS = {
     "balanced": Effort(
         judged=16,
-        weighed=Ration(2**28, 64),
-        refitted=Ration(2**29, 128),
+        weighed=Ration(2**28, 24, 64),
+        refitted=Ration(2**29, 24, 128),
         care=Care(rows=2**14, tries=32, tried_weights=2**17, own_grams=2**18),
     ),
     "max": Effort(
         judged=64,
-        weighed=Ration(2**31, 512),
-        refitted=Ration(2**31, 512),
+        weighed=Ration(2**31, 24, 512),
+        refitted=Ration(2**31, 24, 512),
         care=Care(rows=2**16, tries=96, tried_weights=2**20, own_grams=2**21),
         other_cautions=(1, 8),
     ),

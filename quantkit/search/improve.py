@@ -15,6 +15,8 @@ from quantkit.search.judge import Judge
 
 # Weighed values already say that large ones matter, so less caution is needed than without.
 WEIGHED_CAUTION = 2.5
+# Between models that score under this, the judge sees only luck.
+RUINED_DB = 6
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Search:
     """`best` starts as the result of `--effort fast`, and gives way only to a better score."""
 
     def __init__(self, basis: Basis, fast: Candidate, skipped: Collection[str]) -> None:
-        self._original = self._basis = basis
+        self._basis = basis
+        self._rival: Basis | None = None  # the equalized graph or the original, whichever lost
         self._setting, self._skipped = basis.setting, skipped
         self._judge = Judge(basis.network, self._setting.plan, self._setting.judging)
         self.best = self._current = fast
@@ -43,11 +46,13 @@ class Search:
         if self._wants("equalize"):
             self._equalize(everything, witness)
         weighs = self._wants("ranges") and self._weigh_ranges()
-        if self._wants("refit"):
-            self._offer("refit", self._basis.refitted(self._current))
-            self._try_variants(weighs)
-        elif weighs:
+        is_guess = self._score < RUINED_DB and not self._basis.factors
+        refits = self._wants("refit")
+        if not (refits and self._offer("refit", self._basis.refitted(self._current))) and weighs:
             self._offer("ranges with rounded weights", self._current)
+        if refits and (is_guess or self._setting.effort.other_cautions):
+            self._try_rival(weighs)
+            self._try_cautions()
         if not self.best.factors:
             self.rewrites = [replace(rewrite, kept=False) for rewrite in self.rewrites]
 
@@ -69,21 +74,17 @@ class Search:
         if wiring.count == 1:
             self.trials.append(Trial("equalize", note="no channel can be scaled freely"))
             return
-        rough = weigh(
-            old.network, setting.plan, old.statistics, setting.fitting.first(ROUGH_SAMPLES)
-        )
-        network, factors = equalize(
-            old.network, setting.plan, wiring, old.statistics, rough, everything
-        )
+        plan, statistics = setting.plan, old.statistics
+        rough = weigh(old.network, plan, statistics, setting.fitting.first(ROUGH_SAMPLES))
+        network, factors = equalize(old.network, plan, wiring, statistics, rough, everything)
         self.rewrites.append(proof := witness.check("equalize", list(factors), network))
         if not proof.kept:
             self.trials.append(Trial("equalize", note=proof.note))
             return
-        new = Basis(
-            setting, network, observe(network, list(old.statistics), setting.fitting), factors
-        )
-        if self._offer("equalize", new.ranged()):
-            self._basis, self._current = new, self.best
+        statistics = observe(network, list(statistics), setting.fitting)
+        self._rival = Basis(setting, network, statistics, factors)
+        if self._offer("equalize", self._rival.ranged()):
+            self._basis, self._rival, self._current = self._rival, old, self.best
 
     def _weigh_ranges(self) -> bool:
         """Judged with float weights, whose rounding would drown the difference until the refit."""
@@ -92,24 +93,22 @@ class Search:
             return False
         candidate = self._basis.ranged(WEIGHED_CAUTION)
         before, after = (
-            self._judge.score(
-                c.network, c.encodings.only(c.encodings.tensors.keys() - c.encodings.codes)
-            )
-            for c in (self._current, candidate)
+            self._judge.score(each.network, each.encodings.of_activations())
+            for each in (self._current, candidate)
         )
         self.trials.append(Trial("ranges", after > before, before, after, "weights in float"))
         if after > before:
             self._current = candidate
         return after > before
 
-    def _try_variants(self, weighs: bool) -> None:
-        if not (cautions := self._setting.effort.other_cautions):
-            return
-        if self._basis is not self._original:
-            start = self._original.ranged(WEIGHED_CAUTION if weighs else None)
-            if self._offer("refit without equalizing", self._original.refitted(start)):
-                self._basis = self._original
+    def _try_rival(self, weighs: bool) -> None:
+        if rival := self._rival:
+            name = f"refit {'after' if rival.factors else 'without'} equalizing"
+            if self._offer(name, rival.refitted(rival.ranged(WEIGHED_CAUTION if weighs else None))):
+                self._basis = rival
+
+    def _try_cautions(self) -> None:
         if self._setting.rules.observer == "auto" and "ranges" not in self._skipped:
-            for caution in cautions:
+            for caution in self._setting.effort.other_cautions:
                 name = f"refit with {'narrower' if caution < WEIGHED_CAUTION else 'wider'} ranges"
                 self._offer(name, self._basis.refitted(self._basis.ranged(caution)))

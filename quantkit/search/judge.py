@@ -1,49 +1,55 @@
 """Score a candidate against the float model, on samples that it was not fitted to."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from quantkit.arithmetic import Encodings
-from quantkit.arrays import Feed
+from quantkit.arrays import Array, Feed
 from quantkit.data.samples import Samples
 from quantkit.difference import EXACT_DB, Difference
 from quantkit.graph.network import Network
+from quantkit.observe.seeds import LOGIT_SPREAD, softened
 from quantkit.runtime import Session
-from quantkit.simulate.lower import UNROUNDED, lower
+from quantkit.simulate.lower import lower
 from quantkit.targets.plan import Plan
 
 # An exact result must not outweigh all the others in a mean.
-BEST_DB = 120
+BEST_DB = 100
 
 
 class Judge:
     def __init__(self, network: Network, plan: Plan, samples: Samples) -> None:
-        self._results, self._samples = plan.results, samples
-        self._reference = Session(network.exposing(plan.results).to_proto())
-        self._shares = {name for name in plan.results if _is_softmax(network, name)}
+        self._samples = samples
+        makers = {name: network.producer.get(name) for name in plan.results}
+        self._softmaxes = {n: node for n, node in makers.items() if node and node.op == "Softmax"}
+        # A confident Softmax gives the same codes whatever the error, so its logits are judged.
+        self._judged = {name: name for name in plan.results}
+        self._judged |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
+        exposed = [*plan.results, *self._judged.values()]
+        self._reference = Session(network.exposing(exposed).to_proto())
 
     def score(self, network: Network, encodings: Encodings) -> float:
-        """The SQNR in dB, averaged over results and samples so that each has one vote.
+        """Each result's SQNR in dB, pooled over the samples; then their mean."""
+        session = Session(lower(network, encodings).exposing(self._judged.values()).to_proto())
 
-        A confident Softmax rounds to the same codes whatever the error, so it is read unrounded,
-        and softened, which gives the runners-up a say.
-        """
-        unrounded = self._shares & encodings.tensors.keys()
-        names = {name: name + UNROUNDED if name in unrounded else name for name in self._results}
-        session = Session(lower(network, encodings).exposing(names.values()).to_proto())
-
-        def votes(feed: Feed) -> Iterator[float]:
+        def compare(feed: Feed) -> list[Difference]:
             expected, actual = self._reference.run(feed), session.run(feed)
-            for name, own in names.items():
-                power = 0.25 if name in self._shares else 1
-                difference = Difference.between(expected[name] ** power, actual[own] ** power)
-                if difference.signal != 0:
-                    yield min(np.nan_to_num(difference.sqnr_db, nan=-EXACT_DB), BEST_DB)
+            return [self._difference(name, expected, actual) for name in self._judged]
 
-        cast = self._samples.map(lambda feed: list(votes(feed)), "Judging")
-        return float(np.mean([vote for sample in cast for vote in sample] or [BEST_DB]))
+        results = zip(*self._samples.map(compare, "Judging"), strict=True)
+        figures = [sum(differences, Difference()).sqnr_db for differences in results]
+        return float(np.nan_to_num(figures, nan=-EXACT_DB).clip(max=BEST_DB).mean())
+
+    def _difference(self, name: str, expected: Feed, actual: Feed) -> Difference:
+        exact, found = expected[self._judged[name]], actual[self._judged[name]]
+        if name not in self._softmaxes or exact.shape != found.shape:
+            return Difference.between(exact, found)
+        axis = self._softmaxes[name].attributes.get("axis", -1)
+        return _logit_difference(softened(expected[name], axis), exact, found, axis)
 
 
-def _is_softmax(network: Network, name: str) -> bool:
-    return name in network.producer and network.producer[name].op == "Softmax"
+def _logit_difference(shares: Array, exact: Array, found: Array, axis: int) -> Difference:
+    """The spread of the logits' errors among the likely classes. A common shift is no error."""
+    errors = np.subtract(found, exact, out=np.zeros(exact.shape), where=found != exact)
+    errors -= (shares * errors).sum(axis, keepdims=True)
+    noise = (shares * errors**2).sum() / max((shares * (1 - shares)).sum(), 1e-12)
+    return Difference(signal=LOGIT_SPREAD**2, noise=float(noise))

@@ -15,13 +15,13 @@ from quantkit.targets.target import Target
 ASKED = "kept in float on request"
 SHAPES = "shape arithmetic"
 DECODE = "decoding after the last layer, where one scale may not hold both pixels and scores"
-# Past this, a value is a stand-in for infinity, as in an attention mask.
-LARGEST_VALUE = 1e30
 NOT_FINITE = "its values are not finite, or stand in for infinity"
-
 MOVES = "it only moves values that are in float"
 # The reasons that call for no action.
 BY_DESIGN = (ASKED, MOVES, NOT_FINITE)
+
+# Past this, a value is a stand-in for infinity, as in an attention mask.
+LARGEST_VALUE = 1e30
 
 # What must stay in float, with the reason: nodes, and tensors by name.
 Exempt = Mapping[Node | str, str]
