@@ -67,7 +67,7 @@ def test_heavy_clipping():
 def test_evaluation_data_outside_the_calibrated_ranges():
     net = plain_net()
     louder = [{"x": feed["x"] * 3} for feed in net.feeds(seed=4)]
-    assert kinds(net.calibrate(feeds=net.feeds(20), eval_dataset=louder))[0] == "unseen-values"
+    assert kinds(net.calibrate(feeds=net.feeds(20), eval_dataset=louder)) == ["unseen-values"]
 
 
 def test_too_few_repeated_or_blank_samples():

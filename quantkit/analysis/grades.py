@@ -26,6 +26,11 @@ def summarize(outputs: Sequence[TensorLoss], task: TaskLoss | None) -> tuple[Gra
     grade = next(
         g for g, (db, drop, _) in GRADES.items() if worst.worst_db >= db and sure_drop <= drop
     )
-    which = "its worst output, " if len(outputs) > 1 else ""
-    error = f"The error in {which}{worst.worst_place}{',' if which else ''} is "
-    return grade, f"{GRADES[grade][2]} {error}{10 ** (-worst.worst_db / 20):.1%} of the signal."
+    place = f"its worst output, {worst.worst_place}," if len(outputs) > 1 else worst.worst_place
+    sentences = [
+        GRADES[grade][2],
+        f"The error in {place} is {10 ** (-worst.worst_db / 20):.1%} of the signal.",
+    ]
+    if task and sure_drop > 0:
+        sentences.append(f"Its {task.metrics[0].name} drops by {task.metrics[0].drop:.1f} points.")
+    return grade, " ".join(sentences)

@@ -7,14 +7,17 @@ from quantkit.analysis.report import Report
 
 
 def find(report: Report, health: SampleHealth) -> list[Finding]:
-    """Causes come before their symptoms."""
-    return [
+    """Causes come first. A symptom that one of them explains is left out."""
+    unseen = list(samples.unseen_values(report))
+    causes = [
         *graph.mixed_scales(report),
         *samples.wrong_normalization(report, health),
         *graph.uneven_channels(report),
-        *samples.unseen_values(report),
-        *graph.heavy_clipping(report),
-        *graph.lost_outputs(report),
+        *(unseen or graph.heavy_clipping(report)),
+    ]
+    return [
+        *causes,
+        *(found for found in graph.lost_outputs(report) if found.kind == "collapse" or not causes),
         *samples.poor_samples(report, health),
         *graph.left_in_float(report),
     ]
