@@ -17,6 +17,11 @@ def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
     )
 
 
+def by_channel(array: Array, axis: int) -> Array:
+    """The array as channels x places."""
+    return np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
+
+
 def numeric(results: Mapping[str, object]) -> Feed:
     """Without the sequences, maps and strings that a model may also give."""
     return {

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from quantkit.analysis.records import ChannelRun, TensorLoss
-from quantkit.arrays import Array
+from quantkit.arrays import Array, by_channel
 from quantkit.difference import Difference
 
 UNLIKE = 16  # neighbours whose ranges differ by more belong to different runs
@@ -33,7 +33,7 @@ class Tally:
         if by_channel and expected.ndim > 1 and expected.size and np.isfinite(tally.whole.noise):
             for axis in {1, expected.ndim - 1}:
                 if 1 < expected.shape[axis] <= MOST_CHANNELS:
-                    a, b = (_by_channel(array, axis) for array in (expected, actual))
+                    a, b = (_finite_rows(array, axis) for array in (expected, actual))
                     tally.sums[axis] = np.stack(
                         [np.einsum("ij,ij->i", x, x) for x in (a, a - b, b)]
                     )
@@ -87,6 +87,6 @@ def _breaks(below: Array, above: Array) -> list[int]:
     return [int(start) for start in starts[np.abs(np.diff(usual)) > np.log(UNLIKE)]]
 
 
-def _by_channel(array: Array, axis: int) -> Array:
-    rows: Array = np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1).astype(float)
+def _finite_rows(array: Array, axis: int) -> Array:
+    rows: Array = by_channel(array, axis).astype(float)
     return np.nan_to_num(rows, copy=False, posinf=0, neginf=0)

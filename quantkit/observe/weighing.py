@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed
+from quantkit.arrays import Array, Feed, by_channel
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.observe.seeds import Seeds
@@ -85,6 +85,6 @@ def weigh(
 
 
 def _moments(data: Array, axis: int) -> Array:
-    rows = np.moveaxis(data, axis, 0).reshape(data.shape[axis], -1)
+    rows = by_channel(data, axis)
     rows = rows[:, :: coprime_stride(rows.shape[1], PLACES_FOR_MOMENTS)].astype(float)
     return np.stack([np.full(len(rows), rows.shape[1]), rows.sum(1), np.square(rows).sum(1)])

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from quantkit.arrays import Array
+from quantkit.arrays import Array, by_channel
 from quantkit.graph.network import Network, Node
 from quantkit.operators import Kind, kind_of, weight_axis
 from quantkit.simulate.windows import Window
@@ -59,13 +59,13 @@ class Linear:
 
     def by_channel(self, output: Array) -> Array:
         """An output as channels x places."""
-        return np.moveaxis(output, self.output_axis, 0).reshape(output.shape[self.output_axis], -1)
+        return by_channel(output, self.output_axis)
 
     def patches(
         self, data: Array, output_shape: tuple[int, ...], places: Array, zero: float
     ) -> Array:
         """What the output's `places` are computed from, as groups x columns x places."""
-        rows = np.moveaxis(data, self.input_axis, 0).reshape(data.shape[self.input_axis], -1)
+        rows = by_channel(data, self.input_axis)
         if not self.slides:
             return np.expand_dims(rows.take(places, axis=1), 0)
         image, place = np.divmod(places, math.prod(output_shape[2:]))
