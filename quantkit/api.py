@@ -19,6 +19,7 @@ from quantkit.recipe.files import read_recipe
 from quantkit.recipe.resolve import found_recipe, resolve
 from quantkit.report.notebook import Comparison
 from quantkit.run import Run, read_run
+from quantkit.scratch import clear_abandoned, scratch_folder
 
 FilePath = str | os.PathLike[str]
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
@@ -131,6 +132,8 @@ def _read(recipe: FilePath | Recipe | None) -> Recipe | None:
 
 @contextmanager
 def _workspace() -> Iterator[Path]:
+    home, prefix = Path(tempfile.gettempdir()), "quantkit-"
+    clear_abandoned(home, prefix)
     # Samples run in parallel; threads inside BLAS would fight them, and change the rounding.
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as scratch, threadpool_limits(1):
-        yield Path(scratch)
+    with scratch_folder(home, prefix) as scratch, threadpool_limits(1):
+        yield scratch

@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from quantkit import capacity
 from quantkit.errors import QuantkitError
 
 
@@ -12,6 +13,7 @@ def read_text(path: Path) -> str:
     import charset_normalizer
 
     try:
+        capacity.TEXT_BYTES.check(path.stat().st_size, str(path))
         text = charset_normalizer.from_path(path).best()
     except OSError as error:
         raise QuantkitError(f"{path}: {error.strerror}. Check the path.") from error
@@ -22,14 +24,16 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The numbered lines, trimmed, without comments and empty rows."""
-    numbered = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", read_text(path))), 1)
+    lines = re.split(r"\r\n|\r|\n", read_text(path), maxsplit=capacity.LINES.most)
+    capacity.LINES.check(len(lines), str(path))
+    numbered = enumerate(map(str.strip, lines), 1)
     return [(n, text) for n, text in numbered if text.strip('\t,; "') and not text.startswith("#")]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise QuantkitError(f"{path}: not valid TOML: {error}. Mend that line.") from error
 
 

@@ -1,6 +1,6 @@
 """The operator table: what quantization needs to know of each ONNX operator.
 
-An operator that is not listed runs in float, and the report says so.
+An operator that is not listed runs in float; `float_operators.py` says why.
 """
 
 from dataclasses import dataclass
@@ -46,37 +46,61 @@ OPERATORS: dict[str, Operator] = {
     "Gemm": Operator(Kind.LAYER, _LAYER, weight_axis=1),
     "MatMul": Operator(Kind.LAYER, _LAYER, weight_axis=-1),
     "Concat": Operator(Kind.MOVE, _ALL_DATA),
+    "CenterCropPad": Operator(Kind.MOVE),
     "DepthToSpace": Operator(Kind.MOVE),
     "Expand": Operator(Kind.MOVE),
     "Flatten": Operator(Kind.MOVE),
     "Gather": Operator(Kind.MOVE),
+    "GatherElements": Operator(Kind.MOVE),
+    "GatherND": Operator(Kind.MOVE),
     "GlobalMaxPool": Operator(Kind.MOVE),
     "Identity": Operator(Kind.MOVE),
     "MaxPool": Operator(Kind.MOVE),
     "Pad": Operator(Kind.MOVE),
+    "ReduceMax": Operator(Kind.MOVE),
+    "ReduceMin": Operator(Kind.MOVE),
     "Reshape": Operator(Kind.MOVE),
     "Resize": Operator(Kind.MOVE),
+    "ReverseSequence": Operator(Kind.MOVE),
     "Slice": Operator(Kind.MOVE),
     "SpaceToDepth": Operator(Kind.MOVE),
     "Split": Operator(Kind.MOVE),
     "Squeeze": Operator(Kind.MOVE),
     "Tile": Operator(Kind.MOVE),
     "Transpose": Operator(Kind.MOVE),
+    "Trilu": Operator(Kind.MOVE),
     "Unsqueeze": Operator(Kind.MOVE),
     "Clip": Operator(Kind.CLAMP),
     "Relu": Operator(Kind.CLAMP),
-    "HardSigmoid": Operator(Kind.POINTWISE, bounds=PROBABILITY),
+    "Abs": Operator(Kind.POINTWISE),
+    "BatchNormalization": Operator(Kind.POINTWISE),
+    "Celu": Operator(Kind.POINTWISE),
+    "Elu": Operator(Kind.POINTWISE),
+    "Erf": Operator(Kind.POINTWISE),
+    "Gelu": Operator(Kind.POINTWISE),
     "HardSwish": Operator(Kind.POINTWISE),
     "LeakyRelu": Operator(Kind.POINTWISE),
+    "Mish": Operator(Kind.POINTWISE),
+    "Neg": Operator(Kind.POINTWISE),
     "PRelu": Operator(Kind.POINTWISE),
+    "Selu": Operator(Kind.POINTWISE),
+    "Softplus": Operator(Kind.POINTWISE),
+    "Softsign": Operator(Kind.POINTWISE),
+    "Swish": Operator(Kind.POINTWISE),
+    "HardSigmoid": Operator(Kind.POINTWISE, bounds=PROBABILITY),
     "Sigmoid": Operator(Kind.POINTWISE, bounds=PROBABILITY),
     "Tanh": Operator(Kind.POINTWISE, bounds=(-1.0, 1.0)),
     "Add": Operator(Kind.ARITHMETIC, _ALL_DATA),
+    "Max": Operator(Kind.ARITHMETIC, _ALL_DATA),
+    "Mean": Operator(Kind.ARITHMETIC, _ALL_DATA),
+    "Min": Operator(Kind.ARITHMETIC, _ALL_DATA),
     "Mul": Operator(Kind.ARITHMETIC, _ALL_DATA),
     "Sub": Operator(Kind.ARITHMETIC, _ALL_DATA),
+    "Sum": Operator(Kind.ARITHMETIC, _ALL_DATA),
     "AveragePool": Operator(Kind.MIX),
     "GlobalAveragePool": Operator(Kind.MIX),
     "ReduceMean": Operator(Kind.MIX),
+    "ReduceSum": Operator(Kind.MIX),
     "Softmax": Operator(Kind.MIX, bounds=PROBABILITY),
 }
 
@@ -108,6 +132,7 @@ def is_elementwise(network: Network, node: Node) -> bool:
     """Whether the node applies one and the same function to each value of one tensor."""
     others = [network.constants.get(name) for name in node.reads if name not in network.live]
     is_scalar = all(value is not None and value.size == 1 for value in others)
+    is_scalar &= node.op != "BatchNormalization"  # It needs a channel axis.
     kinds = (Kind.POINTWISE, Kind.CLAMP, Kind.ARITHMETIC)
     return kind_of(node) in kinds and is_scalar and len(node.reads) - len(others) == 1
 

@@ -28,6 +28,6 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def progress(items: Iterable[Item], title: str, total: int, unit: str) -> Iterable[Item]:
+def progress(items: Iterable[Item], title: str, total: int | None, unit: str) -> Iterable[Item]:
     """A bar that shows only on a terminal, and only once the work has proved to be long."""
     return tqdm(items, title, total, leave=False, unit=unit, delay=0.5, disable=None)

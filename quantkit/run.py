@@ -59,5 +59,5 @@ def _read_record(path: Path, kind: type[Stored]) -> Stored:
         if content["version"] > kind.model_fields["version"].default:
             raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
         return kind.model_validate(content)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise QuantkitError(f"{path} is damaged. Calibrate again.") from error

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import onnx
 import onnxruntime
 
 from quantkit.arrays import Array, Feed
 from quantkit.errors import QuantkitError
+from quantkit.graph.network import Network
 
 
 class Session:
@@ -18,7 +18,7 @@ class Session:
     the results independent of the number of threads.
     """
 
-    def __init__(self, model: onnx.ModelProto, optimize: bool = True) -> None:
+    def __init__(self, network: Network, optimize: bool = True) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = 1
@@ -27,18 +27,21 @@ class Session:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._weights = network.overflow
+        model = network.to_proto(apart=self._weights)
         try:
             self._session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, providers=["CPUExecutionProvider"]
             )
         except Exception as error:  # onnxruntime's errors share no other base class.
             raise QuantkitError(f"onnxruntime cannot load the model: {_cause(error)}") from error
-        self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
+        self.inputs = list(network.inputs)
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
+        given = {name: feed[name] for name in self.inputs} | self._weights
         try:
-            results = self._session.run(None, {name: feed[name] for name in self.inputs})
+            results = self._session.run(None, given)
         except Exception as error:
             raise QuantkitError(f"onnxruntime cannot run the model: {_cause(error)}") from error
         return dict(zip(self.outputs, results, strict=True))

@@ -22,11 +22,11 @@ IMAGE = (1, 3, 12, 12)
 class Net:
     """A graph under construction. Methods take and give tensor names; arrays become constants."""
 
-    def __init__(self, shape=IMAGE, opset=17, seed=0):
+    def __init__(self, shape=IMAGE, opset=17, seed=0, dtype=np.float32):
         self.rng = np.random.default_rng(seed)
         self.opset, self.nodes, self.constants, self.inputs = opset, [], [], []
-        self.shapes = {}
-        self.x = self.input("x", shape)
+        self.shapes, self.dtype = {}, dtype
+        self.x = self.input("x", shape, dtype)
 
     def input(self, name, shape, dtype=np.float32):
         element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -36,7 +36,7 @@ class Net:
 
     def const(self, value, name=None):
         array = np.asarray(value)
-        array = array.astype(np.float32) if array.dtype.kind == "f" else array
+        array = array.astype(self.dtype) if array.dtype.kind == "f" else array
         self.constants.append(numpy_helper.from_array(array, name or f"c{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -86,7 +86,7 @@ class Net:
         rng = np.random.default_rng(seed)
         return [
             {
-                name: rng.uniform(-1, 1, shape).astype(np.float32)
+                name: rng.uniform(-1, 1, shape).astype(self.dtype)
                 for name, shape in self.shapes.items()
             }
             for _ in range(count)
@@ -97,9 +97,34 @@ class Net:
         return quantkit.calibrate(self.save(*outputs), feeds or self.feeds(), **options)
 
 
-def plain_net(shape=IMAGE):
-    net = Net(shape)
+def plain_net(shape=IMAGE, **options):
+    net = Net(shape, **options)
     net.conv(net.op("Relu", net.conv(net.x, 3, 8, out="first"), out="hidden"), 8, 4, out="y")
+    return net
+
+
+def keyword_spotter(spelling, length="time"):
+    """Depthwise and pointwise Conv1D, as torch exports them or as Paddle does."""
+    net = Net((1, 10, length))
+    net.shapes["x"] = (1, 10, 30)
+
+    def layer(x, inputs, outputs, kernel, group=1):
+        weight = (net.weights(outputs, inputs // group, kernel).T * np.geomspace(0.2, 3, outputs)).T
+        bias, pad = net.rng.uniform(-0.2, 0.2, outputs), kernel // 2
+        if spelling == "torch":
+            y = net.op("Conv", x, weight, bias, group=group, pads=[pad, pad])
+        else:
+            data, kernels = (net.op("Unsqueeze", each, [2]) for each in (x, weight))
+            y = net.op("Conv", data, kernels, group=group, pads=[0, pad, 0, pad])
+            y = net.op("Squeeze", net.op("Add", y, net.op("Reshape", bias, [1, -1, 1, 1])), [2])
+        norm = net.rng.uniform(0.5, 1.5, (4, outputs)) - [[0], [0.8], [1], [0]]
+        return net.op("Relu", net.op("BatchNormalization", y, *norm))
+
+    x = layer(net.x, 10, 16, 1)
+    for _ in range(2):
+        x = net.op("Add", x, layer(layer(x, 16, 16, 5, group=16), 16, 16, 1))
+    frames = net.op("Transpose", x, perm=[0, 2, 1])
+    net.op("Add", net.op("MatMul", frames, net.weights(3, 16).T), net.weights(3), out="y")
     return net
 
 

@@ -94,7 +94,7 @@ def test_channels_that_reach_a_clips_bound_are_left_alone():
         lambda net, x: net.swish(x),
         lambda net, x: net.op("Sub", 1.0, x),
         lambda net, x: net.op("Mul", x, x),
-        lambda net, x: net.op("Erf", x),
+        lambda net, x: net.op("Sin", x),
         lambda net, x: net.op("Pad", x, [0, 0, 1, 1] * 2, 0.5),
     ],
 )

@@ -41,9 +41,9 @@ def test_a_mend_can_be_pasted_into_a_shell():
 def test_pixels_and_probabilities_under_one_scale():
     net = Net()
     boxes, scores = net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3))
-    net.op("Concat", boxes, scores, axis=1, out="y")
-    run = net.calibrate(feeds=net.feeds(48))
-    [output] = run.report.outputs
+    net.conv(net.op("Concat", boxes, scores, axis=1, out="y"), 7, 2, out="further")
+    run = net.calibrate("y", "further", feeds=net.feeds(48))
+    output = run.report.outputs[0]
     assert [(r.first, r.last) for r in output.runs] == [(0, 3), (4, 6)]
     assert output.runs[1].sqnr_db < 1 < 35 < output.sqnr_db
     assert (run.report.grade, kinds(run)[0]) == ("ruined", "mixed-scales")
@@ -89,11 +89,11 @@ def test_inputs_that_look_wrongly_normalized(factor, word):
 
 def test_an_operator_in_float_is_a_finding_only_between_layers():
     net = plain_net()
-    net.op("Erf", "y", out="odd")
+    net.op("Sin", "y", out="odd")
     assert kinds(net.calibrate(feeds=net.feeds(20))) == []
     net.conv("odd", 4, 2)
     [finding] = net.calibrate(feeds=net.feeds(20)).report.findings
-    assert "1 Erf" in finding.cause
+    assert "1 Sin" in finding.cause
 
 
 def test_one_quiet_channel_is_no_run():

@@ -51,10 +51,8 @@ def test_layers_in_float_and_the_task_metric():
 
 def test_the_worst_run_of_channels_counts():
     net = Net()
-    net.op(
-        "Concat", net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3)), axis=1
-    )
-    run = net.calibrate(holdout=2)
+    parts = net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3))
+    run = net.calibrate("y", net.conv(net.op("Concat", *parts, axis=1, out="y"), 7, 2), holdout=2)
     assert run.report.outputs[0].sqnr_db > 30
     assert "channels 4-6" in quantkit.gate(run, min_sqnr=20).checks[0].name
     assert not quantkit.gate(run, min_sqnr=20)

@@ -61,7 +61,9 @@ def test_elementwise_gradients(op):
     net = Net((1, 3, 4, 4))
     other = net.op("Add", net.op("ReduceMean", net.x, axes=[1]), 2.0)
     extra = {"Clip": [-0.5, 0.5], "PRelu": [[0.3]], "Pow": [3.0]}
-    extra |= {name: [other] for name in ("Add", "Sub", "Mul", "Div")}
+    extra["BatchNormalization"] = net.rng.uniform(0.5, 2, (4, 3))
+    extra |= {name: [other] for name in ("Add", "Sub", "Mul", "Div", "Sum", "Mean")}
+    extra |= {name: [net.op("Neg", net.x)] for name in ("Max", "Min")}
     net.op(op, other if op == "Sqrt" else net.x, *extra.get(op, []))
     check_gradient(net)
 
@@ -74,6 +76,10 @@ def test_elementwise_gradients(op):
         ("GlobalAveragePool", [], {}),
         ("GlobalMaxPool", [], {}),
         ("ReduceMean", [], {"axes": [1, -1], "keepdims": 0}),
+        ("ReduceMax", [], {"axes": [2], "keepdims": 0}),
+        ("ReduceMin", [], {"axes": [2, 3]}),
+        ("ReduceSum", [[-1]], {"keepdims": 0}),
+        ("Elu", [], {}),
         ("Softmax", [], {"axis": 1}),
         ("MatMul", ["x"], {}),
         ("Concat", ["x"], {"axis": 2}),

@@ -9,10 +9,10 @@ DYNAMIC = ("n", 3, "h", "w")
 
 def test_a_float_model_shows_what_would_stay_in_float():
     net = plain_net(DYNAMIC)
-    net.conv(net.op("Erf", "y", out="odd"), 4, 2, out="z")
+    net.conv(net.op("Sin", "y", out="odd"), 4, 2, out="z")
     found = quantkit.inspect(net.save())
     assert (found.inputs[0].shape, found.inputs[0].layout) == ([None, 3, None, None], "NCHW")
-    assert found.operators == {"Conv": 3, "Relu": 1, "Erf": 1}
+    assert found.operators == {"Conv": 3, "Relu": 1, "Sin": 1}
     assert [node.output for node in found.float_nodes] == ["odd"]
     sized = quantkit.inspect("model.onnx", input_shape="2,3,5,5")
     assert (sized.outputs[0].shape, sized.largest_tensor_bytes) == ([2, 2, 5, 5], 2 * 8 * 25 * 4)

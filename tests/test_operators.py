@@ -9,6 +9,7 @@ import pytest
 from nets import Net, run_model, sqnr
 from onnx import numpy_helper
 
+from quantkit.float_operators import FLOAT_OPERATORS
 from quantkit.operators import OPERATORS
 
 
@@ -120,6 +121,10 @@ def test_matmul_of_two_activations():
 ARITHMETIC = {
     "Add": lambda t: ref.add(t("x"), t("w"), t("y")),
     "Sub": lambda t: ref.add(t("x"), t("w"), t("y"), -1),
+    "Sum": lambda t: ref.add(t("x"), t("w"), t("y")),
+    "Mean": lambda t: ref.add(t("x"), t("w"), t("y")._replace(scale=2 * t("y").scale)),
+    "Max": lambda t: np.maximum(*(ref.requantize(t(n).centred, t(n).scale, t("y")) for n in "xw")),
+    "Min": lambda t: np.minimum(*(ref.requantize(t(n).centred, t(n).scale, t("y")) for n in "xw")),
     "Mul": lambda t: layer_output(t, t("x").centred * t("w").centred),
 }
 
@@ -161,14 +166,29 @@ FUNCTIONS = {
     "Clip": (single("Clip", 0.5, 3.0), lambda x: min(max(x, 0.5), 3)),
     "LeakyRelu": (single("LeakyRelu", alpha=0.2), lambda x: max(x, 0.2 * x)),
     "PRelu": (single("PRelu", [0.3]), lambda x: max(x, 0.3 * x)),
-    "Swish": (lambda net: net.swish(net.x, "y"), lambda x: x * sigmoid(x)),
+    "Abs": (single("Abs"), abs),
+    "Neg": (single("Neg"), lambda x: -x),
+    "Erf": (single("Erf"), math.erf),
+    "Elu": (single("Elu"), lambda x: x if x > 0 else math.expm1(x)),
+    "Celu": (single("Celu", alpha=2.0), lambda x: x if x > 0 else 2 * math.expm1(x / 2)),
+    "Selu": (single("Selu"), lambda x: 1.0507 * (x if x > 0 else 1.67326 * math.expm1(x))),
+    "Gelu": (single("Gelu"), lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2),
+    "Softplus": (single("Softplus"), lambda x: math.log1p(math.exp(x))),
+    "Softsign": (single("Softsign"), lambda x: x / (1 + abs(x))),
+    "Mish": (single("Mish"), lambda x: x * math.tanh(math.log1p(math.exp(x)))),
+    "BatchNormalization": (
+        single("BatchNormalization", *np.repeat([[2.0], [1], [0.5], [4]], 3, axis=1)),
+        lambda x: x + 0.5,
+    ),
+    "Swish": (single("Swish"), lambda x: x * sigmoid(x)),
+    "spelled-out Swish": (lambda net: net.swish(net.x, "y"), lambda x: x * sigmoid(x)),
     "spelled-out hard-swish": (spelled_hard_swish, hard_swish),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_of_one_value(name):
-    (build, function), net = FUNCTIONS[name], Net()
+    (build, function), net = FUNCTIONS[name], Net(opset=24)
     build(net)
     feeds = [{"x": feed["x"] * 6} for feed in net.feeds()]
     check(net, lambda t: ref.look_up(function, t("x"), t("y")), feeds)
@@ -188,6 +208,7 @@ MIXES = {
         mean(lambda x: x.sum((2, 3), keepdims=True), 144),
     ),
     "ReduceMean": (single("ReduceMean", axes=[3], keepdims=0), mean(lambda x: x.sum(3), 12)),
+    "ReduceSum": (single("ReduceSum", [3], keepdims=0), mean(lambda x: x.sum(3), 1)),
     "Softmax": (single("Softmax"), lambda t: ref.softmax(t("x"), t("y"))),
     "linear Resize": (
         single("Resize", "", [1.0, 1, 2, 2], mode="linear"),
@@ -216,6 +237,19 @@ MOVES = {
     "Expand": (single("Expand", [2, 4, 6, 6]), lambda x: x.repeat(2, 0)),
     "Flatten": (single("Flatten"), lambda x: x.reshape(1, -1)),
     "Gather": (single("Gather", [3, 0], axis=1), lambda x: x[:, [3, 0]]),
+    "GatherElements": (
+        single("GatherElements", np.full((1, 1, 6, 6), 2), axis=1),
+        lambda x: x[:, 2:3],
+    ),
+    "GatherND": (single("GatherND", [[0, 3]]), lambda x: x[:, 3]),
+    "CenterCropPad": (single("CenterCropPad", [1, 4, 2, 6]), lambda x: x[:, :, 2:4]),
+    "ReduceMax": (single("ReduceMax", [1]), lambda x: x.max(1, keepdims=True)),
+    "ReduceMin": (single("ReduceMin", [1]), lambda x: x.min(1, keepdims=True)),
+    "ReverseSequence": (
+        single("ReverseSequence", [4], batch_axis=0, time_axis=1),
+        lambda x: x[:, ::-1],
+    ),
+    "Trilu": (single("Trilu"), np.triu),
     "GlobalMaxPool": (single("GlobalMaxPool"), lambda x: x.max((2, 3), keepdims=True)),
     "Identity": (single("Identity"), lambda x: x),
     "MaxPool": (
@@ -230,7 +264,10 @@ MOVES = {
         single("SpaceToDepth", blocksize=2),
         lambda x: blocks(x, (1, 4, 3, 2, 3, 2), (0, 3, 5, 1, 2, 4), (1, 16, 3, 3)),
     ),
-    "Split": (lambda net: net.op("Split", net.x, axis=1, out=["a", "y"]), lambda x: x[:, 2:]),
+    "Split": (
+        lambda net: net.op("Split", net.x, [2, 2], axis=1, out=["a", "y"]),
+        lambda x: x[:, 2:],
+    ),
     "Squeeze": (single("Squeeze", [0]), lambda x: x[0]),
     "Tile": (single("Tile", [1, 1, 2, 1]), lambda x: np.tile(x, (1, 1, 2, 1))),
     "Transpose": (single("Transpose", perm=[0, 2, 3, 1]), lambda x: x.transpose(0, 2, 3, 1)),
@@ -240,7 +277,7 @@ MOVES = {
 
 @pytest.mark.parametrize("name", MOVES)
 def test_a_move_copies_codes(name):
-    (build, move), net = MOVES[name], Net((1, 4, 6, 6))
+    (build, move), net = MOVES[name], Net((1, 4, 6, 6), opset=18)
     build(net)
     check(net, lambda t: move(t("x").centred) + t("x").zero)
 
@@ -248,3 +285,12 @@ def test_a_move_copies_codes(name):
 def test_no_operator_of_the_table_is_left_out():
     layers = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
     assert set(OPERATORS) <= {*layers, *ARITHMETIC, *FUNCTIONS, *MIXES, *MOVES}
+
+
+def test_every_onnx_operator_is_rounded_or_has_a_reason_not_to_be():
+    schemas = onnx.defs.get_all_schemas_with_history()
+    standard = {
+        schema.name for schema in schemas if not schema.domain and schema.since_version < 30
+    }
+    assert standard - OPERATORS.keys() - FLOAT_OPERATORS.keys() == set()
+    assert OPERATORS.keys().isdisjoint(FLOAT_OPERATORS)

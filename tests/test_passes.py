@@ -13,7 +13,8 @@ def prepared(net, *outputs, opset=None, undone=()):
     """The prepared network, after a check that it gives the original's outputs."""
     original, feeds = net.network(*outputs), net.feeds(2)
     expected = [dict(zip(original.outputs, run_model(original, f), strict=True)) for f in feeds]
-    network, rewrites = preparation.prepare(original, opset or net.opset, Witness(feeds, expected))
+    done = preparation.Preparation(original, opset or net.opset, Witness(feeds, expected))
+    network, rewrites = done.network, done.rewrites
     assert [rewrite.name for rewrite in rewrites if not rewrite.kept] == list(undone)
     assert list(network.outputs) == list(original.outputs)
     for wanted, found in zip(expected[0].values(), run_model(network, feeds[0]), strict=True):

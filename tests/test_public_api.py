@@ -35,7 +35,7 @@ def test_options():
         "anchors color dataset effort eval_dataset holdout input_shape inputs interpolation "
         "keep_float labels layout max_drop max_float_layers max_memory max_size mean min_cosine "
         "min_sqnr model no_report observer opset out outputs pad_value preprocess resize "
-        "resize_short skip_steps static_shapes std target task tensors threads"
+        "resize_short skip_bad_samples skip_steps static_shapes std target task tensors threads"
     )
 
 

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from nets import Net, run_model, sqnr
 
+from quantkit.operators import OPERATORS, Kind
+
 WIDTH = 4
 
 
@@ -40,27 +42,33 @@ BLOCKS = [
     lambda net, a, b: net.op("Add", net.op("MatMul", a, net.weights(6, 6)), net.weights(6)),
     lambda net, a, b: net.op("MatMul", a, b),
     lambda net, a, b: net.op("Relu", a),
-    lambda net, a, b: net.op("LeakyRelu", a),
     lambda net, a, b: net.op("PRelu", a, net.weights(WIDTH, 1, 1)),
     lambda net, a, b: net.op("Clip", a, -0.5, 1.0),
     lambda net, a, b: net.swish(a),
-    lambda net, a, b: net.op("Sigmoid", a),
     lambda net, a, b: net.op("Softmax", a, axis=1),
-    lambda net, a, b: net.op("Add", a, b),
-    lambda net, a, b: net.op("Sub", a, net.op("ReduceMean", b, axes=[1])),
+    lambda net, a, b: net.op("Sub", a, net.op("ReduceMean", b, [1])),
     lambda net, a, b: net.op("Mul", a, net.op("GlobalAveragePool", b)),
     lambda net, a, b: net.op("Mul", a, -0.5),
     lambda net, a, b: net.op("MaxPool", a, kernel_shape=[3, 3], pads=[1] * 4),
     lambda net, a, b: net.op("Transpose", a, perm=[0, 1, 3, 2]),
-    lambda net, a, b: net.op("Softplus", a),
+    lambda net, a, b: net.op("Sin", a),
+    lambda net, a, b: net.op("BatchNormalization", a, *net.rng.uniform(0.5, 2, (4, WIDTH))),
+    lambda net, a, b: net.op("Sub", a, net.op("ReduceMax", b, [2])),
+    lambda net, a, b: net.op("Add", a, net.op("ReduceSum", b, [3])),
+    lambda net, a, b: net.op("Trilu", a),
 ]
+for op, operator in OPERATORS.items():
+    if operator.kind is Kind.ARITHMETIC:
+        BLOCKS.append(lambda net, a, b, op=op: net.op(op, a, b))
+    elif operator.kind is Kind.POINTWISE and onnx.defs.get_schema(op).max_input == 1:
+        BLOCKS.append(lambda net, a, b, op=op: net.op(op, a))
 block = st.tuples(st.integers(0, len(BLOCKS) - 1), st.integers(0, 3))
 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(block, min_size=1, max_size=8), st.booleans())
 def test_a_random_graph(blocks, two_outputs):
-    net = Net((1, WIDTH, 6, 6))
+    net = Net((1, WIDTH, 6, 6), opset=24)
     made = [net.x, net.conv(net.x, WIDTH, WIDTH)]
     for index, back in blocks:
         made.append(BLOCKS[index](net, made[-1], made[max(len(made) - 2 - back, 0)]))

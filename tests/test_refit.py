@@ -100,7 +100,7 @@ def test_each_layer_is_run_a_fixed_number_of_times(monkeypatch):
     sizes = []
 
     def counted(model):
-        sizes.append(sum(node.op_type == "Conv" for node in model.graph.node))
+        sizes.append(sum(node.op == "Conv" for node in model.nodes))
         return Session(model)
 
     monkeypatch.setattr(refit_module, "Session", counted)

@@ -1,10 +1,15 @@
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from nets import write_images
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from nets import Net, plain_net, write_images
 from PIL import Image
 
+import quantkit
 from quantkit import QuantkitError
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
@@ -39,6 +44,10 @@ def loaded(pixels, shape=(1, 3, 4, 6), **options):
         ("# données\n\n  img/0.png \t\n,,\n.\\img\\1.png\n", "utf-8-sig", None),
         ('"img/0.png"\n"img/1.png"', "utf-8", None),
         ("img", "utf-8", None),
+        ("IMG/0.PNG\rImg\\1.png", "utf-8", None),
+        ("Night shots, batch 2\nimg/**/*.png", "cp1252", None),
+        ("sep=;\nlabel;file\n7;img/0.png\n7;img/1.png", "utf-8-sig", "7"),
+        (",path,width,label\n0,img/0.png,12,7\n1,img/1.png,12,7", "utf-8", "7"),
         ("img/*.png", "utf-8", None),
         ("img/0.png 7\nimg/1.png\t7", "utf-8", "7"),
         ("Path,Label\nimg/0.png,7\nimg/1.png, 7", "utf-8", "7"),
@@ -48,7 +57,7 @@ def loaded(pixels, shape=(1, 3, 4, 6), **options):
 def test_lists_as_people_write_them(text, encoding, label):
     write_images("data/img", 2)
     Path("data/list.txt").write_bytes(text.encode(encoding))
-    entries = read_entries(Path("data/list.txt"), ["x"])
+    entries = list(read_entries(Path("data/list.txt"), ["x"]))
     assert [e.files for e in entries] == [(Path(f"data/img/{i}.png"),) for i in range(2)]
     assert [e.label for e in entries] == [label] * 2
 
@@ -67,6 +76,9 @@ def test_a_path_is_relative_to_the_list_before_the_current_folder():
         ("img/0.png\n\nimg/gone.png", r"dataset\.txt:3: no such file: img/gone\.png"),
         ("image.png\nimg/0.png", r"dataset\.txt:1: no such file: image\.png"),
         ("img/0.png img/1.png", r"dataset\.txt:1: .*more files than the model has inputs"),
+        ("photos\nimg/0.png", r"dataset\.txt:1: no such file: photos"),
+        ("my image 1.png\nimg/0.png", r"dataset\.txt:1: no such file"),
+        ("img/0.png\nSome more", r"dataset\.txt:2: no such file"),
         ("img/*.jpg", r"dataset\.txt:1: no such file"),
         ("# nothing", r"dataset\.txt: holds no samples"),
     ],
@@ -203,3 +215,99 @@ def test_samples_are_streamed_in_order():
     for done, value in enumerate(samples.map(lambda f: started.append(1) or f["x"].max(), "")):
         assert value == done
         assert len(started) <= done + 4
+
+
+WORDS = ["img", "/", "0.png", "*", "**", "[", "]", '"', "'", ",", ";", " ", "\t", "\n", "~", "\0"]
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from([*WORDS, "path", "x", "#"]) | st.text(max_size=3), max_size=12))
+def test_any_text_gives_samples_or_our_error(words):
+    if not Path("img").exists():
+        write_images(count=1)
+    # Every line starts inside this folder, so that no pattern searches the whole disk.
+    lines = "".join(words).replace("~", "~x").replace("..", "").splitlines()
+    text = "\n".join(re.sub(r"^([\s\"']*)[/\\]+", r"\1", line) for line in lines)
+    Path("list").write_bytes(text.encode(errors="replace"))
+    with suppress(QuantkitError):
+        assert all(sample.file.is_file() for sample in index("list"))
+
+
+def test_a_header_puts_the_inputs_in_order():
+    for name in "ab":
+        np.save(f"{name}.npy", [ord(name)])
+    Path("list.csv").write_text("second,first\nb.npy,a.npy")
+    [sample] = index("list.csv", *(image_input((1,), name) for name in ("first", "second")))
+    assert sample.load() == {"first": ord("a"), "second": ord("b")}
+
+
+def test_a_folder_with_links_in_a_circle_and_hidden_files():
+    write_images(count=2)
+    for name in ("self", "again"):
+        Path("img", name).symlink_to(".")
+    Path("img/._0.png").write_text("a fork")
+    assert [len(index(source)) for source in ("img", "img/**/*.png", "img/**")] == [2, 2, 2]
+
+
+FEW_COLOURS = PIXELS // 128 * 255
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.png", "RGBA"), ("a.gif", "P"), ("a.tif", "CMYK"), ("a.BMP", "RGB"), ("a.tga", "RGB")],
+)
+def test_images_in_any_mode(name, mode):
+    Image.fromarray(FEW_COLOURS).convert(mode).save(name)
+    found = index(name, image_input(mean=0, std=1))[0].load()["x"]
+    assert np.array_equal(found[0].transpose(1, 2, 0), FEW_COLOURS)
+
+
+def test_an_image_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PIXELS)).save("a.png", exif=exif)
+    assert np.array_equal(index("a.png", image_input(mean=0, std=1))[0].load()["x"], NCHW)
+
+
+def test_wide_pixels_of_unclear_range_are_refused():
+    with pytest.raises(QuantkitError, match="not plain what white is"):
+        loaded(PIXELS[..., 0].astype(np.uint16))
+
+
+@pytest.mark.parametrize("dtype", ["float16", ">f4", "float64", "longdouble"])
+def test_features_in_either_layout_and_any_float_type(dtype):
+    features = [np.arange(4.0 * length).reshape(1, 4, length) for length in (3, 4, 5)]
+    stored = [each.transpose(0, 2, 1).astype(dtype) for each in features]
+    for sample, wanted in zip(index(stored, image_input((1, 4, None))), features, strict=True):
+        assert np.array_equal(sample.load()["x"], wanted)
+
+
+def test_bad_samples_are_skipped_on_request_and_labels_stay_with_theirs():
+    names = write_images(count=8)
+    Path(names[1]).unlink()
+    Path(names[4]).write_text("<html>")
+    net = Net()
+    net.op(
+        "Flatten", net.op("GlobalAveragePool", net.op("Conv", net.x, np.eye(3)[..., None, None]))
+    )
+    answers = [
+        np.asarray(Image.open(n)).mean((0, 1)).argmax() if i not in (1, 4) else 0
+        for i, n in enumerate(names)
+    ]
+    Path("labels.txt").write_text("\n".join(map(str, ["The true classes", *answers])))
+    with pytest.raises(QuantkitError, match=r"dataset\.txt:2: no such file"):
+        quantkit.calibrate(net.save(), "dataset.txt")
+    run = quantkit.calibrate(net.save(), "dataset.txt", skip_bad_samples=True, labels="labels.txt")
+    assert [text.split(": ")[0] for text in run.report.skipped_samples] == [
+        "dataset.txt:2",
+        "dataset.txt:5",
+    ]
+    assert run.report.task.metrics[0].float_value == 100
+    assert "dataset.txt:5" in (run.folder / "report.html").read_text()
+
+
+def test_skipping_every_sample_is_an_error():
+    with pytest.raises(QuantkitError, match=r"No sample could be read.*NaN"):
+        quantkit.calibrate(
+            plain_net().save(), np.full((2, 3, 12, 12), np.nan), skip_bad_samples=True
+        )

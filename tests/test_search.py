@@ -38,7 +38,7 @@ def test_a_shared_range_serves_all_its_readers():
     net = Net()
     both = net.op("Concat", net.conv(net.x, 3, 2, gains=30), net.conv(net.x, 3, 2), axis=1)
     logits, small = net.op("Split", both, axis=1, out=["logits", "small"])
-    net.op("Add", net.op("Sigmoid", logits), small)
+    net.conv(net.op("Add", net.op("Sigmoid", logits), small), 2, 2)
     auto, plain = both_observers(net)
     assert span(auto, "logits") == span(auto, "small")
     assert span(plain, "small")[1] > 60 > 10 > span(auto, "small")[1] > 2.5

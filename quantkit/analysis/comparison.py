@@ -1,6 +1,5 @@
 """Two models, whoever made them, tensor by tensor: where do they part?"""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from quantkit.analysis.findings.wording import COLLAPSED_DB, listed
@@ -10,6 +9,7 @@ from quantkit.arrays import Feed
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network, Node
 from quantkit.operators import Kind, kind_of
+from quantkit.sums import merged
 
 # What these discard may differ without harm, so a tensor is judged after them.
 DISCARDING = (Kind.CLAMP, Kind.POINTWISE)
@@ -45,10 +45,7 @@ def measure_gaps(
         names = [n for n in theirs if n in network.outputs or ours[n].shape == theirs[n].shape]
         return {name: Tally.of(ours[name], theirs[name], name in by_channel) for name in names}
 
-    totals: dict[str, Tally] = defaultdict(Tally)
-    for tallies in samples.map(compare, "Comparing"):
-        for name, tally in tallies.items():
-            totals[name] += tally
+    totals = merged(samples.map(compare, "Comparing"))
     makers = {name: _maker(network, name) for name in network.producer if name in totals}
     return [TensorGap(**dict(totals[n].loss(n)), node=m.name, op=m.op) for n, m in makers.items()]
 

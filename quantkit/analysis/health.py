@@ -56,7 +56,7 @@ def _drives(network: Network, plan: Plan, samples: Samples) -> list[float]:
     }
     if not plan.layers or plan.layers[0] not in layers:
         return []
-    session = Session(network.exposing(layer.output for layer in layers).to_proto())
+    session = Session(network.exposing(layer.output for layer in layers))
 
     def variances(feed: Feed) -> list[float]:
         found = session.run(feed)

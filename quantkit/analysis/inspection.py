@@ -100,15 +100,21 @@ def _is_quantizer(node: Node) -> bool:
     return node.op.endswith(("QuantizeLinear", "DequantizeLinear")) and "Dynamic" not in node.op
 
 
+def _keeps_values(network: Network, node: Node) -> bool:
+    return node.op == "Cast" or only_moves(network, node)
+
+
 def _quantizer_after(network: Network, name: str) -> Node | None:
-    while (readers := network.readers[name]) and only_moves(network, readers[0]):
+    while (readers := network.readers[name]) and _keeps_values(network, readers[0]):
         name = readers[0].output
     return next(filter(_is_quantizer, readers), None)
 
 
 def _quantizer_before(network: Network, name: str) -> Node | None:
     while (
-        (node := network.producer.get(name)) and only_moves(network, node) and node.op != "Concat"
+        (node := network.producer.get(name))
+        and _keeps_values(network, node)
+        and node.op != "Concat"
     ):
         name = node.inputs[0]
     return node if node and _is_quantizer(node) else None

@@ -19,6 +19,7 @@ from quantkit.graph.network import Network
 from quantkit.observe.statistics import Statistics
 from quantkit.operators import Kind, kind_of
 from quantkit.simulate.linear import Linear
+from quantkit.sums import merged
 from quantkit.targets.plan import Plan
 
 RATION = Ration(2**26, 4, 16)
@@ -34,10 +35,7 @@ def analyse_layers(
 ) -> tuple[list[LayerLoss], list[LayerLoss]]:
     """The rows of the graph's inputs, and those of its layers."""
     samples = RATION.of(samples.shuffled(), (network.tensors[name].size for name in plan.sources))
-    probes: dict[str, Probe] = {}
-    for found in samples.map(Prober(network, plan, encodings, seen).probe, "Analysing layers"):
-        for name, probe in found.items():
-            probes[name] = probes[name] + probe if name in probes else probe
+    probes = merged(samples.map(Prober(network, plan, encodings, seen).probe, "Analysing layers"))
 
     owned = _owned_tensors(network, plan)
     weights = {layer.node.output: layer.weight for layer in plan.layers if layer.weight in probes}

@@ -3,7 +3,7 @@
 import base64
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from quantkit.analysis.report import Answer, OutputLoss, SampleLoss, TaskLoss
 from quantkit.analysis.runs import Tally
 from quantkit.analysis.tasks.scoring import Scoring
-from quantkit.arithmetic import Encodings
+from quantkit.arithmetic import Encoding
 from quantkit.arrays import Feed, numeric
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
@@ -31,11 +31,11 @@ class Measured:
 def measure_outputs(
     reference: Session,
     quantized: Session,
-    encodings: Encodings,
+    rounded: Mapping[str, Encoding],
     samples: Samples,
     scoring: Scoring | None,
 ) -> Measured:
-    rounded = encodings.only(reference.outputs).tensors
+    """`rounded` has the encodings of the outputs that have one."""
 
     def compare(feed: Feed) -> tuple[dict[str, Tally], dict[str, int], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)

@@ -54,14 +54,10 @@ class Prober:
         self._weights = {layer.output: layer.weight for layer in plan.layers}
         self._sources = set(plan.sources)
         computed = [name for name in plan.sources if name not in network.inputs]
-        self._whole = Session(
-            lower(network, encodings).exposing(computed or network.outputs).to_proto()
-        )
+        self._whole = Session(lower(network, encodings).exposing(computed or network.outputs))
         alone = _layers_apart(network, plan)
         self._alone = (
-            Session(lower(alone, encodings.only(alone.constants)).to_proto())
-            if alone.nodes
-            else None
+            Session(lower(alone, encodings.only(alone.constants))) if alone.nodes else None
         )
 
     def probe(self, feed: Feed) -> dict[str, Probe]:

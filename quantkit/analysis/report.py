@@ -146,6 +146,7 @@ class Report(Record):
     rewrites: list[RewriteProof]
     steps: list[StepTrial]
     warnings: list[str]
+    skipped_samples: list[str]  # each with its place and cause
     recipe: str
 
     def ranking(self) -> list[LayerLoss]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from quantkit.arithmetic import Encoding
 from quantkit.arrays import Feed
 from quantkit.graph.factors import stored_factors
+from quantkit.graph.names import ROUNDED, UNROUNDED
 from quantkit.graph.network import Network
 from quantkit.runtime import Session
-from quantkit.simulate.lower import ROUNDED, UNROUNDED
 
 
 def float_tensors(network: Network) -> list[str]:
@@ -28,7 +28,7 @@ class Tap:
     def __init__(self, network: Network, names: Iterable[str], undo: bool = True) -> None:
         self._places = {name: _after_rounding(network, name) for name in names}
         self._factors = stored_factors(network) if undo else {}
-        self._session = Session(network.exposing(self._places.values()).to_proto(), optimize=False)
+        self._session = Session(network.exposing(self._places.values()), optimize=False)
 
     def read(self, feed: Feed) -> Feed:
         found = self._session.run(feed)

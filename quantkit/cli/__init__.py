@@ -3,6 +3,7 @@
 import logging
 import sys
 import traceback
+import warnings
 
 from quantkit.cli.commands import app
 from quantkit.errors import QuantkitError
@@ -13,6 +14,9 @@ BAD_INPUT, OUR_FAULT = 2, 3
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.ERROR)
     logging.getLogger("quantkit").setLevel(logging.WARNING)
+    warnings.filterwarnings(
+        "ignore", module="PIL"
+    )  # of images that are large, but within our limit
     try:
         app(prog_name="quantkit")
     except QuantkitError as error:

@@ -2,13 +2,16 @@
 
 import threading
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
+from quantkit import capacity
 from quantkit.arrays import Array, Feed, Shape, fits
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
@@ -24,7 +27,16 @@ def _reading() -> Iterator[None]:
     try:
         with _ONE_AT_A_TIME:
             yield
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        TokenError,
+    ) as error:
         raise QuantkitError(
             "it is damaged, or not an array of numbers. Save it again with numpy.save."
         ) from error
@@ -37,6 +49,8 @@ def open_arrays(path: Path) -> Array | Feed:
         if isinstance(content, np.ndarray):
             return content
         with content:
+            capacity.NPZ_ARRAYS.check(len(members := content.zip.infolist()))
+            capacity.NPZ_BYTES.check(sum(member.file_size for member in members))
             return dict(content)
 
 
@@ -84,6 +98,8 @@ def arrange(shape: tuple[int, ...], target: Input) -> Arrangement:
         plain = layout.replace("c", "")
         other = plain + "c" if layout[-1] != "c" else plain.replace("h", "ch")
         orders.append(tuple(other.index(letter) for letter in layout))
+    elif (last := len(wanted) - 1) > 1:  # The channels, stored last or stored first.
+        orders += [(0, last, *range(1, last)), (0, *range(2, last + 1), 1)]
     for order in orders:
         as_stored = tuple(wanted[order.index(axis)] for axis in range(len(order)))
         if 0 not in shape[:1] and (stored := _as_samples(shape, as_stored)):

@@ -32,7 +32,7 @@ def read_objects(path: Path, samples: Sequence[Sample], classes: int) -> dict[st
         return _read_yolo(path, samples, classes)
     try:
         return _read_coco(path, json.loads(read_text(path)), samples, classes)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise QuantkitError(
             f"{path}: is not COCO JSON ({type(error).__name__}: {error}). "
             "Give such a file, or a folder of YOLO text files."

@@ -1,18 +1,36 @@
 """Decode an image and fit it to an input."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from quantkit import capacity
 from quantkit.arrays import Array
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.recipe import Preprocessing
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Pillow's other formats are rare, and some of them start other programs.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".pbm",
+    ".pgm",
+    ".pnm",
+    ".ppm",
+}
+SUFFIXES |= {".tif", ".tiff", ".webp", ".avif", ".jp2", ".tga"}
 THUMBNAIL_SIDE = 320
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -46,25 +64,42 @@ def load_image(path: Path, target: Input) -> Array:
 
 
 def _decode(path: Path, mode: str) -> Image.Image:
+    with open_image(path) as file:
+        image = ImageOps.exif_transpose(file)
+    if image.mode == "F":
+        raise QuantkitError("its pixels are floats, of unknown range. Save it as .npy instead.")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255 instead of scaling them.
+        pixels = np.asarray(image)
+        if pixels.min() < 0 or pixels.max() > 65535 or 0 < pixels.max() < 256:
+            raise QuantkitError(
+                f"its wide pixels run from {pixels.min()} to {pixels.max()}, so it is not plain "
+                "what white is. Save it in 8 bits, over the whole of 16 bits, or as .npy."
+            )
+        image = Image.fromarray(np.rint(pixels / np.float32(257)).astype(np.uint8))
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        with Image.open(path, formats=FORMATS) as image:
+            capacity.IMAGE_PIXELS.check(image.width * image.height)
+            yield image
+    except QuantkitError:
+        raise
+    except Exception as error:  # Pillow's decoders raise errors of many kinds.
+        if isinstance(error, Image.DecompressionBombError):
+            capacity.IMAGE_PIXELS.check(2 * (Image.MAX_IMAGE_PIXELS or 0))
         cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise QuantkitError(
             f"it cannot be read as an image: {cause}. Replace it, or take it off the list. "
             "Other data must be saved as .npy or .npz, or read by --preprocess."
         ) from error
-    if image.mode == "F":
-        raise QuantkitError("its pixels are floats, of unknown range. Save it as .npy instead.")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255 instead of scaling them.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-    return image.convert(mode)
 
 
 def place_image(path: Path, target: Input) -> Placement:
     """Reads the image's header alone."""
-    with Image.open(path) as image:
+    with open_image(path) as image:
         is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         size = (image.height, image.width) if is_turned else image.size
     return _place(size, (target.axis("w") or 1, target.axis("h") or 1), target.options)
@@ -96,6 +131,7 @@ def _place(size: Size, canvas: Size, options: Preprocessing) -> Placement:
 
 def fit(image: Image.Image, canvas: Size, options: Preprocessing) -> Image.Image:
     at = _place(image.size, canvas, options)
+    capacity.IMAGE_PIXELS.check(at.resized[0] * at.resized[1], "once resized, it")
     if options.interpolation == "opencv":
         resized = _bilinear_without_antialiasing(image, at.resized)
     else:

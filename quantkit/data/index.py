@@ -1,15 +1,18 @@
 """Turn a dataset into a list of samples, without keeping any of their values."""
 
+import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from quantkit.arrays import Array
+from quantkit import capacity
+from quantkit.arrays import Array, Feed, fits
 from quantkit.data import arrays
 from quantkit.data.functions import load_function
 from quantkit.data.inputs import Input
@@ -17,31 +20,76 @@ from quantkit.data.listing import Entry, read_entries
 from quantkit.data.sample import Part, Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.parallel import progress
+from quantkit.scratch import spill
 
 Dataset = Path | Iterable[Any]
+Reader = Callable[[], Iterable[Sample]]
+
+log = logging.getLogger(__name__)
 
 
 class Indexer:
-    """Arrays that could not be read twice, or row by row, are copied to `scratch`."""
+    """Arrays that could not be read twice, or row by row, are copied to `scratch`.
 
-    def __init__(self, inputs: Sequence[Input], scratch: Path) -> None:
-        self._inputs, self._scratch = inputs, scratch
+    With a `screen`, each sample is loaded and given to it, and one that fails is skipped.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Input], scratch: Path, screen: Callable[[Feed], Any] | None = None
+    ) -> None:
+        self._inputs, self._screen = inputs, screen
+        self._copies = (scratch / f"sample-{id(self)}-{number}.npy" for number in count())
         self._functions: dict[str, Callable[[Path], Any]] = {
             target.name: load_function(target.options.preprocess)
             for target in inputs
             if target.options.preprocess
         }
+        self.skipped: list[str] = []
 
     def index(self, dataset: Dataset) -> list[Sample]:
+        found: list[Sample | str] = []
+        for read in progress(self._readers(dataset), "Reading the list", None, "line"):
+            try:
+                found += read()
+            except QuantkitError as error:
+                if not self._screen:
+                    raise
+                found.append(str(error))
+            capacity.SAMPLES.check(len(found), "the dataset")
+        if self._screen:
+            found = list(map(self._screened, progress(found, "Screening", len(found), "sample")))
+        samples = [
+            replace(sample, position=(index, len(found)))
+            for index, sample in enumerate(found)
+            if isinstance(sample, Sample)
+        ]
+        faults = [fault for fault in found if isinstance(fault, str)]
+        if not samples:
+            cause = f"No sample could be read. The first: {faults[0]}" if faults else ""
+            raise QuantkitError(cause or "the dataset is empty. Give arrays, feeds or paths.")
+        if faults:
+            log.warning(
+                "Skipped %d of %d samples. The first: %s", len(faults), len(found), faults[0]
+            )
+        self.skipped += faults
+        return _in_one_layout(samples)
+
+    def _screened(self, sample: Sample | str) -> Sample | str:
+        try:
+            if isinstance(sample, Sample) and self._screen:
+                feed = sample.load()
+                with located(sample.name):
+                    self._screen(feed)
+        except QuantkitError as error:
+            return str(error)
+        return sample
+
+    def _readers(self, dataset: Dataset) -> Iterator[Reader]:
         if isinstance(dataset, Path):
             entries = read_entries(dataset, [i.name for i in self._inputs], bool(self._functions))
-            listed = progress(entries, "Reading the list", len(entries), "line")
-            return [sample for entry in listed for sample in self._from_files(entry)]
+            return (partial(self._from_files, entry) for entry in entries)
         items = [dataset] if isinstance(dataset, np.ndarray | Mapping) else dataset
-        samples = [s for i, item in enumerate(items) for s in self._from_item(f"item {i}", item)]
-        if not samples:
-            raise QuantkitError("the dataset is empty. Give arrays, feeds or paths.")
-        return samples
+        return (partial(self._from_item, f"item {i}", item) for i, item in enumerate(items))
 
     def _from_item(self, name: str, item: Any) -> Iterator[Sample]:
         if isinstance(item, str | os.PathLike):
@@ -60,6 +108,8 @@ class Indexer:
             return _rows(Sample(name, name, parts))
 
     def _from_files(self, entry: Entry) -> Iterator[Sample]:
+        if entry.fault:
+            raise QuantkitError(f"{entry.line}: {entry.fault}")
         name = ": ".join(filter(None, [entry.line, ", ".join(map(str, entry.files))]))
         alone = len(entry.files) == len(self._inputs)
         files = entry.files if alone else entry.files * len(self._inputs)
@@ -88,9 +138,8 @@ class Indexer:
     def _copied(self, target: Input, array: Array) -> Part:
         if array.dtype.hasobject:
             raise QuantkitError("it is not an array of numbers. Give arrays, feeds or paths.")
-        with tempfile.NamedTemporaryFile(suffix=".npy", dir=self._scratch, delete=False) as file:
-            np.save(file, array)
-        return Part(target, Path(file.name), arrangement=arrays.arrange(array.shape, target))
+        spill(file := next(self._copies), array)
+        return Part(target, file, arrangement=arrays.arrange(array.shape, target))
 
 
 def _rows(sample: Sample) -> Iterator[Sample]:
@@ -99,6 +148,7 @@ def _rows(sample: Sample) -> Iterator[Sample]:
         raise QuantkitError(
             f"its inputs hold different numbers of samples, {sorted(counts)}. Make them equal."
         )
+    capacity.SAMPLES.check(max(counts))
     if counts == {1}:
         return iter([sample])
     return (
@@ -107,3 +157,17 @@ def _rows(sample: Sample) -> Iterator[Sample]:
         )
         for row in range(*counts)
     )
+
+
+def _in_one_layout(samples: list[Sample]) -> list[Sample]:
+    """Where arrays of varying length are stored transposed, a square one among them is too."""
+    for index, first in enumerate(samples[0].parts):
+        orders = {a.order for sample in samples if (a := sample.parts[index].arrangement)}
+        for position, sample in enumerate(samples if len(orders) > 1 else ()):
+            if own := (part := sample.parts[index]).arrangement:
+                turned = replace(own, order=max(orders))
+                if first.target.shape and fits(turned.shape, first.target.shape):
+                    parts = list(sample.parts)
+                    parts[index] = replace(part, arrangement=turned)
+                    samples[position] = replace(sample, parts=parts)
+    return samples

@@ -1,7 +1,6 @@
 """Labels that are one piece of text a sample: from a file, or from the list's own column."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -9,12 +8,19 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from quantkit.data.arrays import open_arrays
-from quantkit.data.listing import SUFFIXES, splittings
+from quantkit.data.fields import (
+    LABEL_HEADING,
+    LONGEST_PREAMBLE,
+    headings,
+    is_sample_name,
+    label_among,
+    splittings,
+    unquoted,
+)
+from quantkit.data.paths import plain
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.files import read_lines
-
-HEADER = re.compile(r'"?(label|class|target|category)(s|es)?([ _-]?(id|index))?"?', re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +40,25 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
             lines = [str(value) for value in np.ravel(np.asarray(open_arrays(path)))]
     else:
         lines = [text for _, text in read_lines(path)]
-    if named := [pair for text in lines if (pair := _named(text))]:
+    columns = next(filter(None, map(headings, lines[:LONGEST_PREAMBLE])), [])
+    if named := [pair for text in lines if (pair := _named(text, columns))]:
         return _by_file_name(path, named, samples)
-    lines = lines[1:] if lines and HEADER.fullmatch(lines[0]) else lines
-    if len(lines) != len(samples):
+    lines, listed = _without_preamble(lines), samples[0].position[1]
+    if len(lines) != listed:
         raise QuantkitError(
-            f"{path}: has {len(lines)} labels for {len(samples)} samples. Give one a line for "
+            f"{path}: has {len(lines)} labels for {listed} samples. Give one a line for "
             "--eval-dataset, or for --dataset if there is none."
         )
-    return {sample.name: text for sample, text in zip(samples, lines, strict=True)}
+    return {sample.name: lines[sample.position[0]] for sample in samples}
+
+
+def _without_preamble(lines: list[str]) -> list[str]:
+    """A heading such as `label`, or any words that stand above nothing but numbers."""
+    lines = [unquoted(text.strip("\t,; ")) for text in lines]
+    words = [i for i, text in enumerate(lines) if _whole_number(text) is None]
+    if words and words == list(range(min(len(words), LONGEST_PREAMBLE, len(lines) - 1))):
+        return lines[len(words) :]
+    return lines[1:] if lines and LABEL_HEADING.fullmatch(lines[0]) else lines
 
 
 def read_classes(
@@ -70,11 +86,11 @@ def _whole_number(text: str) -> int | None:
     return int(number) if number.is_integer() and "_" not in text else None
 
 
-def _named(text: str) -> tuple[tuple[str, ...], str] | None:
+def _named(text: str, columns: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
     for fields in splittings(text):
-        for name, *label in (fields, fields[::-1]) if len(fields) > 1 else ():
-            if Path(name).suffix.lower() in SUFFIXES:
-                return PureWindowsPath(name).parts, " ".join(label)
+        for index, name in enumerate(fields):
+            if is_sample_name(name) and (label := label_among(fields, columns, [index])):
+                return PureWindowsPath(plain(name)).parts, label
     return None
 
 
@@ -87,7 +103,7 @@ def _by_file_name(
         by_name.setdefault(parts[-1], []).append((parts, label))
     labels = {}
     for sample in samples:
-        own, votes = sample.file.resolve().parts, Counter[str]()
+        own, votes = Path(plain(str(sample.file.absolute()))).parts, Counter[str]()
         for parts, label in by_name.get(own[-1], ()):
             agree = [a == b for a, b in zip(reversed(parts), reversed(own), strict=False)]
             votes[label] = max(votes[label], [*agree, False].index(False))

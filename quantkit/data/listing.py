@@ -1,142 +1,126 @@
 """Read a list of samples, or a folder of them. The grammar is in docs/samples.md."""
 
-import csv
-import glob
-import os
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.data import arrays, images
+from quantkit import capacity
+from quantkit.data.fields import (
+    LONGEST_PREAMBLE,
+    SUFFIXES,
+    could_be_path,
+    headings,
+    is_sample_name,
+    label_among,
+    splittings,
+    unquoted,
+)
+from quantkit.data.paths import Finder
 from quantkit.errors import QuantkitError, located
 from quantkit.files import read_lines
 
-SUFFIXES = images.SUFFIXES | arrays.SUFFIXES
-SEPARATORS = "\t,; "
-HEADER_WORD = re.compile(
-    r"(file|image|img|input|path|sample|name)s?([ _-]?(name|path|file|id|\d+))?"
-)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One file for all inputs, or one for each."""
+    """One file for all inputs, or one for each; or none, and the line's fault."""
 
     files: tuple[Path, ...]
     line: str = ""  # such as dataset.txt:3
     label: str | None = None
+    fault: str = ""
 
 
-def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) -> list[Entry]:
+def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) -> Iterator[Entry]:
     """`any_suffix`: folders hold files for the user's own function, of whatever type."""
-    if source.is_file() and source.suffix.lower() not in SUFFIXES:
-        entries = list(_list_entries(source, inputs, any_suffix))
-    elif (files := _expand(str(source), [Path()], any_suffix)) is not None:
-        entries = [Entry((file,)) for file in files]
+    suffixes, count = () if any_suffix else SUFFIXES, 0
+    if source.is_file() and not is_sample_name(source.name):
+        entries = _ListReader(Finder([source.parent, Path()], suffixes), inputs).read(source)
     else:
-        raise QuantkitError(f"{source}: no such list or folder. Check the path.")
-    if not entries:
+        with located(source):
+            if (files := Finder([Path()], suffixes).files(str(source))) is None:
+                raise QuantkitError("no such list or folder. Check the path.")
+        entries = (Entry((file,)) for file in files)
+    for count, entry in enumerate(entries, 1):
+        capacity.SAMPLES.check(count, str(source))
+        yield entry
+    if not count:
         raise QuantkitError(f"{source}: holds no samples. Give images, or .npy or .npz arrays.")
-    return entries
 
 
-def _list_entries(source: Path, inputs: Sequence[str], any_suffix: bool) -> Iterator[Entry]:
-    homes = [source.parent, Path()]
-    lines = read_lines(source)
-    for number, text in lines:
-        place = f"{source}:{number}"
-        with located(place):
-            if (files := _expand(_unquoted(text), homes, any_suffix)) is not None:
-                if not files:
-                    raise QuantkitError(f"{text} holds no images or arrays. Check the path.")
-                yield from (Entry((file,), place) for file in files)
-            elif found := _split(text, homes, len(inputs)):
-                yield Entry(found[0], place, found[1])
-            elif number != lines[0][0] or not _is_header(text, inputs):
-                raise QuantkitError(_why_unreadable(text, homes, len(inputs)))
+class _ListReader:
+    def __init__(self, finder: Finder, inputs: Sequence[str]) -> None:
+        self._finder, self._inputs = finder, inputs
+        self._columns: list[str] = []
 
+    def read(self, source: Path) -> Iterator[Entry]:
+        lines, has_begun = read_lines(source), False
+        capacity.SAMPLES.check(len(lines), str(source))
+        for index, (number, text) in enumerate(lines):
+            place = f"{source}:{number}"
+            may_lead = not has_begun and index < LONGEST_PREAMBLE
+            try:
+                entries = self._entries(text, place)
+                if not entries and not (may_lead and self._leads(text, place)):
+                    raise QuantkitError(self._why_unreadable(text))
+            except QuantkitError as error:
+                entries = [Entry((), place, fault=str(error))]
+            has_begun |= bool(entries)
+            yield from entries
 
-def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+    def _entries(self, text: str, place: str) -> list[Entry]:
+        if (files := self._finder.files(unquoted(text))) is not None:
+            if not files:
+                raise QuantkitError(f"{text} holds no images or arrays. Check the path.")
+            return [Entry((file,), place) for file in files]
+        for fields in splittings(text):
+            if found := self._files_among(fields):
+                label = label_among(fields, self._columns, found)
+                return [Entry(tuple(found.values()), place, label or None)]
+        return []
 
-
-def _candidates(name: str, homes: Sequence[Path]) -> Iterator[tuple[Path, str]]:
-    for home in homes:
-        for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
-            yield home, os.path.expanduser(spelling)  # noqa: PTH111 (keeps an unknown ~user)
-
-
-def _find(name: str, homes: Sequence[Path]) -> Path | None:
-    paths = (home / spelling for home, spelling in _candidates(name, homes))
-    # Unlike Path.is_file, this is simply false for a name that is too long.
-    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
-
-
-def _expand(name: str, homes: Sequence[Path], any_suffix: bool) -> list[Path] | None:
-    """The files that a file name, a folder or a glob stands for; None if it is none of those."""
-    if file := _find(name, homes):
-        return [file]
-    for home, spelling in _candidates(name, homes) if name and "\0" not in name else ():
-        if is_folder := os.path.isdir(home / spelling):  # noqa: PTH112
-            home, spelling = home / spelling, "**"
-        elif not glob.has_magic(spelling):
-            continue
-        paths = [home / found for found in glob.glob(spelling, root_dir=home, recursive=True)]  # noqa: PTH207
-        files = [p for p in paths if (any_suffix or p.suffix.lower() in SUFFIXES) and p.is_file()]
-        if files or is_folder:
-            return sorted(files)
-    return None
-
-
-def splittings(text: str) -> Iterator[list[str]]:
-    """The ways in which a line may fall into fields, the likelier first."""
-    for separator in (mark for mark in SEPARATORS if mark in text):
-        for quote in "\"'":
-            row = csv.reader(
-                [text[: csv.field_size_limit()]],
-                delimiter=separator,
-                quotechar=quote,
-                skipinitialspace=True,
+    def _files_among(self, fields: Sequence[str]) -> dict[int, Path] | None:
+        """By their places in the line, in the order of the model's inputs."""
+        named = [i for i, field in enumerate(fields) if is_sample_name(field)]
+        is_archive = len(named) == 1 and fields[named[0]].lower().endswith(".npz")
+        count = 1 if is_archive else len(self._inputs)
+        if len(fields) == len(self._columns) and set(self._inputs) <= set(self._columns):
+            places = [self._columns.index(name) for name in self._inputs]
+        elif len(named) >= count:
+            places = named[:count]
+        else:
+            places = [i for i, field in enumerate(fields) if field][:count]
+        files = {i: file for i in places if (file := self._finder.file(fields[i]))}
+        if len(files) == count and set(named) - files.keys():
+            raise QuantkitError(
+                f"the line names more files than the model has inputs ({len(self._inputs)}). "
+                "Put one sample on each line."
             )
-            yield [field.strip() for field in next(row) if field.strip()]
-    yield [field for field in re.split(r"[\s,;]+", text) if field]
-    yield text.rsplit(maxsplit=1)  # An unquoted path with spaces, then a label.
+        return files if len(files) == count else None
 
+    def _leads(self, text: str, place: str) -> bool:
+        """Whether a line before the samples is a header or a title. A missing file never is."""
+        if re.fullmatch(r'"?sep=.?"?', text, re.IGNORECASE):
+            return True
+        if columns := headings(text, self._inputs):
+            self._columns = columns
+            return True
+        if is_title := len(text.split()) > 1 and not could_be_path(text):
+            log.warning("%s names no file, and was read as a title.", place)
+        return is_title
 
-def _split(
-    text: str, homes: Sequence[Path], inputs: int
-) -> tuple[tuple[Path, ...], str | None] | None:
-    for fields in splittings(text):
-        count = 1 if fields and fields[0].lower().endswith(".npz") else inputs
-        files = tuple(file for field in fields[:count] if (file := _find(field, homes)))
-        if len(files) == count:
-            if any(_is_sample_name(field) for field in fields[count:]):
-                raise QuantkitError(
-                    f"the line names more files than the model has inputs ({inputs}). "
-                    "Put one sample on each line."
-                )
-            return files, " ".join(fields[count:]) or None
-    return None
-
-
-def _is_sample_name(field: str) -> bool:
-    return Path(field).suffix.lower() in SUFFIXES
-
-
-def _is_header(text: str, inputs: Sequence[str]) -> bool:
-    first = _unquoted(re.split(r"[\s,;]", text)[0])
-    return (first in inputs or bool(HEADER_WORD.fullmatch(first.lower()))) and "." not in text
-
-
-def _why_unreadable(text: str, homes: Sequence[Path], inputs: int) -> str:
-    names = [field for field in re.split(r"[\s,;\"]+", text) if _is_sample_name(field)]
-    missing = [name for name in names if not _find(name, homes)]
-    if len(names) > 1 and not missing:
+    def _why_unreadable(self, text: str) -> str:
+        names = [field for field in re.split(r"[\s,;\"]+", text) if is_sample_name(field)]
+        missing = [name for name in names if not self._finder.file(name)]
+        if len(names) != len(self._inputs) and names and not missing:
+            return (
+                f"the line names {len(names)} files, but the model has {len(self._inputs)} inputs. "
+                "Give one each."
+            )
         return (
-            f"the line names {len(names)} files, but the model has {inputs} inputs. Give one each."
+            f"no such file: {missing[0] if len(names) > 1 and missing else text[:300]}. "
+            "Paths are relative to the list, or else to the current folder. Start a title with #."
         )
-    return (
-        f"no such file: {missing[0] if len(names) > 1 else text[:300]}. "
-        "Paths are relative to the list, or else to the current folder. Start a title with #."
-    )

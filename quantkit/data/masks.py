@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from quantkit.arrays import Array
-from quantkit.data.images import Placement
+from quantkit.data.images import Placement, open_image
 from quantkit.data.sample import Sample
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, located
 
 IGNORED = -1
 UNLABELLED = 255  # in a mask of several classes
@@ -41,11 +40,8 @@ def read_mask(path: Path, classes: int, shape: tuple[int, ...], at: Placement | 
 
 
 def _classes(path: Path, classes: int) -> Array:
-    try:
-        with Image.open(path) as image:
-            mask = np.asarray(image).astype(int)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise QuantkitError(f"{path}: cannot be read as an image. Replace it.") from error
+    with located(path), open_image(path) as image:
+        mask = np.asarray(image).astype(int)
     if classes <= UNLABELLED:  # Two classes are usually saved as black and white.
         is_binary = classes == 2 and not (mask == 1).any()
         mask[mask == UNLABELLED] = 1 if is_binary else IGNORED

@@ -41,6 +41,7 @@ class Sample:
     parts: Sequence[Part]
     row: int = 0
     label: str | None = None
+    position: tuple[int, int] = (0, 1)  # in the list, and its length, skipped samples included
 
     @property
     def identity(self) -> tuple[object, ...]:

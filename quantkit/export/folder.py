@@ -1,12 +1,12 @@
-"""Write a run folder whole or not at all, and never over anything but an earlier run."""
+"""The files of a run folder, which never replaces anything but an earlier run."""
 
-import os
-import shutil
-import tempfile
+import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
+from quantkit.export.swap import Pieces, replacing, write_files
+from quantkit.graph.side_files import SUFFIX
 
 QUANTIZED_MODEL = "model.quant.onnx"
 FLOAT_MODEL = "model.float.onnx"
@@ -14,7 +14,9 @@ ENCODINGS = "encodings.json"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 RECIPE = "recipe.toml"
+QUANTIZED_WEIGHTS, FLOAT_WEIGHTS = QUANTIZED_MODEL + SUFFIX, FLOAT_MODEL + SUFFIX
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE}
+RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS}
 DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
@@ -40,29 +42,16 @@ def is_run(folder: Path) -> bool:
     return marker.is_file() and b'"quantkit.encodings"' in marker.read_bytes()
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """The files are written beside the folder, which is then swapped for them."""
-    place = folder.resolve()
-    try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=f".{place.name}.", dir=place.parent))
-        new, old = staging / "new", staging / "old"
-        try:
-            new.mkdir()
-            for name, content in files.items():
-                with (new / name).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-            check_destination(folder)  # Calibration took a while.
-            if place.exists():
-                place.rename(old)
-            new.rename(place)
-        finally:
-            if old.exists() and not place.exists():
-                old.rename(place)
-            shutil.rmtree(staging)
-    except OSError as error:
-        raise QuantkitError(
-            f"cannot write {folder}: {error.strerror}. Mend that, or give another --out."
-        ) from error
+def write_folder(folder: Path, files: Mapping[str, Pieces]) -> None:
+    with replacing(folder) as new:
+        write_files(new, files)
+        check_destination(folder)  # Calibration took a while.
+
+
+def model_digest(folder: Path) -> str:
+    """The SHA-256 of the quantized model's file, followed by its side file if it has one."""
+    digest = hashlib.sha256()
+    for path in filter(Path.exists, (folder / QUANTIZED_MODEL, folder / QUANTIZED_WEIGHTS)):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()

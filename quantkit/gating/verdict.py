@@ -1,10 +1,9 @@
 """Judge a run folder."""
 
-import hashlib
-
 from quantkit.analysis.records import Check, Record
 from quantkit.analysis.report import Report
 from quantkit.errors import QuantkitError, located
+from quantkit.export.folder import model_digest
 from quantkit.gating.checks import check_baseline, check_limits
 from quantkit.recipe import Limits
 from quantkit.run import Run
@@ -39,7 +38,7 @@ def _trusted(run: Run, allow_calibration_samples: bool) -> Report:
     with located(run.folder):
         if run.report is None:
             raise QuantkitError("has no report. Calibrate without --no-report.")
-        if hashlib.sha256(run.model_path.read_bytes()).hexdigest() != run.report.model_sha256:
+        if model_digest(run.folder) != run.report.model_sha256:
             raise QuantkitError(
                 f"{run.model_path.name} is not the model that the report measured. Calibrate again."
             )

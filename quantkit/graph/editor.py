@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.arrays import Array
-from quantkit.graph.network import Network, Tensor
+from quantkit.graph.network import LARGEST_PARAMETER, Network, Tensor
+from quantkit.graph.opsets import with_oldest_ir
 
 # Layers whose output channels are on axis 1, and that take their bias as an input.
 BIASED_LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -19,8 +20,19 @@ class Editor:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.model = ir.from_proto(network.to_proto())
+        self.model = editable(network)
         self._taken = set(ir.convenience.create_value_mapping(self.model.graph))
+
+    def result(self) -> Network:
+        """The edited network. The editor is spent."""
+        stored = self.model.graph.initializers
+        arrays = {n: v.const_value.numpy() for n, v in stored.items() if v.const_value is not None}
+        apart = {
+            n: a for n, a in arrays.items() if a.size > LARGEST_PARAMETER and a.dtype.kind == "f"
+        }
+        for name in apart:
+            del stored[name]
+        return with_oldest_ir(Network.of(ir.to_proto(self.model), apart))
 
     def nodes(self, *ops: str) -> list[ir.Node]:
         return [node for node in self.model.graph if is_op(node, *ops)]
@@ -76,6 +88,16 @@ class Editor:
             factors = scale.reshape((-1,) + (1,) * (weight.ndim - 1))
         self.set_constant(layer, 1, weight * factors)
         self.set_constant(layer, 2, bias * scale + shift)
+
+
+def editable(network: Network) -> ir.Model:
+    """The weights are shared with the network, not copied."""
+    model = ir.from_proto(network.to_proto(apart=network.weights))
+    for _ in network.weights:
+        value = model.graph.inputs.pop()
+        value.const_value = ir.Tensor(network.weights[str(value.name)], name=value.name)
+        model.graph.register_initializer(value)
+    return model
 
 
 def is_op(node: ir.Node | None, *ops: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +14,10 @@ from onnx import helper, numpy_helper
 from quantkit.arrays import Array, Shape
 
 SHAPE_READERS = ("Shape", "Size")
+# Constants with more elements are weights, never an operator's parameters.
+LARGEST_PARAMETER = 1024
+# Of constants in one protobuf message, which cannot reach 2 GiB.
+MOST_INLINE_BYTES = 15 * 2**27
 
 
 @dataclass(frozen=True)
@@ -101,10 +105,12 @@ class Network:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)  # filled by `shapes.trace`
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> Self:
+    def of(cls, model: onnx.ModelProto, apart: Mapping[str, Array] | None = None) -> Self:
+        """`apart` has the constants that were kept out of the message."""
         graph = model.graph
         fields = {entry.name: value for entry, value in model.ListFields() if entry.name != "graph"}
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        constants |= apart or {}
         # Copies, so that the view does not keep the model's weights alive a second time.
         bare = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output)
         return cls(
@@ -115,7 +121,8 @@ class Network:
             {value.name: value for value in bare.output},
         )
 
-    def to_proto(self) -> onnx.ModelProto:
+    def to_proto(self, apart: Collection[str] = ()) -> onnx.ModelProto:
+        """The constants named in `apart` are declared as inputs, and their values left out."""
         model = onnx.ModelProto()
         model.CopyFrom(self.header)
         model.graph.name = "main"
@@ -123,8 +130,31 @@ class Network:
         model.graph.input.extend(self.inputs.values())
         model.graph.output.extend(self.outputs.values())
         for name, value in self.constants.items():
-            model.graph.initializer.append(numpy_helper.from_array(value, name))
+            if name in apart:
+                model.graph.input.append(Tensor(value.dtype, value.shape).declared(name))
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(value, name))
+        names = set()
+        for node in model.graph.node:  # onnxruntime refuses two nodes of one name.
+            if node.name in names:
+                node.ClearField("name")
+            names.add(node.name)
         return model
+
+    @cached_property
+    def weights(self) -> dict[str, Array]:
+        """The large numeric constants."""
+        return {
+            name: array
+            for name, array in self.constants.items()
+            if array.size > LARGEST_PARAMETER and array.dtype.kind in "iuf"
+        }
+
+    @property
+    def overflow(self) -> dict[str, Array]:
+        """The constants that must stay out of the message: none, unless the model is very large."""
+        size = sum(array.nbytes for array in self.constants.values())
+        return self.weights if size > MOST_INLINE_BYTES else {}
 
     @cached_property
     def opset(self) -> int:
@@ -156,6 +186,11 @@ class Network:
     def sole_reader(self, name: str) -> Node | None:
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def before_cast(self, name: str) -> str:
+        """The tensor that this one is a Cast of, or else itself."""
+        node = self.producer.get(name)
+        return node.inputs[0] if node and node.op == "Cast" else name
 
     def exposing(self, names: Iterable[str]) -> Self:
         """The same graph, with these tensors as its outputs."""

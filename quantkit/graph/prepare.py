@@ -8,7 +8,6 @@ from functools import partial
 from quantkit.errors import QuantkitError
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.editor import Editor
-from quantkit.graph.load import network_of
 from quantkit.graph.network import Network
 from quantkit.graph.passes.convert_opset import convert_opset
 from quantkit.graph.passes.divide_as_multiply import divide_as_multiply
@@ -16,62 +15,79 @@ from quantkit.graph.passes.fold_batch_norm import fold_batch_norm
 from quantkit.graph.passes.fold_bias_and_scale import fold_bias_and_scale
 from quantkit.graph.passes.fold_constants import fold_constants
 from quantkit.graph.passes.fold_pad import fold_pad
+from quantkit.graph.passes.free_names import free_names
 from quantkit.graph.passes.fuse_hard_swish import fuse_hard_swish
+from quantkit.graph.passes.hoist_over_moves import hoist_over_moves
+from quantkit.graph.passes.inline_branches import inline_branches
 from quantkit.graph.passes.own_parameters import own_parameters
 from quantkit.graph.passes.plain_gemm import plain_gemm
 from quantkit.graph.passes.remove_dead_code import remove_dead_code
 from quantkit.graph.passes.remove_identities import remove_identities
-from quantkit.graph.proof import Rewrite, Witness
+from quantkit.graph.passes.widen_floats import widen_floats
+from quantkit.graph.proof import UNCHANGED_DB, Rewrite, Witness
 from quantkit.graph.shapes import trace
 
 Pass = Callable[[Editor], Iterator[str]]
 
-# From here on, Clip, Pad and Resize take their parameters as inputs, as the passes expect.
-LOWEST_OPSET = 11
-
 PASSES: tuple[tuple[str, Pass], ...] = (
-    ("fold constants", fold_constants),
     ("remove identities", remove_identities),
     ("fold Pad into Conv", fold_pad),
     ("write fully connected layers as Gemm", plain_gemm),
     ("write Div as Mul", divide_as_multiply),
     ("fuse hard-swish", fuse_hard_swish),
     ("fold bias and scale", fold_bias_and_scale),
+    ("move bias and activation up to their layer", hoist_over_moves),
+    ("fold bias and scale", fold_bias_and_scale),
     ("fold BatchNorm", fold_batch_norm),
     ("fold bias and scale after BatchNorm", fold_bias_and_scale),
 )
+# float16 keeps 11 bits, and its errors add up from layer to layer.
+WIDENED_DB = 25.0
 
 log = logging.getLogger(__name__)
 
 
-def prepare(network: Network, opset: int, witness: Witness) -> tuple[Network, list[Rewrite]]:
-    """The graph that gets quantized, and what was done to reach it."""
-    conversion = ("convert the opset", partial(convert_opset, opset=opset))
-    ownership = ("give layers their own parameters", own_parameters)
-    network = trace(network, {})
-    rewrites = []
-    editor = Editor(network)
-    steps: list[tuple[str, Pass]] = [("remove dead code", remove_dead_code), conversion]
-    for step in (*steps, *PASSES, ownership):
-        name, run = step
-        if not (changed := list(run(editor))):
-            continue
-        candidate = without_dead_code(network_of(editor.model))
-        rewrites.append(rewrite := witness.check(name, changed, candidate))
+class Preparation:
+    """`network` is the graph that gets quantized, and `rewrites` what was done to reach it."""
+
+    def __init__(self, network: Network, opset: int, witness: Witness) -> None:
+        self.network, self.witness = trace(network, {}), witness
+        self.rewrites: list[Rewrite] = []
+        self._editor, self._opset = Editor(self.network), opset
+        self._apply("remove dead code", remove_dead_code)
+        if self._apply("compute in float32", widen_floats, least_db=WIDENED_DB):
+            self.witness = Witness.of(self.network, witness.feeds)
+        self._apply("convert the opset", partial(convert_opset, opset=opset), needed=True)
+        self._apply("fold constants", fold_constants)
+        while self._apply("inline the If branches that are always taken", inline_branches):
+            self._apply("fold constants", fold_constants)
+        for name, run in PASSES:
+            self._apply(name, run)
+        self._apply("give layers their own parameters", own_parameters, needed=True)
+        self._apply("rename tensors whose names are needed", free_names, needed=True)
+
+    def _apply(
+        self, name: str, run: Pass, needed: bool = False, least_db: float = UNCHANGED_DB
+    ) -> bool:
+        if not (changed := list(run(self._editor))):
+            return False
+        candidate = without_dead_code(self._editor.result())
+        self.rewrites.append(rewrite := self.witness.check(name, changed, candidate, least_db))
         if rewrite.kept:
-            network = _with_shapes(candidate, network)
-        elif step in (conversion, ownership):
+            self.network = _with_shapes(candidate, self.network, run is widen_floats)
+        elif needed:
             raise QuantkitError(
-                f"cannot {name}: {rewrite.note.rstrip('.')}. Export the model at opset {opset}."
+                f"cannot {name}: {rewrite.note.rstrip('.')}. "
+                f"Export the model at opset {self._opset}."
             )
         else:
             log.warning("The rewrite '%s' was undone: %s", name, rewrite.note)
-        editor = Editor(network)
-    return network, rewrites
+        self._editor = Editor(self.network)
+        return rewrite.kept
 
 
-def _with_shapes(new: Network, old: Network) -> Network:
+def _with_shapes(new: Network, old: Network, retyped: bool) -> Network:
     """A tensor that keeps its name keeps its shape, so only new tensors call for a new trace."""
-    if new.producer.keys() <= old.tensors.keys():
+    if not retyped and new.producer.keys() <= old.tensors.keys():
         return replace(new, tensors=old.tensors)
     return trace(new, {})

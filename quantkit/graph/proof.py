@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from quantkit.arrays import Feed
+from quantkit.arrays import Feed, numeric
 from quantkit.difference import Difference
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import Network
@@ -41,12 +42,21 @@ class Witness:
     feeds: Sequence[Feed]
     expected: Sequence[Feed]
 
-    def check(self, name: str, changed: Sequence[str], network: Network) -> Rewrite:
+    @classmethod
+    def of(cls, network: Network, feeds: Sequence[Feed]) -> Self:
+        """A float16 output is watched before its Cast, whose rounding would pass for a change."""
+        names = map(network.before_cast, watched(network))
+        session = Session(network.exposing(names), optimize=False) if feeds else None
+        return cls(feeds, [numeric(session.run(feed)) for feed in feeds if session])
+
+    def check(
+        self, name: str, changed: Sequence[str], network: Network, least_db: float = UNCHANGED_DB
+    ) -> Rewrite:
         names = [name for found in self.expected[:1] for name in found if name in network.producer]
         if not names:
             return Rewrite(name, tuple(changed), note="not checked: nothing to compare")
         try:
-            session = Session(network.exposing(names).to_proto(), optimize=False)
+            session = Session(network.exposing(names), optimize=False)
             results = [session.run(feed) for feed in self.feeds]
         except QuantkitError as error:
             return Rewrite(name, tuple(changed), kept=False, note=str(error))
@@ -57,7 +67,7 @@ class Witness:
         ]
         sqnr = float(np.min([difference.sqnr_db for difference in differences]))
         worst = float(np.max([difference.worst for difference in differences]))
-        kept = sqnr >= UNCHANGED_DB
+        kept = sqnr >= least_db
         return Rewrite(
             name, tuple(changed), sqnr, worst, kept, "" if kept else "changed the result"
         )

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from quantkit.arrays import Array, Shape
+from quantkit.arrays import Array, Feed, Shape, numeric
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import SHAPE_READERS, Network, Node, Tensor
 from quantkit.runtime import Session
@@ -36,11 +36,25 @@ def trace(network: Network, shapes: Mapping[str, Shape], max_bytes: float = math
     return replace(network, tensors=Walk(network, shapes, max_bytes).tensors)
 
 
+def trace_with_ranks(network: Network, shapes: Mapping[str, Shape], feed: Feed) -> Network:
+    """Where inference loses track, as after a Loop, one real run tells the type and the rank."""
+    traced = trace(network, shapes)
+    if not (lost := [name for name in network.producer if traced.tensors[name].rank is None]):
+        return traced
+    real = numeric(Session(network.exposing(lost), optimize=False).run(feed))
+    hints = {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in real.items()}
+    return replace(network, tensors=Walk(network, shapes, hints=hints).tensors)
+
+
 class Walk:
     """`tensors` has every tensor; `values` those that follow from constants and shapes alone."""
 
     def __init__(
-        self, network: Network, shapes: Mapping[str, Shape], max_bytes: float = math.inf
+        self,
+        network: Network,
+        shapes: Mapping[str, Shape],
+        max_bytes: float = math.inf,
+        hints: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.values: dict[str, Array] = dict(network.constants)
         self.tensors = {name: Tensor(v.dtype, v.shape) for name, v in self.values.items()}
@@ -58,7 +72,8 @@ class Walk:
             self._check_window(node)
             inferred = self._infer(node)
             for name in node.outputs:
-                self.tensors[name] = inferred.get(name, Tensor())
+                found = inferred.get(name, Tensor())
+                self.tensors[name] = (hints or {}).get(name, found) if found.rank is None else found
                 self._check_output(node, self.tensors[name])
             for name, known in self._evaluate(node).items():
                 self.values[name], self.tensors[name] = known, Tensor(known.dtype, known.shape)
@@ -89,7 +104,7 @@ class Walk:
     def _ask_runtime(self, node: Node) -> dict[str, Tensor]:
         """For an operator outside the ONNX standard, which onnxruntime may still know."""
         try:
-            session = Session(self._network.segment([node], node.outputs).to_proto(), False)
+            session = Session(self._network.segment([node], node.outputs), False)
         except QuantkitError as error:
             raise QuantkitError(
                 f"{node}: {error} Export the model without it, or cut before it with --outputs."
@@ -115,7 +130,7 @@ class Walk:
         if any(tensor.dtype is None or tensor.size > allowed for tensor in outputs):
             return {}
         alone = replace(self._network, constants=self.values).segment([node], node.outputs)
-        return Session(alone.to_proto(), optimize=False).run({})
+        return Session(alone, optimize=False).run({})
 
     def _check_window(self, node: Node) -> None:
         """ONNX rounds a negative size toward zero, and so misses a window that does not fit."""

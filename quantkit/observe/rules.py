@@ -19,10 +19,6 @@ class RangeRules:
     # errors add up where rounding errors cancel, and large values tend to matter most.
     caution: float = 4
 
-    def observed(self, plan: Plan) -> list[str]:
-        """The tensors whose statistics the observer reads."""
-        return plan.viewed if self.observer == "auto" else plan.sources
-
     def check(self, plan: Plan) -> None:
         rounded = [name for group in plan.groups for name in group.tensors]
         for name in self.given.keys() - rounded:

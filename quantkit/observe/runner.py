@@ -8,19 +8,16 @@ from quantkit.graph.network import Network
 from quantkit.observe.statistics import Statistics
 from quantkit.operators import channel_axes
 from quantkit.runtime import Session
+from quantkit.sums import merged
 
 
 def observe(network: Network, names: Sequence[str], samples: Samples) -> dict[str, Statistics]:
     computed = [name for name in names if name not in network.inputs]
-    session = Session(network.exposing(computed or network.outputs).to_proto())
+    session = Session(network.exposing(computed or network.outputs))
     axes = channel_axes(network)
 
     def measure(feed: Feed) -> dict[str, Statistics]:
         tensors = feed | session.run(feed)
         return {name: Statistics.of(tensors[name], axes.get(name)) for name in names}
 
-    total: dict[str, Statistics] = {}
-    for found in samples.map(measure, "Observing"):
-        for name, statistics in found.items():
-            total[name] = total[name] + statistics if name in total else statistics
-    return total
+    return merged(samples.map(measure, "Observing"))

@@ -6,20 +6,27 @@ from pathlib import Path
 import onnx
 
 from quantkit.analysis.records import Record
-from quantkit.data.index import Dataset, Indexer
+from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.export import folder
 from quantkit.export.encodings import encodings_file
+from quantkit.export.swap import prepare_place
 from quantkit.graph.factors import with_factors
 from quantkit.graph.load import is_quantized
+from quantkit.graph.side_files import model_files
 from quantkit.pipeline.opening import describe_inputs, model_path, open_model
 from quantkit.pipeline.preparing import make_witness, prepared
 from quantkit.pipeline.quantizing import quantize
 from quantkit.pipeline.reporting import Reporter, Written
-from quantkit.pipeline.sampling import preflight, split, thread_count, warn_of_preprocessing
+from quantkit.pipeline.sampling import (
+    indexer_for,
+    preflight,
+    split,
+    thread_count,
+    warn_of_preprocessing,
+)
 from quantkit.recipe import Limits, Recipe
 from quantkit.recipe.files import recipe_text
-from quantkit.runtime import Session
 from quantkit.simulate.lower import lower
 from quantkit.targets.target import load_target
 
@@ -28,6 +35,7 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
     """`others` are the evaluation samples. `scratch` is an empty folder for this run's use."""
     source, target = model_path(recipe), load_target(recipe.target)
     folder.check_destination(recipe.out, [source])
+    prepare_place(recipe.out)
     if recipe.no_report and recipe.given().keys() & Limits.model_fields:
         raise QuantkitError("limits are checked against the report. Drop them, or --no-report.")
     original = open_model(recipe)
@@ -35,34 +43,36 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
         raise QuantkitError(f"{source} is already quantized. Give the float model instead.")
 
     inputs = describe_inputs(original, recipe)
-    samples = split(Indexer(inputs, scratch), dataset, others, recipe)
+    samples = split(indexer_for(original, inputs, recipe, scratch), dataset, others, recipe)
     original = preflight(original, [*samples.calibration.items, *samples.report.items], recipe)
     samples = samples.with_threads(thread_count(original, recipe))
     warnings = warn_of_preprocessing(samples.calibration.items[0])
     witness = make_witness(original, samples.calibration, recipe)
     reporter = None if recipe.no_report else Reporter(original, inputs, samples, witness, recipe)
 
-    network, rewrites = prepared(original, witness, recipe)
-    outcome = quantize(network, target, samples.calibration, witness, recipe, scratch)
+    ready = prepared(original, witness, recipe)
+    outcome = quantize(ready.network, target, samples.calibration, ready.witness, recipe, scratch)
     network = with_factors(outcome.best.network, outcome.best.factors)
-    model = lower(network, outcome.best.encodings).to_proto()
-    onnx.checker.check_model(model, full_check=True)
+    model = lower(network, outcome.best.encodings)
+    onnx.checker.check_model(model.to_proto(apart=model.weights), full_check=True)
 
-    content, settings = model.SerializeToString(), recipe_text(recipe, recipe.out.resolve())
-    digest = hashlib.sha256(content).hexdigest()
-    written = Written(Session(model, optimize=False), len(content), digest, target.name, settings)
-    encodings = encodings_file(network, outcome.plan, outcome.best.encodings, target.name, digest)
-    files = {
-        folder.QUANTIZED_MODEL: content,
-        folder.FLOAT_MODEL: network.to_proto().SerializeToString(),
-        folder.ENCODINGS: _json(encodings),
-        folder.RECIPE: settings.encode(),
-    }
+    files = model_files(model, folder.QUANTIZED_MODEL)
+    pieces, digest = [piece for content in files.values() for piece in content], hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    settings = recipe_text(recipe, recipe.out.resolve())
+    written = Written(model, sum(map(len, pieces)), digest.hexdigest(), target.name, settings)
+    encodings = encodings_file(
+        network, outcome.plan, outcome.best.encodings, target.name, written.sha256
+    )
+    files |= model_files(network, folder.FLOAT_MODEL)
+    files |= {folder.ENCODINGS: [_json(encodings)], folder.RECIPE: [settings.encode()]}
     if reporter:
         from quantkit.report.html import report_page  # matplotlib is slow to import
 
-        report = reporter.report(outcome, written, rewrites, warnings)
-        files |= {folder.REPORT: _json(report), folder.REPORT_PAGE: report_page(report).encode()}
+        report = reporter.report(outcome, written, ready.rewrites, warnings)
+        files[folder.REPORT] = [_json(report)]
+        files[folder.REPORT_PAGE] = [report_page(report).encode()]
     folder.write_folder(recipe.out, files)
 
 

@@ -18,6 +18,6 @@ def inspect(recipe: Recipe) -> Inspection:
         network = trace(network, input_shapes(network, recipe), recipe.max_memory)
     planned = None
     if not is_quantized(network):
-        ready, _ = prepared(network, Witness([], []), recipe)
+        ready = prepared(network, Witness([], []), recipe).network
         planned = ready, make_plan(ready, target, {})
     return describe(model_path(recipe).name, network, target.name, planned)

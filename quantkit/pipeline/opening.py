@@ -8,7 +8,7 @@ from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.graph.cut import cut
 from quantkit.graph.load import load_network
 from quantkit.graph.network import Network, Tensor
-from quantkit.graph.prepare import LOWEST_OPSET
+from quantkit.graph.opsets import LOWEST_WRITTEN
 from quantkit.graph.shapes import declared_shape
 from quantkit.recipe import Recipe
 from quantkit.units import shape_text
@@ -26,7 +26,7 @@ def open_model(recipe: Recipe) -> Network:
 
 
 def opset_for(network: Network, recipe: Recipe) -> int:
-    return recipe.opset or max(network.opset, LOWEST_OPSET)
+    return recipe.opset or max(network.opset, LOWEST_WRITTEN)
 
 
 def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:

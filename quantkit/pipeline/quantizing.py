@@ -1,27 +1,26 @@
 """From a prepared float graph to its plan and encodings."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
-
-import numpy as np
 
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.graph.proof import Rewrite, Witness
 from quantkit.observe.choose import choose
+from quantkit.observe.distribution import Range
 from quantkit.observe.rules import RangeRules
 from quantkit.observe.runner import observe
 from quantkit.observe.statistics import Statistics
+from quantkit.observe.unfit import unfit
 from quantkit.pipeline.preparing import exemptions
 from quantkit.recipe import Recipe
 from quantkit.refine.refit import Workspace
 from quantkit.search.candidates import Basis, Candidate, Setting
 from quantkit.search.efforts import EFFORTS, Effort
 from quantkit.search.improve import Search, Trial
-from quantkit.targets.floats import LARGEST_VALUE, NOT_FINITE
+from quantkit.sums import merged
+from quantkit.targets.floats import Exempt
 from quantkit.targets.plan import Plan
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import Target
@@ -47,23 +46,15 @@ def quantize(
     scratch: Path,
 ) -> Outcome:
     given = {name: options.range for name, options in recipe.tensors.items() if options.range}
-    rules = RangeRules(recipe.observer, samples.pixel_ranges(), given)
+    rules = RangeRules(recipe.observer, _pixel_ranges(network, samples), given)
     effort, slices = EFFORTS.get(recipe.effort), [samples]
     if effort and len(samples) >= 2 * FEWEST_JUDGES:
         judging, fitting = samples.split(_judge_count(network, len(samples), effort))
         slices = [fitting.shuffled(), judging]
 
-    exempt = exemptions(network, recipe)
-    while True:  # A second round is rare: only when some tensor proves not to be finite.
-        plan = make_plan(network, target, exempt)
-        rules.check(plan)
-        names = list(dict.fromkeys(plan.sources + plan.viewed)) if effort else rules.observed(plan)
-        parts = [observe(network, names, part) for part in slices]
-        statistics = {name: reduce(operator.add, (part[name] for part in parts)) for name in names}
-        if not (unfit := [name for name in names if not _fits(statistics[name])]):
-            break
-        exempt.update(dict.fromkeys(unfit, NOT_FINITE))
-
+    plan, parts = _plan_and_observe(network, target, exemptions(network, recipe), slices)
+    rules.check(plan)
+    statistics = merged(parts)
     fast = Candidate(network, choose(network, plan, statistics, rules), statistics)
     if not (effort and plan.results and plan.groups):
         return Outcome(plan, fast)
@@ -83,5 +74,26 @@ def _judge_count(network: Network, samples: int, effort: Effort) -> int:
     return max(count, FEWEST_JUDGES)
 
 
-def _fits(statistics: Statistics) -> bool:
-    return bool(np.abs([statistics.low, statistics.high]).max() < LARGEST_VALUE)
+def _plan_and_observe(
+    network: Network, target: Target, exempt: Exempt, slices: Sequence[Samples]
+) -> tuple[Plan, list[dict[str, Statistics]]]:
+    """The statistics may show that more must stay in float, which changes the plan."""
+    parts: list[dict[str, Statistics]] = [{} for _ in slices]
+    while True:
+        plan = make_plan(network, target, exempt)
+        if names := [name for name in plan.observed if name not in parts[0]]:
+            parts = [
+                known | observe(network, names, s) for known, s in zip(parts, slices, strict=True)
+            ]
+        if not (more := unfit(network, plan, merged(parts))):
+            return plan, [{name: part[name] for name in plan.observed} for part in parts]
+        exempt = {**exempt, **more}
+
+
+def _pixel_ranges(network: Network, samples: Samples) -> dict[str, Range]:
+    """An image may pass a Cast and a Transpose in float before it is rounded."""
+    ranges = samples.pixel_ranges()
+    for node in network.nodes:
+        if node.op in ("Cast", "Transpose") and node.inputs[0] in ranges:
+            ranges[node.output] = ranges[node.inputs[0]]
+    return ranges

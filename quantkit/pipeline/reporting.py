@@ -15,7 +15,7 @@ from quantkit.analysis.tasks.scoring import Scoring
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import check_limits, check_output_names
-from quantkit.graph.load import stored_size
+from quantkit.graph.load import stored_files
 from quantkit.graph.network import Network
 from quantkit.graph.proof import Rewrite, Witness
 from quantkit.pipeline.opening import model_path
@@ -29,7 +29,7 @@ from quantkit.runtime import Session
 class Written:
     """The quantized model, as it goes into the run folder."""
 
-    session: Session
+    network: Network
     size: int
     sha256: str
     target: str
@@ -69,9 +69,16 @@ class Reporter:
         self, outcome: Outcome, written: Written, rewrites: Sequence[Rewrite], warnings: list[str]
     ) -> Report:
         recipe, samples, plan, best = self._recipe, self._samples, outcome.plan, outcome.best
-        reference = Session(self._original.to_proto())
+        reference = Session(self._original)
+        makers = {name: best.network.before_cast(name) for name in best.network.outputs}
+        known = best.encodings.tensors
+        rounded = {name: known[maker] for name, maker in makers.items() if maker in known}
         measured = measure_outputs(
-            reference, written.session, best.encodings, samples.report, self._scoring
+            reference,
+            Session(written.network, optimize=False),
+            rounded,
+            samples.report,
+            self._scoring,
         )
         inputs, layers = analyse_layers(
             best.network, plan, best.encodings, best.statistics, samples.report
@@ -94,12 +101,16 @@ class Reporter:
             inputs=inputs,
             layers=layers,
             float_nodes=float_states(best.network, plan),
-            sizes=Sizes(float_bytes=stored_size(model_path(recipe)), quantized_bytes=written.size),
+            sizes=Sizes(
+                float_bytes=sum(file.stat().st_size for file in stored_files(model_path(recipe))),
+                quantized_bytes=written.size,
+            ),
             rewrites=[
                 RewriteProof(**asdict(rewrite)) for rewrite in (*rewrites, *outcome.rewrites)
             ],
             steps=[StepTrial(**asdict(trial)) for trial in outcome.trials],
             warnings=warnings,
+            skipped_samples=list(samples.skipped),
             recipe=written.recipe_text,
         )
         findings = find(report, check_samples(best.network, plan, samples.calibration))

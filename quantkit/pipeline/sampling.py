@@ -6,10 +6,12 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, Self
 
 from quantkit.analysis.report import SampleCounts
 from quantkit.data.index import Dataset, Indexer
+from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.data.warnings import preprocessing_warnings
@@ -17,6 +19,7 @@ from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
 from quantkit.recipe import Recipe
+from quantkit.runtime import Session
 
 FEWEST_TO_HOLD_OUT = 40
 MOST_HELD_OUT = 64
@@ -32,6 +35,7 @@ class Split:
     report: Samples
     source: Literal["held-out", "eval-dataset", "calibration"]
     listed: Sequence[Sample]  # the whole list from which the report's samples come
+    skipped: Sequence[str] = ()
 
     def with_threads(self, threads: int) -> Self:
         return replace(
@@ -52,6 +56,14 @@ class Split:
         )
 
 
+def indexer_for(
+    network: Network, inputs: Sequence[Input], recipe: Recipe, scratch: Path
+) -> Indexer:
+    with located(recipe.model):
+        screen = Session(network).run if recipe.skip_bad_samples else None
+    return Indexer(inputs, scratch, screen)
+
+
 def split(indexer: Indexer, dataset: Dataset, others: Dataset | None, recipe: Recipe) -> Split:
     samples, count = Samples(indexer.index(dataset)), recipe.holdout
     if count is None:
@@ -63,10 +75,11 @@ def split(indexer: Indexer, dataset: Dataset, others: Dataset | None, recipe: Re
         )
     held_out, calibration = samples.split(count)
     if others is not None and not recipe.no_report:
-        return Split(calibration, Samples(listed := indexer.index(others)), "eval-dataset", listed)
+        listed = indexer.index(others)
+        return Split(calibration, Samples(listed), "eval-dataset", listed, indexer.skipped)
     if count:
-        return Split(calibration, held_out, "held-out", samples.items)
-    return Split(calibration, calibration, "calibration", samples.items)
+        return Split(calibration, held_out, "held-out", samples.items, indexer.skipped)
+    return Split(calibration, calibration, "calibration", samples.items, indexer.skipped)
 
 
 def warn_of_preprocessing(sample: Sample) -> list[str]:

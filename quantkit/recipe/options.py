@@ -109,6 +109,9 @@ class Recipe(Limits, Preprocessing):
     holdout: int | None = _option(
         None, "N", "Samples kept for the report. Default: an eighth of 40 or more, up to 64.", ge=0
     )
+    skip_bad_samples: bool = _option(
+        False, "", "Go on past a bad sample, and list it in the report."
+    )
     out: Path = _option(Path("quantkit-out"), "DIR", "The run folder: new, empty, or a past run.")
     input_shape: Shapes = _option(
         {}, "[NAME=]1,3,H,W", "The shape that samples are fitted to; once for each input."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from quantkit.arithmetic import Encodings
 from quantkit.data.samples import Samples
+from quantkit.graph.names import CODES
 from quantkit.graph.network import Network, Node
 from quantkit.observe.sensitivity import Sensitivity
 from quantkit.operators import is_elementwise
@@ -19,7 +20,7 @@ from quantkit.refine.layer_fit import Care, LayerFit
 from quantkit.refine.moments import Rows
 from quantkit.runtime import Session
 from quantkit.simulate.linear import Linear
-from quantkit.simulate.lower import CODES, lower_segment
+from quantkit.simulate.lower import lower_segment
 from quantkit.simulate.segments import Segment, segments
 from quantkit.simulate.streams import Stream
 from quantkit.targets.plan import Plan
@@ -98,7 +99,7 @@ class _Streams:
         exposed = dict.fromkeys([*segment.outputs, *([layer.output] if layer else [])])
         if not exposed:
             return []
-        session = Session(self._network.segment(segment.nodes, exposed).to_proto())
+        session = Session(self._network.segment(segment.nodes, exposed))
 
         def advance(sample: int) -> Rows | None:
             made = session.run(self._floats.get(sample, session.inputs))
@@ -116,7 +117,7 @@ class _Streams:
             return
         part = self._network.segment(segment.nodes, segment.outputs)
         own = self._encodings.only([*part.inputs, *part.constants, *part.producer]) | fitted
-        session = Session(lower_segment(part, own).to_proto())
+        session = Session(lower_segment(part, own))
         carried = segment.carried | {name + CODES for name in segment.carried}
 
         def advance(sample: int) -> None:

@@ -7,6 +7,7 @@ input to FIXED.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -21,7 +22,9 @@ from quantkit.targets.plan import Layer, Plan
 
 FIXED = 0
 # f(s * x) = s * f(x) for any s > 0.
-HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu")
+HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "Abs", "Neg")
+JOINS = ("Add", "Sub", "Sum", "Mean", "Max", "Min")
+REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 WITHIN_CHANNELS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Pad")
 
 
@@ -118,8 +121,8 @@ class _Flow:
         rank = network.tensors[node.output].rank
         if rank is None or self.numbers.keys() & (set(node.reads) - set(operands(node))):
             return None
-        if node.op in ("Add", "Sub"):
-            return {node.output: _with_rank(self.tie(first, self.of(node.inputs[1])), rank)}
+        if node.op in JOINS:
+            return {node.output: _with_rank(reduce(self.tie, map(self.of, node.inputs)), rank)}
         if node.op == "Mul":  # One side carries the factor; the other, such as a gate, cannot.
             carrier, other = node.inputs if node.inputs[0] in self.numbers else node.inputs[::-1]
             self.fix(other)
@@ -129,7 +132,7 @@ class _Flow:
             return {node.output: first}
         if node.op in HOMOGENEOUS or (node.op in WITHIN_CHANNELS and self._keeps_channels(node)):
             return {node.output: first}
-        if node.op == "ReduceMean" or (only_moves(network, node) and "Pool" not in node.op):
+        if node.op in REDUCTIONS or (only_moves(network, node) and "Pool" not in node.op):
             return self._moved(node)
         return None
 
@@ -144,14 +147,14 @@ class _Flow:
         given = {name: self.parameters.get(name) for name in node.reads if name not in data}
         for name in data:
             sizes = self.network.tensors[name].sizes
-            shape = self.of(name).shape if node.op == "ReduceMean" else sizes
+            shape = self.of(name).shape if node.op in REDUCTIONS else sizes
             if shape is not None:
                 given[name] = np.broadcast_to(self.of(name), shape).astype(np.float32, order="C")
         known = {name: value for name, value in given.items() if value is not None}
         if len(known) < len(node.reads):
             return None
         moved = run_node(self.network, node, known)
-        if node.op == "ReduceMean" and moved[node.output].size != known[data[0]].size:
+        if node.op in REDUCTIONS and moved[node.output].size != known[data[0]].size:
             return None
         return {name: _compressed(values).astype(int) for name, values in moved.items()}
 

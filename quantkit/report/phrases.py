@@ -21,6 +21,11 @@ def samples(counts: SampleCounts) -> str:
     return f"{counts.calibration} for calibration, {counts.report} {others} for this report{shared}"
 
 
+def skipped(faults: Sequence[str], most: int = 3) -> list[str]:
+    more = [f"{len(faults) - most} more, which the report lists"] if len(faults) > most else []
+    return [*faults[:most], *more]
+
+
 def layers(states: Sequence[NodeState]) -> str:
     return f"{sum(not state.float_reason for state in states)} of {len(states)} in 8 bits"
 

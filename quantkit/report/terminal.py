@@ -54,6 +54,7 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
             if task
         ),
         ("Samples", phrases.samples(report.samples)),
+        *(("Skipped", text) for text in phrases.skipped(report.skipped_samples)),
         *_layer_facts(report.layers, report.float_nodes),
         *([("Costliest", costliest)] if costliest else []),
         *(("Rewrite", phrases.rewrite(rewrite)) for rewrite in report.rewrites),

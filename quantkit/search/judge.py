@@ -25,11 +25,11 @@ class Judge:
         self._judged = {name: name for name in plan.results}
         self._judged |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
         exposed = [*plan.results, *self._judged.values()]
-        self._reference = Session(network.exposing(exposed).to_proto())
+        self._reference = Session(network.exposing(exposed))
 
     def score(self, network: Network, encodings: Encodings) -> float:
         """Each result's SQNR in dB, pooled over the samples; then their mean."""
-        session = Session(lower(network, encodings).exposing(self._judged.values()).to_proto())
+        session = Session(lower(network, encodings).exposing(self._judged.values()))
 
         def compare(feed: Feed) -> list[Difference]:
             expected, actual = self._reference.run(feed), session.run(feed)

@@ -12,15 +12,16 @@ import onnx
 
 from quantkit.arrays import Array, Feed
 from quantkit.graph.network import Network, Node
-from quantkit.operators import Kind, kind_of, operands
+from quantkit.operators import Kind, is_elementwise, kind_of, operands
 from quantkit.simulate.linear import Linear
-from quantkit.simulate.probes import run_node
+from quantkit.simulate.probes import Function, function_of, run_node
 from quantkit.simulate.slopes import SLOPES
 from quantkit.simulate.windows import Window
 
 Tensors = Mapping[str, Array]
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
-MEANS = ("GlobalAveragePool", "ReduceMean")
+SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
+NUDGE = np.float32(0.01)
 # Past this, float32 cannot number a tensor's elements.
 MOST_NUMBERED = 2**24
 
@@ -29,6 +30,7 @@ class Gradients:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._origins: dict[Node, tuple[Any, Feed]] = {}
+        self._functions: dict[Node, Function] = {}
 
     def can_cross(self, node: Node) -> bool:
         return self._rule(node) is not None
@@ -59,8 +61,10 @@ class Gradients:
             return _elementwise
         if node.op in RESHAPES:
             return _reshape
-        if node.op in MEANS:
-            return _mean
+        if node.op in SUMS:
+            return _sum
+        if is_elementwise(network, node):
+            return self._function
         if node.op in _RULES:
             return _RULES[node.op]
         if kind_of(node) is Kind.MOVE and network.tensors[node.inputs[0]].size < MOST_NUMBERED:
@@ -70,6 +74,13 @@ class Gradients:
     def _layer(self, node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
         data, weight = tensors[node.inputs[0]], tensors[node.inputs[1]]
         return [Linear(node, weight.shape).pull_back(weight, arrived[node.output], data.shape)]
+
+    def _function(self, node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+        """Any other activation, by finite differences."""
+        if node not in self._functions:
+            self._functions[node] = function_of(self._network, [node])
+        function, x = self._functions[node], tensors[node.inputs[0]]
+        return [arrived[node.output] * (function(x + NUDGE) - function(x - NUDGE)) / (2 * NUDGE)]
 
     def _move(self, node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
         """Moving the numbers of the elements shows where each output comes from."""
@@ -117,12 +128,27 @@ def _reshape(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
     return [arrived[node.output].reshape(tensors[node.inputs[0]].shape)]
 
 
-def _mean(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    data, gradient = tensors[node.inputs[0]], arrived[node.output]
-    if gradient.ndim != data.ndim:
-        axes = node.attributes.get("axes", tensors.get(node.input(1), range(data.ndim)))
-        gradient = np.expand_dims(gradient, tuple(axes))
-    return [np.broadcast_to(gradient * (gradient.size / max(data.size, 1)), data.shape)]
+def _with_reduced_axes(node: Node, tensors: Tensors, reduced: Array) -> Array:
+    if reduced.ndim == (rank := tensors[node.inputs[0]].ndim):
+        return reduced
+    axes = tuple(node.attributes.get("axes", tensors.get(node.input(1), ())))
+    return np.expand_dims(reduced, axes or tuple(range(rank)))
+
+
+def _sum(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+    data, gradient = (
+        tensors[node.inputs[0]],
+        _with_reduced_axes(node, tensors, arrived[node.output]),
+    )
+    share = 1 if node.op == "ReduceSum" else gradient.size / max(data.size, 1)
+    return [np.broadcast_to(gradient * share, data.shape)]
+
+
+def _extreme(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+    gradient, found = (
+        _with_reduced_axes(node, tensors, t[node.output]) for t in (arrived, tensors)
+    )
+    return [gradient * (tensors[node.inputs[0]] == found)]
 
 
 def _concat(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
@@ -156,10 +182,6 @@ def _pool(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
     return [pulled]
 
 
-def _global_max(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    return [arrived[node.output] * (tensors[node.inputs[0]] == tensors[node.output])]
-
-
 def _softmax(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
     shares, gradient = tensors[node.output], arrived[node.output]
     mean = (gradient * shares).sum(node.attributes.get("axis", -1), keepdims=True)
@@ -179,9 +201,11 @@ def _product(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
 _RULES = {
     "AveragePool": _pool,
     "Concat": _concat,
-    "GlobalMaxPool": _global_max,
+    "GlobalMaxPool": _extreme,
     "MatMul": _product,
     "MaxPool": _pool,
+    "ReduceMax": _extreme,
+    "ReduceMin": _extreme,
     "Softmax": _softmax,
     "Split": _split,
     "Transpose": _transpose,

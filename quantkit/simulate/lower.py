@@ -14,10 +14,8 @@ from quantkit import __version__
 from quantkit.arithmetic import Encoding, Encodings
 from quantkit.arrays import Feed
 from quantkit.graph.cut import without_dead_code
+from quantkit.graph.names import CODES, ROUNDED, SCALE, UNROUNDED, ZERO_POINT
 from quantkit.graph.network import Network, Node, Tensor
-
-CODES, SCALE, ZERO_POINT = "__codes", "__scale", "__zero_point"
-UNROUNDED, ROUNDED = "__unrounded", "__rounded"
 
 
 def lower(network: Network, encodings: Encodings) -> Network:

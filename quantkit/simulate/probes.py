@@ -17,12 +17,12 @@ def run_node(network: Network, node: Node, values: Mapping[str, Array]) -> Feed:
     given = {name: values[name] for name in node.reads if name in values}
     kept = {n: network.constants[n] for n in node.reads if n not in given}
     alone = replace(network, constants=kept).segment([node], node.outputs)
-    return Session(alone.to_proto(), optimize=False).run(given)
+    return Session(alone, optimize=False).run(given)
 
 
 def function_of(network: Network, nodes: Sequence[Node]) -> Function:
     """What these nodes, which work on each value alone, make of an array."""
-    session = Session(network.segment(nodes, [nodes[-1].output]).to_proto(), optimize=False)
+    session = Session(network.segment(nodes, [nodes[-1].output]), optimize=False)
 
     def function(values: Array) -> Array:
         [results] = session.run({session.inputs[0]: np.asarray(values, np.float32)}).values()

@@ -23,6 +23,11 @@ def _leak(x: Array, slope: Any) -> Array:
 SLOPES: dict[str, Callable[..., list[Any]]] = {
     "Abs": lambda node, y, x: [np.sign(x)],
     "Add": lambda node, y, a, b: [None, None],
+    "BatchNormalization": lambda node, y, x, gain, offset, mean, variance: [
+        (gain / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))).reshape(
+            (-1,) + (1,) * (x.ndim - 2)
+        )
+    ],
     "Clip": lambda node, y, x, *bounds: [x == y],
     "Div": lambda node, y, a, b: [1 / b, -y / b],
     "Erf": lambda node, y, x: [np.exp(-x * x) * (2 / math.sqrt(math.pi))],
@@ -32,6 +37,9 @@ SLOPES: dict[str, Callable[..., list[Any]]] = {
     ],
     "HardSwish": lambda node, y, x: [np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0)],
     "LeakyRelu": lambda node, y, x: [_leak(x, node.attributes.get("alpha", 0.01))],
+    "Max": lambda node, y, *xs: [x == y for x in xs],
+    "Mean": lambda node, y, *xs: [np.float32(1 / len(xs))] * len(xs),
+    "Min": lambda node, y, *xs: [x == y for x in xs],
     "Mul": lambda node, y, a, b: [b, a],
     "Neg": lambda node, y, x: [-1],
     "PRelu": lambda node, y, x, slope: [_leak(x, slope)],
@@ -40,5 +48,6 @@ SLOPES: dict[str, Callable[..., list[Any]]] = {
     "Sigmoid": lambda node, y, x: [y * (1 - y)],
     "Sqrt": lambda node, y, x: [0.5 / np.maximum(y, TINY)],
     "Sub": lambda node, y, a, b: [None, -1],
+    "Sum": lambda node, y, *xs: [None] * len(xs),
     "Tanh": lambda node, y, x: [1 - y * y],
 }

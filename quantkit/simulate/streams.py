@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.arrays import Array, Feed
+from quantkit.scratch import spill
 
 
 class Stream:
@@ -31,7 +32,7 @@ class Stream:
                 file = next(self._files) if size > self._room else None
                 self._room -= 0 if file else size
             if file:
-                np.save(file, array)
+                spill(file, array)
             # A copy, as a view would keep the whole arena of its onnxruntime session alive.
             self._held[sample][name] = file or array.copy()
 

@@ -7,18 +7,21 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit.errors import QuantkitError, suggestion
+from quantkit.float_operators import CONVERTS, FLOAT_OPERATORS, NOT_DATA
 from quantkit.graph.network import Network, Node
 from quantkit.operators import OPERATORS, Kind, feeding_layers, kind_of, operands
 from quantkit.targets.plan import Step
 from quantkit.targets.target import Target
+from quantkit.targets.unfit import masked_scores, parameters
 
 ASKED = "kept in float on request"
 SHAPES = "shape arithmetic"
 DECODE = "decoding after the last layer, where one scale may not hold both pixels and scores"
 NOT_FINITE = "its values are not finite, or stand in for infinity"
+STEERS = "it computes a parameter of another operator, which must be exact"
 MOVES = "it only moves values that are in float"
 # The reasons that call for no action.
-BY_DESIGN = (ASKED, MOVES, NOT_FINITE)
+BY_DESIGN = (ASKED, MOVES, NOT_FINITE, STEERS, NOT_DATA, CONVERTS)
 
 # Past this, a value is a stand-in for infinity, as in an attention mask.
 LARGEST_VALUE = 1e30
@@ -46,6 +49,13 @@ def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, str
 def mark_floats(
     network: Network, steps: Sequence[Step], target: Target, exempt: Exempt
 ) -> list[Step]:
+    exact = parameters(network)
+    steering = [node for node in network.nodes if exact.issuperset(node.outputs)]
+    exempt = {
+        **dict.fromkeys(steering, STEERS),
+        **dict.fromkeys(masked_scores(network), NOT_FINITE),
+        **exempt,
+    }
     reasons = {step: _own_reason(network, step, target, exempt) for step in steps}
     before_layers = feeding_layers(network)
     made_in_float: set[str] = set()
@@ -65,8 +75,12 @@ def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) ->
     for node in step.nodes:
         if node.output not in network.live:
             return SHAPES
+        if all(_is_whole(network, name) for name in (*node.reads, *node.outputs)):
+            return NOT_DATA
         if node.op not in OPERATORS:
-            return f"quantkit has no 8-bit rule for {node.op}"
+            unknown = f"quantkit has no 8-bit rule for {node.op}"
+            known = (exempt[key] for key in (node, node.output) if key in exempt)
+            return next(known, FLOAT_OPERATORS.get(node.op, unknown))
         if node.op in target.unsupported:
             return f"the target does not run {node.op} in 8 bits"
         if kind_of(node) is Kind.LAYER and node.op != "MatMul" and not step.layer:
@@ -82,6 +96,10 @@ def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) ->
                 if not largest < LARGEST_VALUE:
                     return NOT_FINITE
     return None
+
+
+def _is_whole(network: Network, name: str) -> bool:
+    return (dtype := network.tensors[name].dtype) is not None and dtype.kind in "biu"
 
 
 def _keep_moves_between_floats(

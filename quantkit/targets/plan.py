@@ -80,6 +80,10 @@ class Plan:
         return list(dict.fromkeys(view.tensor for group in self.groups for view in group.views))
 
     @property
+    def observed(self) -> list[str]:
+        return list(dict.fromkeys(self.sources + self.viewed))
+
+    @property
     def float_reasons(self) -> Mapping[Node, str]:
         return {
             n: step.float_reason for step in self.steps if step.float_reason for n in step.nodes

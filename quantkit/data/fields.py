@@ -1,0 +1,62 @@
+"""How a line of a list, or of a labels file, falls into fields."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import PurePath
+
+from quantkit.data import arrays, images
+
+SUFFIXES = images.SUFFIXES | arrays.SUFFIXES
+SEPARATORS = "\t,;| "
+LONGEST_PREAMBLE = 3  # lines: a title, a spreadsheet's `sep=;`, and a header
+FILE_HEADING = re.compile(
+    r"(file|image|img|input|path|sample|name)s?([ _-]?(name|path|file|id|\d+))?", re.IGNORECASE
+)
+LABEL_HEADING = re.compile(
+    r"(label|class|target|category)(s|es)?([ _-]?(id|index))?", re.IGNORECASE
+)
+
+
+def splittings(text: str) -> Iterator[list[str]]:
+    """The ways in which a line may be split, the likelier first. Empty fields are kept."""
+    for separator in (mark for mark in SEPARATORS if mark in text):
+        for quote in "\"'":
+            row = csv.reader(
+                [text[: csv.field_size_limit()]],
+                delimiter=separator,
+                quotechar=quote,
+                skipinitialspace=True,
+            )
+            yield [field.strip() for field in next(row)]
+    yield re.split(r"[\s,;]+", text)
+    yield text.rsplit(maxsplit=1)  # An unquoted path with spaces, then a label.
+
+
+def unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def is_sample_name(field: str) -> bool:
+    return PurePath(field).suffix.lower() in SUFFIXES
+
+
+def could_be_path(text: str) -> bool:
+    return bool(re.search(r"[/\\*]|\.[A-Za-z]\w{1,3}\b", text))
+
+
+def headings(text: str, names: Collection[str] = ()) -> list[str] | None:
+    """The columns, if the line is a header. `names` are other words that may head a file."""
+    for fields in splittings(text):
+        fields = [unquoted(field) for field in fields]
+        if any(f in names or FILE_HEADING.fullmatch(f) for f in fields):
+            return fields if not any(could_be_path(f) for f in fields if f not in names) else None
+    return None
+
+
+def label_among(fields: Sequence[str], columns: Sequence[str], files: Collection[int]) -> str:
+    """The field under a heading such as `label`; or else all that is not a file."""
+    under = [i for i, heading in enumerate(columns) if LABEL_HEADING.fullmatch(heading)]
+    if under and len(fields) == len(columns):
+        return fields[under[0]]
+    return " ".join(field for i, field in enumerate(fields) if field and i not in files)
