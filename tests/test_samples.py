@@ -311,3 +311,14 @@ def test_skipping_every_sample_is_an_error():
         quantkit.calibrate(
             plain_net().save(), np.full((2, 3, 12, 12), np.nan), skip_bad_samples=True
         )
+
+
+def test_variants_follow_the_images_and_are_shifted_or_mirrored():
+    write_images(count=2)
+    samples = Samples(index("img", image_input((1, 3, 12, 12)))).with_variants(2)
+    first, _, *others = (sample.load()["x"] for sample in samples.items)
+    assert len(others) == 4
+    for other in others[::2]:
+        assert not np.array_equal(first, other)
+        assert np.isin(first[0, 0, 4:8, 4:8], other[0, 0]).all()
+    assert len(Samples(index([NCHW])).with_variants(2)) == 1

@@ -10,6 +10,7 @@ from quantkit.arrays import Array, Feed
 from quantkit.data import arrays
 from quantkit.data.images import Placement, load_image, place_image, thumbnail
 from quantkit.data.inputs import Input
+from quantkit.data.variants import varied
 from quantkit.errors import QuantkitError, located
 
 
@@ -42,6 +43,7 @@ class Sample:
     row: int = 0
     label: str | None = None
     position: tuple[int, int] = (0, 1)  # in the list, and its length, skipped samples included
+    variant: int = 0  # 0 is the sample as it is
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -81,7 +83,10 @@ class Sample:
 
     def _load(self, part: Part, read: Callable[..., Array | Feed]) -> Array:
         if part.is_image:
-            return part.target.cast(load_image(part.file, part.target))
+            image = load_image(part.file, part.target)
+            if self.variant:
+                image = varied(image, part.target.layout or "", (self.position[0], self.variant))
+            return part.target.cast(image)
         array = arrays.pick(read(part.file, part.function), part.target, part.alone)
         arrangement = part.arrangement or arrays.arrange(array.shape, part.target)
         if part.function and arrangement.count > 1:

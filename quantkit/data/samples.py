@@ -45,6 +45,12 @@ class Samples:
         """So that the first few stand for all, even in a list that is sorted by class."""
         return replace(self, items=[self.items[i] for i in self._shuffle()])
 
+    def with_variants(self, count: int) -> Self:
+        """The samples, and after them `count` varied copies of each that is an image."""
+        images = [item for item in self.items if any(part.is_image for part in item.parts)]
+        copies = [replace(item, variant=n + 1) for n in range(count) for item in images]
+        return replace(self, items=[*self.items, *copies])
+
     def first(self, count: int) -> Self:
         return replace(self, items=self.items[:count])
 

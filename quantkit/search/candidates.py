@@ -68,4 +68,4 @@ class Basis:
 
     def _samples(self, ration: Ration) -> Samples:
         sizes = (self.network.tensors[name].size for name in self.setting.plan.sources)
-        return ration.of(self.setting.fitting, sizes)
+        return ration.of(self.setting.fitting.with_variants(self.setting.effort.variants), sizes)

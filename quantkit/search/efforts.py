@@ -14,6 +14,7 @@ class Effort:
     weighed: Ration
     refitted: Ration
     care: Care
+    variants: int = 0  # of each image
     other_cautions: tuple[float, ...] = ()  # each is tried with a refit of its own
 
 
@@ -29,6 +30,7 @@ EFFORTS = {
         weighed=Ration(2**31, 24, 512),
         refitted=Ration(2**31, 24, 512),
         care=Care(rows=2**16, tries=96, tried_weights=2**20, own_grams=2**21),
+        variants=3,
         other_cautions=(1, 8),
     ),
 }
