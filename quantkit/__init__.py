@@ -4,13 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantkit.api import calibrate, compare, gate, inspect, load
+    from quantkit.api import calibrate, compare, export, gate, inspect, load
     from quantkit.errors import QuantkitError
     from quantkit.recipe import Recipe
     from quantkit.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["QuantkitError", "Recipe", "Run", "calibrate", "compare", "gate", "inspect", "load"]
+__all__ = [
+    "QuantkitError",
+    "Recipe",
+    "Run",
+    "calibrate",
+    "compare",
+    "export",
+    "gate",
+    "inspect",
+    "load",
+]
 
 # Imported on first use, so that `quantkit --help` does not wait for onnxruntime.
 _HOMES = {"QuantkitError": "errors", "Recipe": "recipe", "Run": "run"}

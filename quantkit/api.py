@@ -1,7 +1,6 @@
 """The public functions. Each raises `QuantkitError` on bad input."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +10,17 @@ from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.inspection import Inspection
 from quantkit.errors import QuantkitError
-from quantkit.export.folder import is_run
+from quantkit.exports.folder import is_run
+from quantkit.exports.job import Export
 from quantkit.gating.verdict import Verdict, judge
-from quantkit.pipeline import calibration, comparing, inspecting
+from quantkit.pipeline import calibration, comparing, exporting, inspecting
 from quantkit.recipe import FEEDING_OPTIONS, Limits, Recipe
 from quantkit.recipe.files import read_recipe
 from quantkit.recipe.resolve import found_recipe, resolve
+from quantkit.recipe.values import spelling
 from quantkit.report.notebook import Comparison
 from quantkit.run import Run, read_run
-from quantkit.scratch import clear_abandoned, scratch_folder
+from quantkit.scratch import temporary_folder
 
 FilePath = str | os.PathLike[str]
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
@@ -122,6 +123,19 @@ def gate(
     return judge(judged, merged, earlier, allow_calibration_samples)
 
 
+def export(
+    run: Run | FilePath, format: str, *, out: FilePath | None = None, python: FilePath | None = None
+) -> Export:
+    """Write a run as the files of a vendor's toolchain, and check them there if it is at hand.
+
+    `out` defaults to a folder named `format` in the run's. `python` has the vendor's package.
+    """
+    run, name = _reloaded(run), spelling(format)
+    with _workspace() as scratch:
+        place = run.folder / name if out is None else Path(out)
+        return exporting.export(run, name, place, None if python is None else Path(python), scratch)
+
+
 def _reloaded(run: Run | FilePath) -> Run:
     return load(run.folder if isinstance(run, Run) else run)
 
@@ -132,8 +146,6 @@ def _read(recipe: FilePath | Recipe | None) -> Recipe | None:
 
 @contextmanager
 def _workspace() -> Iterator[Path]:
-    home, prefix = Path(tempfile.gettempdir()), "quantkit-"
-    clear_abandoned(home, prefix)
     # Samples run in parallel; threads inside BLAS would fight them, and change the rounding.
-    with scratch_folder(home, prefix) as scratch, threadpool_limits(1):
+    with temporary_folder() as scratch, threadpool_limits(1):
         yield scratch

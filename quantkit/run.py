@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from quantkit.analysis.records import Record
 from quantkit.errors import QuantkitError
-from quantkit.export import folder as names
-from quantkit.export.encodings import EncodingsFile
+from quantkit.exports import folder as names
+from quantkit.exports.encodings import EncodingsFile
 from quantkit.recipe import Recipe
 from quantkit.recipe.files import read_recipe
 from quantkit.report.notebook import Report

@@ -3,6 +3,7 @@
 import glob
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,14 @@ def scratch_folder(home: Path, prefix: str) -> Iterator[Path]:
                 shutil.rmtree(folder, ignore_errors=True)
     finally:
         lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    home, prefix = Path(tempfile.gettempdir()), "quantkit-"
+    clear_abandoned(home, prefix)
+    with scratch_folder(home, prefix) as folder:
+        yield folder
 
 
 def clear_abandoned(home: Path, prefix: str, rescue: Callable[[Path], None] | None = None) -> None:

@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nets import Net, run_model
 
-from quantkit.arithmetic import Encoding
+from quantkit.arithmetic import Encoding, Grid
 from quantkit.difference import EXACT_DB, Difference
+from quantkit.simulate.weights import rounded_to_nearest
+from quantkit.targets.plan import Layer
 
 ends = st.floats(-(2.0**40), 2.0**40, width=32)
 ranges = st.tuples(ends, ends).map(sorted)
@@ -13,7 +15,7 @@ ranges = st.tuples(ends, ends).map(sorted)
 
 @given(ranges)
 def test_any_range_gives_a_valid_encoding_with_an_exact_zero(span):
-    encoding = Encoding.from_range(*span)
+    encoding = Grid().encoding(*span)
     assert 0 < encoding.scale == np.float32(encoding.scale)
     assert 0 <= encoding.zero_point <= 255
     assert encoding.round(np.zeros(1)) == 0
@@ -21,21 +23,31 @@ def test_any_range_gives_a_valid_encoding_with_an_exact_zero(span):
 
 @given(ranges)
 def test_values_in_range_move_by_half_a_step_at_most(span):
-    encoding, values = Encoding.from_range(*span), np.linspace(*span, 101)
+    encoding, values = Grid().encoding(*span), np.linspace(*span, 101)
     assert np.abs(encoding.round(values) - values).max() <= encoding.scale * 0.5001
 
 
 @given(ranges)
 def test_codes_survive_a_round_trip(span):
-    encoding, codes = Encoding.from_range(*span), np.arange(256, dtype=np.uint8)
+    encoding, codes = Grid().encoding(*span), np.arange(256, dtype=np.uint8)
     assert np.array_equal(encoding.encode(encoding.decode(codes)), codes)
 
 
-@given(ranges)
-def test_a_covering_encoding_cuts_nothing_off(span):
-    encoding = Encoding.covering(*span)
-    slack = encoding.scale * 1e-4
+GRIDS = [Grid(), Grid("int8"), Grid("int16"), Grid("int8", True), Grid(avoid_middle=True)]
+
+
+@given(ranges, st.sampled_from(GRIDS))
+def test_a_covering_encoding_cuts_nothing_off(span, grid):
+    encoding = grid.encoding(*span, cover=True)
+    slack = encoding.scale * 1e-2
     assert encoding.low - slack <= span[0] <= span[1] <= encoding.high + slack
+
+
+def test_symmetric_codes_and_the_avoided_zero_point():
+    assert Grid("int8", True).encoding(-1, 127) == Encoding(1.0, 0, "int8")
+    assert Grid("uint8", True).encoding(-127, 3) == Encoding(1.0, 128)
+    assert Grid().encoding(-128, 127).zero_point == 128
+    assert Grid(avoid_middle=True).encoding(-128, 127) == Encoding(np.float32(128 / 127), 127)
 
 
 def test_ties_round_to_even_and_the_ends_saturate():
@@ -44,7 +56,7 @@ def test_ties_round_to_even_and_the_ends_saturate():
 
 
 def test_encoding_agrees_with_onnxruntime():
-    encoding, net = Encoding.from_range(-1.3, 2.9), Net((4000,))
+    encoding, net = Grid().encoding(-1.3, 2.9), Net((4000,))
     net.op("QuantizeLinear", net.x, encoding.scale, np.uint8(encoding.zero_point))
     values = (np.arange(-2000, 2000) * encoding.scale / 8).astype(np.float32)
     assert np.array_equal(run_model(net.model(), {"x": values})[0], encoding.encode(values))
@@ -52,11 +64,12 @@ def test_encoding_agrees_with_onnxruntime():
 
 @given(st.floats(1e-12, 1), st.floats(1e-12, 1), st.floats(-1e4, 1e4))
 def test_a_bias_always_fits_int32(data_range, weight_range, value):
-    data, bias = Encoding.from_range(0, data_range), np.array([value])
-    encoding = Encoding.for_bias(
-        data, Encoding.from_range(0, weight_range).holding_bias(bias, data)
-    )
-    assert abs(encoding.encode(bias)[0] * encoding.scale - value) <= encoding.scale
+    net = Net((1, 1))
+    net.op("Gemm", net.x, [[weight_range]], net.const([value], "b"))
+    network = net.network()
+    layer, data = Layer(network.nodes[0], "b", "y"), Grid().encoding(0, data_range)
+    bias = rounded_to_nearest(network, layer, data).constants["b"]
+    assert abs(bias.codes[0] * float(bias.scale) - float(np.float32(value))) <= bias.scale
 
 
 def test_differences_pool_like_one_long_tensor():

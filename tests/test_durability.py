@@ -12,7 +12,7 @@ from nets import contents, plain_net, write_images
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.export.swap import prepare_place, replacing, write_files
+from quantkit.exports.swap import prepare_place, replacing, write_files
 from quantkit.scratch import clear_abandoned, scratch_folder
 
 OLD = {name: [b"old"] for name in "abc"}
@@ -20,7 +20,7 @@ OLD = {name: [b"old"] for name in "abc"}
 DYING = """
 import os, sys
 from pathlib import Path
-from quantkit.export import swap
+from quantkit.exports import swap
 
 if sys.argv[1] == "renames":
     swap._exchange = lambda *folders: False

@@ -3,7 +3,7 @@ import pytest
 from nets import Net, plain_net, write_images
 
 import quantkit
-from quantkit.arithmetic import Encoding
+from quantkit.arithmetic import Encoding, Grid
 from quantkit.observe.observers.entropy import entropy
 from quantkit.observe.observers.minmax import minmax
 from quantkit.observe.observers.mse import mse
@@ -36,7 +36,7 @@ def test_mse_is_as_good_as_a_search_on_the_raw_values():
     values = np.random.default_rng(0).laplace(size=400_000)
 
     def error(low, high):
-        return np.mean((Encoding.from_range(low, high).round(values) - values) ** 2)
+        return np.mean((Grid().encoding(low, high).round(values) - values) ** 2)
 
     best = min(error(low, high) for low in range(-14, -6) for high in range(7, 15))
     assert error(*mse(seen_in(values))) < min(best * 1.02, error(values.min(), values.max()) * 0.9)

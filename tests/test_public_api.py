@@ -12,6 +12,7 @@ def test_names():
         "Run",
         "calibrate",
         "compare",
+        "export",
         "gate",
         "inspect",
         "load",
@@ -25,6 +26,7 @@ def test_arguments():
 
     assert arguments(quantkit.calibrate) == "model dataset eval_dataset recipe options"
     assert arguments(quantkit.inspect) == "model input_shape outputs target max_memory"
+    assert arguments(quantkit.export) == "run format out python"
     assert arguments(quantkit.load) == "folder"
     assert arguments(quantkit.compare) == "first second dataset min_sqnr recipe options"
     assert arguments(quantkit.gate) == "run baseline allow_calibration_samples recipe limits"

@@ -54,7 +54,7 @@ def test_feedback_beats_rounding_to_nearest_and_knows_its_error(method):
     gram = inputs @ inputs.swapaxes(1, 2)
     factor = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
     exact = rng.uniform(0, 255, (2, 100, 5))
-    codes, errors = method(exact, factor)
+    codes, errors = method(exact, factor, 255)
 
     def error(rounded):
         return np.einsum("pio,pij,pjo->po", exact - rounded, gram, exact - rounded)
@@ -66,7 +66,7 @@ def test_feedback_beats_rounding_to_nearest_and_knows_its_error(method):
 
 def test_a_clipped_weight_is_made_up_for_by_its_twin():
     factor = np.linalg.cholesky(np.array([[[1, 0.999], [0.999, 1]]]))[:, ::-1, ::-1]
-    codes, _ = round_closely(np.array([[[100.0], [300.0]]]), factor)
+    codes, _ = round_closely(np.array([[[100.0], [300.0]]]), factor, 255)
     assert codes.ravel().tolist() == [145, 255]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from nets import Net, plain_net
 
-from quantkit.arithmetic import Encoding
+from quantkit.arithmetic import Encoding, Grid
 from quantkit.observe.align import aligned
 from quantkit.observe.distribution import Distribution
 from quantkit.observe.observers.reader import Reading
@@ -54,7 +54,7 @@ def test_what_a_pool_discards_needs_no_codes():
 def test_an_aligned_function_is_not_rounded_twice():
     before, values = Encoding(0.1, 20), np.linspace(-2, 23.5, 500)
     reading = Reading(Distribution(values, np.ones(500), -2, 23.5), lambda x: 3 * x)
-    after = aligned(Encoding(0.283, 21), [(before, reading)], caution=4)
+    after = aligned(Encoding(0.283, 21), [(before, reading)], 4, Grid())
     assert (after.scale, after.zero_point) == (pytest.approx(0.3, rel=1e-4), 20)
 
 
@@ -70,9 +70,8 @@ def test_weighed_ranges_clip_a_channel_that_hardly_matters():
 
 def test_harmful_steps_are_dropped_and_the_fast_result_stands(monkeypatch):
     def ruinous_refit(network, plan, encodings, *_):
-        return replace(
-            encodings, codes={name: 0 * codes for name, codes in encodings.codes.items()}
-        )
+        spoilt = {n: replace(own, codes=0 * own.codes) for n, own in encodings.constants.items()}
+        return replace(encodings, constants=spoilt)
 
     def ruinous_factors(noises, lowest, highest):
         return np.clip(np.where(np.arange(len(lowest)) % 2, 0.01, 1), lowest, highest)

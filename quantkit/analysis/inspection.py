@@ -34,12 +34,17 @@ class Inspection(Record):
     operators: dict[str, int]
     layers: list[NodeState]
     float_nodes: list[NodeState]
+    refusals: list[str]  # what the target's toolchain would not take
     largest_tensor: str | None  # None while dynamic axes leave sizes open
     largest_tensor_bytes: int | None
 
 
 def describe(
-    name: str, network: Network, target: str, planned: tuple[Network, Plan] | None
+    name: str,
+    network: Network,
+    target: str,
+    planned: tuple[Network, Plan] | None,
+    refusals: list[str],
 ) -> Inspection:
     """`planned` is the prepared graph with its plan; None for a model that is quantized already."""
     layers = layer_states(planned[1]) if planned else _stored_layers(network)
@@ -60,6 +65,7 @@ def describe(
         float_nodes=float_states(planned[0], planned[1])
         if planned
         else [n for n in layers if n.float_reason],
+        refusals=refusals,
         largest_tensor=largest,
         largest_tensor_bytes=sizes[largest] if largest else None,
     )

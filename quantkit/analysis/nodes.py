@@ -25,4 +25,8 @@ def layer_states(plan: Plan) -> list[NodeState]:
 def float_states(network: Network, plan: Plan) -> list[NodeState]:
     """Shape arithmetic is left out: it touches no data, and a compiler removes it."""
     feeding, reasons = feeding_layers(network), plan.float_reasons.items()
-    return [state(node, why, node.output in feeding) for node, why in reasons if why != SHAPES]
+    return [
+        state(node, why, node.output in feeding)
+        for node, why in reasons
+        if why != SHAPES and (plan.rounds_all or kind_of(node) is Kind.LAYER)
+    ]

@@ -136,6 +136,7 @@ class Report(Record):
     findings: list[Finding]
     checks: list[Check]  # of the recipe's limits
     outputs: list[OutputLoss]
+    fused_outputs: list[OutputLoss]  # without the roundings that the target's compiler may skip
     task: TaskLoss | None
     samples: SampleCounts
     worst_samples: list[SampleLoss]
@@ -148,6 +149,11 @@ class Report(Record):
     warnings: list[str]
     skipped_samples: list[str]  # each with its place and cause
     recipe: str
+
+    def worse_outputs(self) -> list[OutputLoss]:
+        """Where an output has two figures, the worse one counts."""
+        pairs = zip(self.outputs, self.fused_outputs or self.outputs, strict=True)
+        return [min(pair, key=lambda output: output.worst_db) for pair in pairs]
 
     def ranking(self) -> list[LayerLoss]:
         """The layers and inputs that cost the outputs anything, the costliest first."""

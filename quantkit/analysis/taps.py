@@ -37,7 +37,7 @@ class Tap:
 
 
 def encoding_of(network: Network, name: str) -> Encoding | None:
-    """The uint8 encoding of a quantized model's tensor, if it has one."""
+    """The encoding of a quantized model's 8-bit tensor, as uint8, if it has one."""
     node = network.producer[_after_rounding(network, name)]
     scale, zero = (network.constants.get(node.input(index)) for index in (1, 2))
     if node.op != "DequantizeLinear" or scale is None or zero is None or scale.size != 1:

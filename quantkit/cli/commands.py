@@ -65,7 +65,7 @@ def calibrate(
 @app.command()
 @recipe_flags("input_shape", "outputs", "target", "max_memory")
 def inspect(
-    model: Annotated[Path, typer.Argument(help="A float or quantized ONNX model.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX, ncnn or Paddle model.")],
     *,
     json: Json = False,
     **options: Any,
@@ -83,7 +83,7 @@ def inspect(
 @app.command()
 @recipe_flags("dataset", *FEEDING_OPTIONS)
 def compare(
-    first: Annotated[Path, typer.Argument(help="An ONNX model, usually the float one.")],
+    first: Annotated[Path, typer.Argument(help="A model, usually the float one.")],
     second: Annotated[Path, typer.Argument(help="Another, or a folder of dumped tensors.")],
     *,
     min_sqnr: Annotated[
@@ -142,3 +142,48 @@ def gate(
         show(checks_view(verdict.checks))
         print(f"The gate {'passed' if verdict else 'failed'}.")
     raise typer.Exit(0 if verdict else LIMIT_MISSED)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    *,
+    format: Annotated[str, typer.Option(metavar="NAME", help="rknn, ncnn or paddle-lite.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: FORMAT in the run folder.")
+    ] = None,
+    python: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The Python that has the vendor's package.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a run as the files of a vendor's toolchain, and check them there."""
+    from quantkit.report.terminal import export_view, show
+
+    done = quantkit.export(run, format, out=out, python=python)
+    if json:
+        print(done.model_dump_json(indent=1))
+    else:
+        show(export_view(out or run / done.format, done.files, done.checks, done.notes))
+    raise typer.Exit(0 if done else LIMIT_MISSED)
+
+
+@app.command()
+def targets(
+    name: Annotated[
+        str | None, typer.Argument(help="A target's name or file, to print it.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the targets, or print one as a file that you can edit."""
+    import tomli_w
+
+    from quantkit.targets.target import BUILT_IN, load_target
+
+    found = [load_target(each) for each in ([name] if name else BUILT_IN)]
+    if json:
+        print(f"[{','.join(target.model_dump_json(indent=1) for target in found)}]")
+    elif name:
+        print(tomli_w.dumps(found[0].model_dump(exclude_none=True)), end="")
+    else:
+        print("\n".join(f"{target.name:18} {target.description}" for target in found))

@@ -24,7 +24,7 @@ def check_limits(report: Report, limits: Limits) -> list[Check]:
     if (limits.min_sqnr or limits.min_cosine) and not report.outputs:
         raise QuantkitError("the report measures no output. Give a model with numeric outputs.")
     checks = []
-    for output in report.outputs:
+    for output in report.worse_outputs():
         if (least := limits.min_sqnr.get(output.name, limits.min_sqnr.get(""))) is not None:
             checks.append(_sqnr(output, least, f"{least:g} dB or more"))
         if (least := limits.min_cosine.get(output.name, limits.min_cosine.get(""))) is not None:
@@ -53,12 +53,12 @@ def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
         raise QuantkitError(
             "the baseline was measured on other samples. Give both runs the same --eval-dataset."
         )
-    before = {output.name: output for output in baseline.outputs}
+    before = {output.name: output for output in baseline.worse_outputs()}
     if before.keys() != {output.name for output in report.outputs}:
         raise QuantkitError(
             f"the baseline has other outputs, {list(before)}. Give a run of this model."
         )
-    for output in report.outputs:
+    for output in report.worse_outputs():
         if (old := before[output.name].worst_db) == -float("inf"):
             raise QuantkitError(
                 f"the baseline has no figure for {output.name!r}. Give a sound run."

@@ -3,7 +3,7 @@
 from quantkit.analysis.records import Check, Record
 from quantkit.analysis.report import Report
 from quantkit.errors import QuantkitError, located
-from quantkit.export.folder import model_digest
+from quantkit.exports.folder import model_digest
 from quantkit.gating.checks import check_baseline, check_limits
 from quantkit.recipe import Limits
 from quantkit.run import Run

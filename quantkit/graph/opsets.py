@@ -25,11 +25,14 @@ def with_oldest_ir(network: Network) -> Network:
 
 
 def runnable(network: Network) -> Network:
-    """onnx is often an opset ahead of onnxruntime."""
-    opset = max(min(network.opset, onnx.defs.onnx_opset_version()), OLDEST_RUNNABLE)
-    while opset > LOWEST_WRITTEN and not _can_run(opset):
-        opset -= 1
+    opset = min(max(network.opset, OLDEST_RUNNABLE), newest_runnable())
     return converted(network, opset) if network.opset else network
+
+
+@cache
+def newest_runnable() -> int:
+    """onnx is often an opset or two ahead of onnxruntime."""
+    return next(filter(_can_run, range(onnx.defs.onnx_opset_version(), 0, -1)))
 
 
 def converted(network: Network, opset: int) -> Network:
@@ -53,7 +56,6 @@ def converted(network: Network, opset: int) -> Network:
     return with_oldest_ir(Network.of(model, network.weights))
 
 
-@cache
 def _can_run(opset: int) -> bool:
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, []) for name in "xy")
     nodes = [

@@ -19,6 +19,7 @@ from quantkit.graph.passes.free_names import free_names
 from quantkit.graph.passes.fuse_hard_swish import fuse_hard_swish
 from quantkit.graph.passes.hoist_over_moves import hoist_over_moves
 from quantkit.graph.passes.inline_branches import inline_branches
+from quantkit.graph.passes.lower_opset import lower_opset
 from quantkit.graph.passes.own_parameters import own_parameters
 from quantkit.graph.passes.plain_gemm import plain_gemm
 from quantkit.graph.passes.remove_dead_code import remove_dead_code
@@ -28,8 +29,9 @@ from quantkit.graph.proof import UNCHANGED_DB, Rewrite, Witness
 from quantkit.graph.shapes import trace
 
 Pass = Callable[[Editor], Iterator[str]]
+Passes = tuple[tuple[str, Pass], ...]
 
-PASSES: tuple[tuple[str, Pass], ...] = (
+PASSES: Passes = (
     ("remove identities", remove_identities),
     ("fold Pad into Conv", fold_pad),
     ("write fully connected layers as Gemm", plain_gemm),
@@ -50,7 +52,9 @@ log = logging.getLogger(__name__)
 class Preparation:
     """`network` is the graph that gets quantized, and `rewrites` what was done to reach it."""
 
-    def __init__(self, network: Network, opset: int, witness: Witness) -> None:
+    def __init__(
+        self, network: Network, opset: int, witness: Witness, passes: Passes = PASSES
+    ) -> None:
         self.network, self.witness = trace(network, {}), witness
         self.rewrites: list[Rewrite] = []
         self._editor, self._opset = Editor(self.network), opset
@@ -61,8 +65,9 @@ class Preparation:
         self._apply("fold constants", fold_constants)
         while self._apply("inline the If branches that are always taken", inline_branches):
             self._apply("fold constants", fold_constants)
-        for name, run in PASSES:
+        for name, run in passes:
             self._apply(name, run)
+        self._apply("lower the opset", partial(lower_opset, opset=opset), needed=True)
         self._apply("give layers their own parameters", own_parameters, needed=True)
         self._apply("rename tensors whose names are needed", free_names, needed=True)
 

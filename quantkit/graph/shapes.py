@@ -59,24 +59,30 @@ class Walk:
         self.values: dict[str, Array] = dict(network.constants)
         self.tensors = {name: Tensor(v.dtype, v.shape) for name, v in self.values.items()}
         self._network = replace(network, tensors=self.tensors)
-        self._max_bytes = max_bytes
+        self._max_bytes, self._hints = max_bytes, hints or {}
         for name, value in network.inputs.items():
             shape = shapes.get(name, declared_shape(value))
             self.tensors[name] = Tensor(Tensor.of(value.type).dtype, shape)
             self._check_size(f"the input {name!r} is", self.tensors[name])
         for node in network.nodes:
-            if missing := [name for name in node.reads if name not in self.tensors]:
-                raise QuantkitError(
-                    f"{node} reads {missing[0]!r}, which nothing makes. Export the model again."
-                )
-            self._check_window(node)
-            inferred = self._infer(node)
-            for name in node.outputs:
-                found = inferred.get(name, Tensor())
-                self.tensors[name] = (hints or {}).get(name, found) if found.rank is None else found
-                self._check_output(node, self.tensors[name])
-            for name, known in self._evaluate(node).items():
-                self.values[name], self.tensors[name] = known, Tensor(known.dtype, known.shape)
+            self.add(node)
+
+    def add(self, node: Node) -> None:
+        if missing := [name for name in node.reads if name not in self.tensors]:
+            raise QuantkitError(
+                f"{node} reads {missing[0]!r}, which nothing makes. Export the model again."
+            )
+        self._check_window(node)
+        inferred = self._infer(node)
+        for name in node.outputs:
+            found = inferred.get(name, Tensor())
+            self.tensors[name] = self._hints.get(name, found) if found.rank is None else found
+            self._check_output(node, self.tensors[name])
+        for name, known in self._evaluate(node).items():
+            self.know(name, known)
+
+    def know(self, name: str, value: Array) -> None:
+        self.values[name], self.tensors[name] = value, Tensor(value.dtype, value.shape)
 
     def _infer(self, node: Node) -> dict[str, Tensor]:
         if any(self.tensors[name].dtype is None for name in node.reads):
@@ -99,7 +105,11 @@ class Walk:
             raise self._misfit(node, str(error).rpartition("] ")[2].strip()) from error
         except onnx.checker.ValidationError as error:
             raise QuantkitError(f"{node} is malformed: {error}. Export the model again.") from error
-        return {name: Tensor.of(declared) for name, declared in found.items()}
+        tensors = {name: Tensor.of(declared) for name, declared in found.items()}
+        if node.op == "Reshape" and node.input(1) and (own := tensors[node.output]).rank is None:
+            rank = self.tensors[node.inputs[1]].size  # A computed shape still has a known length.
+            return {node.output: replace(own, shape=(None,) * rank if rank else None)}
+        return tensors
 
     def _ask_runtime(self, node: Node) -> dict[str, Tensor]:
         """For an operator outside the ONNX standard, which onnxruntime may still know."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.arithmetic import STEPS, Encoding
+from quantkit.arithmetic import STEPS, Encoding, Grid
 from quantkit.arrays import Array
 from quantkit.observe.distribution import Distribution
 from quantkit.observe.observers.reader import Reading
@@ -17,7 +17,7 @@ STRETCHES = np.geomspace(0.8, 1.3, 97)
 
 
 def aligned(
-    start: Encoding, tables: Sequence[tuple[Encoding, Reading]], caution: float
+    start: Encoding, tables: Sequence[tuple[Encoding, Reading]], caution: float, grid: Grid
 ) -> Encoding:
     """`tables`: for each function whose result takes this encoding, its input's, and the input."""
     results = [reading.function(before.decode(np.arange(STEPS + 1))) for before, reading in tables]
@@ -26,7 +26,7 @@ def aligned(
     tried = np.array([start.scale, *straight, *start.scale * STRETCHES], np.float32)
     scales = np.repeat(tried[tried > start.scale / 2], 2)
     zeros = (-start.low / scales.astype(float) + 1e-6).astype(int) + np.arange(len(scales)) % 2
-    zeros = zeros.clip(0, STEPS)
+    zeros = zeros.clip(0, STEPS) - grid.avoid_middle * (zeros == (STEPS + 1) // 2)
     exact = np.concatenate(results) / scales[:, None] + zeros[:, None]
     inside = exact.clip(0, STEPS)
     errors = ((np.rint(inside) - inside) ** 2 + caution * (exact - inside) ** 2) @ weights

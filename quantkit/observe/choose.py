@@ -15,7 +15,8 @@ from quantkit.observe.observers.reader import Reading, reader
 from quantkit.observe.rules import RangeRules
 from quantkit.observe.statistics import Statistics
 from quantkit.simulate.probes import function_of
-from quantkit.targets.plan import Group, Layer, Plan, View
+from quantkit.simulate.weights import rounded_to_nearest
+from quantkit.targets.plan import Group, Plan, View
 
 PLAIN_OBSERVERS: dict[str, Callable[[Distribution], Range]] = {
     "minmax": minmax,
@@ -42,12 +43,20 @@ def choose(
             tables = [
                 (tensors[v.tensor], r) for v, r in zip(views, chooser.readings(views), strict=True)
             ]
-            encoding = aligned(tensors[group.tensors[0]], tables, rules.caution)
-            tensors |= dict.fromkeys(group.tensors, encoding)
+            start = tensors[group.tensors[0]]
+            if {start.dtype, *(before.dtype for before, _ in tables)} == {
+                "uint8"
+            } and not group.grid.symmetric:
+                encoding = aligned(start, tables, rules.caution, group.grid)
+                tensors |= dict.fromkeys(group.tensors, encoding)
+    encodings = Encodings(
+        {name: tensors[name] for group in plan.groups for name in group.tensors},
+        {n: tensors[n].stored(network.constants[n]) for g in plan.groups for n in g.constants},
+    )
+    stored = dict(encodings.constants)
     for layer in plan.layers:
-        tensors |= _layer_encodings(network, layer, tensors[layer.data])
-    stored = (name for name in tensors if name in network.constants)
-    return Encodings(tensors, {n: tensors[n].encode(network.constants[n]) for n in stored})
+        stored |= rounded_to_nearest(network, layer, tensors[layer.data]).constants
+    return replace(encodings, constants=stored)
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class _Chooser:
     def encoding(self, group: Group) -> Encoding:
         rules = self.rules
         for name in rules.given.keys() & group.tensors:
-            return Encoding.from_range(*rules.given[name])
+            return group.grid.encoding(*rules.given[name])
         ends = [0.0]
         for values in (self.network.constants[name] for name in group.constants):
             ends += [values.min(initial=0), values.max(initial=0)]
@@ -78,15 +87,15 @@ class _Chooser:
             ends += [end for name in pixels for end in rules.pixels[name]]
             for view in group.views if len(group.sources) > len(pixels) else ():
                 ends += [self.statistics[view.tensor].low, self.statistics[view.tensor].high]
-            return Encoding.covering(min(ends), max(ends))
+            return group.grid.encoding(min(ends), max(ends), cover=True)
         elif group.views:
             readings = self.readings(list(group.views))
-            ends += reader(readings, rules.caution)
+            ends += reader(readings, rules.caution, group.grid)
             for view, reading in zip(group.views, readings, strict=True):
                 # Clipped top logits tie, and the answer is lost: leave room for unseen ones.
                 if any(node.op == "Softmax" for node in self.network.readers[view.tensor]):
                     ends.append(reading.seen.high)
-        return Encoding.from_range(min(ends), max(ends))
+        return group.grid.encoding(min(ends), max(ends))
 
     def readings(self, views: list[View]) -> list[Reading]:
         """Weighed values and plain counts cannot be compared, so all are weighed or none is."""
@@ -99,12 +108,3 @@ class _Chooser:
             function = [function_of(self.network, view.function)] if view.function else []
             readings.append(Reading(seen, *function))
         return readings
-
-
-def _layer_encodings(network: Network, layer: Layer, data: Encoding) -> dict[str, Encoding]:
-    values = network.constants[layer.weight]
-    weight = Encoding.from_range(values.min(initial=0), values.max(initial=0))
-    if not layer.bias:
-        return {layer.weight: weight}
-    weight = weight.holding_bias(network.constants[layer.bias], data)
-    return {layer.weight: weight, layer.bias: Encoding.for_bias(data, weight)}

@@ -6,8 +6,7 @@ import numpy as np
 
 from quantkit.arrays import Array
 from quantkit.graph.network import Network
-from quantkit.operators import PROBABILITY, channel_axes
-from quantkit.targets.plan import Plan
+from quantkit.operators import OPERATORS, PROBABILITY, channel_axes, only_moves, operands
 
 # An error of this many logits counts as one of a result's own size.
 LOGIT_SPREAD = 5
@@ -19,10 +18,13 @@ LEAST_SURPRISE = 50.0**2
 
 
 class Seeds:
-    def __init__(self, network: Network, plan: Plan) -> None:
+    def __init__(self, network: Network) -> None:
         self._network, self._axes = network, channel_axes(network)
-        groups = (group for group in plan.groups if group.bounds == PROBABILITY)
-        self._probabilities = {name for group in groups for name in group.tensors}
+        self._probabilities: set[str] = set()
+        for node in (node for node in network.nodes if node.op in OPERATORS):
+            moves = only_moves(network, node) and self._probabilities.issuperset(operands(node))
+            if moves or OPERATORS[node.op].bounds == PROBABILITY:
+                self._probabilities.update(node.outputs)
 
     def at(
         self, name: str, tensors: Mapping[str, Array], random: np.random.Generator

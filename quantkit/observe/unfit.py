@@ -25,7 +25,12 @@ def unfit(
     feeding = feeding_layers(network)
     for step in plan.steps:
         node = step.nodes[0]
-        if node.op == "Concat" and not step.float_reason and node.output not in feeding:
+        if (
+            node.op == "Concat"
+            and plan.rounds_all
+            and not step.float_reason
+            and node.output not in feeding
+        ):
             sizes = [_size(network, name, statistics) for name in node.inputs]
             if max(sizes) > UNLIKE * min(size or np.inf for size in sizes):
                 found[node] = DECODE

@@ -27,7 +27,7 @@ class Weigher:
     def __init__(self, network: Network, plan: Plan) -> None:
         self._network, self.gradients = network, Gradients(network)
         self._session = Session(network.exposing(network.producer))
-        self._seeds = Seeds(network, plan)
+        self._seeds = Seeds(network)
         # What enters an operator that has no gradient here must count as a result itself.
         self._results = dict.fromkeys(plan.results) | dict.fromkeys(
             name

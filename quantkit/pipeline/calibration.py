@@ -8,14 +8,15 @@ import onnx
 from quantkit.analysis.records import Record
 from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
-from quantkit.export import folder
-from quantkit.export.encodings import encodings_file
-from quantkit.export.swap import prepare_place
+from quantkit.exports import folder
+from quantkit.exports.encodings import encodings_file
+from quantkit.exports.swap import prepare_place
 from quantkit.graph.factors import with_factors
 from quantkit.graph.load import is_quantized
 from quantkit.graph.side_files import model_files
+from quantkit.importers import source_files
 from quantkit.pipeline.opening import describe_inputs, model_path, open_model
-from quantkit.pipeline.preparing import make_witness, prepared
+from quantkit.pipeline.preparing import make_witness, prepared, returns_to_ncnn
 from quantkit.pipeline.quantizing import quantize
 from quantkit.pipeline.reporting import Reporter, Written
 from quantkit.pipeline.sampling import (
@@ -28,6 +29,7 @@ from quantkit.pipeline.sampling import (
 from quantkit.recipe import Limits, Recipe
 from quantkit.recipe.files import recipe_text
 from quantkit.simulate.lower import lower
+from quantkit.targets.refusals import refusals
 from quantkit.targets.target import load_target
 
 
@@ -44,13 +46,17 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
 
     inputs = describe_inputs(original, recipe)
     samples = split(indexer_for(original, inputs, recipe, scratch), dataset, others, recipe)
-    original = preflight(original, [*samples.calibration.items, *samples.report.items], recipe)
+    original = preflight(
+        original, [*samples.calibration.items, *samples.report.items], recipe, target.static_shapes
+    )
     samples = samples.with_threads(thread_count(original, recipe))
     warnings = warn_of_preprocessing(samples.calibration.items[0])
     witness = make_witness(original, samples.calibration, recipe)
     reporter = None if recipe.no_report else Reporter(original, inputs, samples, witness, recipe)
 
-    ready = prepared(original, witness, recipe)
+    ready = prepared(original, witness, recipe, target)
+    for refusal in refusals(ready.network, target):
+        raise QuantkitError(f"{source}: {refusal}")
     outcome = quantize(ready.network, target, samples.calibration, ready.witness, recipe, scratch)
     network = with_factors(outcome.best.network, outcome.best.factors)
     model = lower(network, outcome.best.encodings)
@@ -63,10 +69,13 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
     settings = recipe_text(recipe, recipe.out.resolve())
     written = Written(model, sum(map(len, pieces)), digest.hexdigest(), target.name, settings)
     encodings = encodings_file(
-        network, outcome.plan, outcome.best.encodings, target.name, written.sha256
+        network, outcome.plan, outcome.best.encodings, target, written.sha256
     )
     files |= model_files(network, folder.FLOAT_MODEL)
     files |= {folder.ENCODINGS: [_json(encodings)], folder.RECIPE: [settings.encode()]}
+    if returns_to_ncnn(recipe, target):
+        own = zip((folder.FLOAT_PARAM, folder.FLOAT_BIN), source_files(source), strict=True)
+        files |= {name: [path.read_bytes()] for name, path in own}
     if reporter:
         from quantkit.report.html import report_page  # matplotlib is slow to import
 

@@ -12,9 +12,9 @@ from quantkit.data.dumps import find_dumps, read_dump
 from quantkit.data.index import Dataset, Indexer
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError, located
-from quantkit.graph.load import load_network
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
+from quantkit.importers import read_model
 from quantkit.pipeline.opening import describe_inputs, model_path
 from quantkit.pipeline.sampling import preflight, thread_count, warn_of_preprocessing
 from quantkit.recipe import Recipe
@@ -27,7 +27,7 @@ def compare(
 ) -> Comparison:
     """The recipe's model is the first of the two."""
     first = model_path(recipe)
-    network = load_network(first)
+    network = read_model(first, recipe.input_shape)
     items = Indexer(describe_inputs(network, recipe), scratch).index(dataset)
     items = items[:1] if second.is_dir() else items
     network = preflight(network, items, recipe)
@@ -42,7 +42,8 @@ def compare(
 
 
 def _with_model(network: Network, path: Path) -> Both:
-    other = load_network(path)
+    shapes = [network.tensors[name].sizes for name in network.inputs]
+    other = read_model(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
     if len(other.inputs) != len(network.inputs):
         raise QuantkitError(
             f"{path}: has the inputs {list(other.inputs)}, not {list(network.inputs)}. "

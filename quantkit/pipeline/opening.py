@@ -6,11 +6,12 @@ from quantkit.arrays import Shape, fits
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.graph.cut import cut
-from quantkit.graph.load import load_network
 from quantkit.graph.network import Network, Tensor
-from quantkit.graph.opsets import LOWEST_WRITTEN
+from quantkit.graph.opsets import LOWEST_WRITTEN, newest_runnable
 from quantkit.graph.shapes import declared_shape
+from quantkit.importers import read_model
 from quantkit.recipe import Recipe
+from quantkit.targets.target import PER_CHANNEL_OPSET, Target
 from quantkit.units import shape_text
 
 
@@ -19,14 +20,18 @@ def model_path(recipe: Recipe) -> Path:
     return recipe.model
 
 
-def open_model(recipe: Recipe) -> Network:
-    network = load_network(model_path(recipe))
+def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:
+    network = read_model(model_path(recipe), recipe.input_shape, needs_weights)
     with located(recipe.model):
         return cut(network, recipe.outputs) if recipe.outputs else network
 
 
-def opset_for(network: Network, recipe: Recipe) -> int:
-    return recipe.opset or max(network.opset, LOWEST_WRITTEN)
+def opset_for(network: Network, recipe: Recipe, target: Target) -> int:
+    least = LOWEST_WRITTEN if target.weight_scales == "tensor" else PER_CHANNEL_OPSET
+    most = min(target.max_opset or newest_runnable(), newest_runnable())
+    if recipe.opset and not least <= recipe.opset <= most:
+        raise QuantkitError(f"--opset {recipe.opset}: give {least} to {most} for {target.name}.")
+    return recipe.opset or min(max(network.opset, least), most)
 
 
 def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:

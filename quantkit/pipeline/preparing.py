@@ -7,13 +7,16 @@ from quantkit.data.samples import Samples
 from quantkit.errors import located
 from quantkit.graph.cut import mend_declarations, pin_shapes
 from quantkit.graph.network import Network, Node
-from quantkit.graph.prepare import Preparation
+from quantkit.graph.passes.own_inputs import own_inputs
+from quantkit.graph.prepare import PASSES, Passes, Preparation
 from quantkit.graph.proof import Rewrite, Witness, watched
 from quantkit.graph.shapes import trace, trace_with_ranks
-from quantkit.pipeline.opening import opset_for
+from quantkit.importers import is_ncnn
+from quantkit.pipeline.opening import model_path, opset_for
 from quantkit.recipe import Recipe
 from quantkit.runtime import Session
 from quantkit.targets.floats import requested
+from quantkit.targets.target import Target
 
 PROOF_SAMPLES = 2
 
@@ -32,7 +35,7 @@ class Prepared:
     rewrites: list[Rewrite]
 
 
-def prepared(traced: Network, witness: Witness, recipe: Recipe) -> Prepared:
+def prepared(traced: Network, witness: Witness, recipe: Recipe, target: Target) -> Prepared:
     shapes = {name: s for name in traced.inputs if (s := traced.tensors[name].shape) is not None}
     network, rewrites = traced, []
     if witness.feeds:
@@ -41,15 +44,30 @@ def prepared(traced: Network, witness: Witness, recipe: Recipe) -> Prepared:
         note = "the model as cut is what all figures compare with"
         rewrites.append(Rewrite("cut at --outputs", recipe.outputs, note=note))
     with located(recipe.model):
-        if recipe.static_shapes:
+        if recipe.static_shapes or (target.static_shapes and shapes.keys() == traced.inputs.keys()):
             network = pin_shapes(network, shapes)
             rewrites.append(witness.check("pin the input shapes", list(shapes), network))
-        done = Preparation(network, opset_for(network, recipe), witness)
+        opset = opset_for(network, recipe, target)
+        done = Preparation(network, opset, witness, _passes(recipe, target))
     if witness.feeds:
         network = trace_with_ranks(done.network, shapes, witness.feeds[0])
     else:
         network = trace(done.network, shapes)
+    if target.max_ir:
+        network.header.ir_version = min(network.header.ir_version, target.max_ir)
     return Prepared(network, done.witness, rewrites + done.rewrites)
+
+
+def returns_to_ncnn(recipe: Recipe, target: Target) -> bool:
+    """Whether the export will be the user's own ncnn model, with new weights."""
+    return target.export == "ncnn" and is_ncnn(model_path(recipe))
+
+
+def _passes(recipe: Recipe, target: Target) -> Passes:
+    folds = () if returns_to_ncnn(recipe, target) else PASSES
+    return (
+        folds if target.rounds == "all" else (*folds, ("give layers their own inputs", own_inputs))
+    )
 
 
 def exemptions(network: Network, recipe: Recipe) -> dict[Node | str, str]:

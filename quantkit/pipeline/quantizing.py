@@ -94,6 +94,6 @@ def _pixel_ranges(network: Network, samples: Samples) -> dict[str, Range]:
     """An image may pass a Cast and a Transpose in float before it is rounded."""
     ranges = samples.pixel_ranges()
     for node in network.nodes:
-        if node.op in ("Cast", "Transpose") and node.inputs[0] in ranges:
+        if node.op in ("Cast", "Transpose", "Identity") and node.inputs[0] in ranges:
             ranges[node.output] = ranges[node.inputs[0]]
     return ranges

@@ -12,17 +12,19 @@ from quantkit.analysis.outputs import measure_outputs
 from quantkit.analysis.report import Report, RewriteProof, Sizes, StepTrial
 from quantkit.analysis.tasks.choice import Tasks
 from quantkit.analysis.tasks.scoring import Scoring
+from quantkit.arithmetic import Encodings
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import check_limits, check_output_names
-from quantkit.graph.load import stored_files
 from quantkit.graph.network import Network
 from quantkit.graph.proof import Rewrite, Witness
+from quantkit.importers import source_files
 from quantkit.pipeline.opening import model_path
 from quantkit.pipeline.quantizing import Outcome
 from quantkit.pipeline.sampling import Split
 from quantkit.recipe import Recipe
 from quantkit.runtime import Session
+from quantkit.simulate.lower import lower
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,13 @@ class Reporter:
             samples.report,
             self._scoring,
         )
+        fused = []
+        if plan.skipped:
+            kept = Encodings(
+                {n: e for n, e in known.items() if n not in plan.skipped}, best.encodings.constants
+            )
+            session = Session(lower(best.network, kept), optimize=False)
+            fused = measure_outputs(reference, session, rounded, samples.report, None).outputs
         inputs, layers = analyse_layers(
             best.network, plan, best.encodings, best.statistics, samples.report
         )
@@ -95,6 +104,7 @@ class Reporter:
             findings=[],
             checks=[],
             outputs=measured.outputs,
+            fused_outputs=fused,
             task=measured.task,
             samples=samples.counts(),
             worst_samples=measured.worst_samples,
@@ -102,7 +112,7 @@ class Reporter:
             layers=layers,
             float_nodes=float_states(best.network, plan),
             sizes=Sizes(
-                float_bytes=sum(file.stat().st_size for file in stored_files(model_path(recipe))),
+                float_bytes=sum(file.stat().st_size for file in source_files(model_path(recipe))),
                 quantized_bytes=written.size,
             ),
             rewrites=[

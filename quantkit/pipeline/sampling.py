@@ -89,16 +89,18 @@ def warn_of_preprocessing(sample: Sample) -> list[str]:
     return warnings
 
 
-def preflight(network: Network, samples: Sequence[Sample], recipe: Recipe) -> Network:
+def preflight(
+    network: Network, samples: Sequence[Sample], recipe: Recipe, static: bool = False
+) -> Network:
     """Trace the smallest and the largest sample. The result has the shapes of the largest."""
     if any(part.function for part in samples[0].parts):
         samples = samples[:1]  # Only running the user's function tells a sample's shape.
     shapes = {tuple(sample.shapes().items()): sample for sample in samples}
     ordered = sorted(shapes, key=lambda feed: sum(math.prod(shape) for _, shape in feed))
-    if recipe.static_shapes and len(ordered) > 1:
+    if (static or recipe.static_shapes) and len(ordered) > 1:
         raise QuantkitError(
-            f"--static-shapes needs samples of one shape, but {shapes[ordered[0]].name} and "
-            f"{shapes[ordered[-1]].name} differ. Resize them, or leave the axes dynamic."
+            f"{'the target' if static else '--static-shapes'} needs samples of one shape, but "
+            f"{shapes[ordered[0]].name} and {shapes[ordered[-1]].name} differ. Resize them."
         )
     for feed in dict.fromkeys((ordered[0], ordered[-1])):
         with located(shapes[feed].name if len(ordered) > 1 else recipe.model):

@@ -100,7 +100,7 @@ class Recipe(Limits, Preprocessing):
     """The settings of a run. Each is a flag, a key of a recipe file, and a keyword."""
 
     model: Path | None = _option(
-        None, "FILE", "The float ONNX model. Default: the only one in this folder."
+        None, "FILE", "The float model: ONNX, ncnn .param, or Paddle. Default: the only .onnx here."
     )
     dataset: Path | None = _option(None, "LIST", "The samples: a list file or a folder.")
     eval_dataset: Path | None = _option(
@@ -118,9 +118,11 @@ class Recipe(Limits, Preprocessing):
     )
     static_shapes: bool = _option(False, "", "Pin dynamic axes to --input-shape in the result.")
     outputs: Names = _option((), "A,B,C", "Cut the model at these tensors.")
-    target: str = _option("uint8", "NAME|FILE", "The chip whose arithmetic to follow.")
+    target: str = _option(
+        "uint8", "NAME|FILE", "The chip whose arithmetic to follow; see `quantkit targets`."
+    )
     opset: int | None = _option(
-        None, "N", "The opset to write. Default: the model's, and at least 11.", ge=11
+        None, "N", "The opset to write. Default: the model's, within the target's limits.", ge=11
     )
     observer: Annotated[Observer, Word] = _option(
         "auto", "NAME", "How ranges are chosen: auto, minmax, percentile, mse or entropy."

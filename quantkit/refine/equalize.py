@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantkit.arithmetic import STEPS
 from quantkit.arrays import Array
 from quantkit.graph.network import Network
 from quantkit.observe.sensitivity import Sensitivity
@@ -73,8 +74,10 @@ def _activation_noises(
             if numbers is not None and name in sensitivity.channels:
                 extents = np.stack([-seen.lows, seen.highs]).clip(0).astype(float)
                 extents += UNSEEN_RANGE * extents.mean(axis=1, keepdims=True)
+                if group.grid.symmetric:
+                    extents = np.tile(extents.max(axis=0), (2, 1))
                 effects = _floored(sensitivity.channels[name], UNSEEN_EFFECT)
-                parts.append((numbers, extents, effects))
+                parts.append((numbers, extents, effects * (STEPS / group.grid.steps) ** 2))
         if parts:
             columns = zip(*parts, strict=True)
             yield ActivationNoise(*(np.concatenate(column, axis=-1) for column in columns))
@@ -96,6 +99,7 @@ def _weight_noises(
             (np.abs(kernels) ** POWER).sum(axis=-1),
             _floored(sensitivity.channels[layer.output], UNSEEN_EFFECT).reshape(shape),
             _floored(variances, UNSEEN_EFFECT).reshape(shape) * kernels.shape[-1],
+            layer.scales > 1,
         )
 
 

@@ -1,17 +1,16 @@
 """Round weights so that the layer's output stays close, not each weight.
 
-Arrays are problems x columns x outputs. Values are in steps from code 0.
+Arrays are problems x columns x outputs. Values are in steps from the least code.
 """
 
 import numpy as np
 
-from quantkit.arithmetic import STEPS
 from quantkit.arrays import Array
 
 BLOCK = 64
 
 
-def round_with_feedback(exact: Array, factor: Array) -> tuple[Array, Array]:
+def round_with_feedback(exact: Array, factor: Array, steps: int) -> tuple[Array, Array]:
     """The codes, and each output's squared error.
 
     Columns are rounded in turn, and each makes up for the errors of those before it. This is the
@@ -25,31 +24,31 @@ def round_with_feedback(exact: Array, factor: Array) -> tuple[Array, Array]:
         aims[:, start:end] += feedback[:, start:end, :start] @ errors[:, :start]
         for j in range(start, end):
             aims[:, j] += (feedback[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
-            codes[:, j] = np.rint(aims[:, j]).clip(0, STEPS)
+            codes[:, j] = np.rint(aims[:, j]).clip(0, steps)
             errors[:, j] = exact[:, j] - codes[:, j]
     return codes, (pivots**2 @ (aims - codes) ** 2)[:, 0]
 
 
-def round_closely(exact: Array, factor: Array) -> tuple[Array, Array]:
+def round_closely(exact: Array, factor: Array, steps: int) -> tuple[Array, Array]:
     """The same for small problems, with more care before and after."""
     gram = factor @ factor.swapaxes(1, 2)
-    codes, _ = round_with_feedback(_into_range(exact, gram), factor)
+    codes, _ = round_with_feedback(_into_range(exact, gram, steps), factor, steps)
     pull, diagonal = gram @ (exact - codes), np.diagonal(gram, axis1=1, axis2=2)
     for j in [*range(exact.shape[1])] * 2:  # Move any one code that lowers the error.
-        move = np.rint(codes[:, j] + pull[:, j] / diagonal[:, j, None]).clip(0, STEPS) - codes[:, j]
+        move = np.rint(codes[:, j] + pull[:, j] / diagonal[:, j, None]).clip(0, steps) - codes[:, j]
         codes[:, j] += move
         pull -= gram[:, :, j, None] * move[:, None]
     return codes, np.square(factor.swapaxes(1, 2) @ (exact - codes)).sum(axis=1)
 
 
-def _into_range(exact: Array, gram: Array) -> Array:
+def _into_range(exact: Array, gram: Array, steps: int) -> Array:
     """Hold the weights that are out of range at its ends, and let all others make up for them."""
     result = exact.copy()
     for _ in range(3):
-        problem, output = np.nonzero(((result < -0.5) | (result > STEPS + 0.5)).any(axis=1))
+        problem, output = np.nonzero(((result < -0.5) | (result > steps + 0.5)).any(axis=1))
         now, system = result[problem, :, output], gram[problem].astype(float)
-        hold = ((now <= 0) | (now >= STEPS)) * 1e6 * np.diagonal(system, axis1=1, axis2=2)
-        right = system @ exact[problem, :, output, None] + (hold * now.clip(0, STEPS))[..., None]
+        hold = ((now <= 0) | (now >= steps)) * 1e6 * np.diagonal(system, axis1=1, axis2=2)
+        right = system @ exact[problem, :, output, None] + (hold * now.clip(0, steps))[..., None]
         system[:, np.arange(hold.shape[1]), np.arange(hold.shape[1])] += hold
         result[problem, :, output] = np.linalg.solve(system, right)[..., 0]
-    return result.clip(0, STEPS)
+    return result.clip(0, steps)

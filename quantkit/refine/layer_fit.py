@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from quantkit.refine.regression import regress
 from quantkit.refine.rounding import round_weights
 from quantkit.simulate.linear import Linear
 from quantkit.simulate.probes import Function, function_of
+from quantkit.simulate.weights import Scales
 from quantkit.targets.plan import Layer
 
 SALIENT_SHARE = 0.8  # of the rows are picked by their effect on the results; the rest evenly
@@ -77,17 +79,17 @@ class LayerFit:
         solution = regress(moments, self._data.scale)
         tries = min(max(self._care.tried_weights // self._matrices.size, 1), self._care.tries)
         importance = self._importance().reshape(len(solution.weights), -1)
-        encoding, codes = round_weights(solution, importance, tries, self._holding_bias)
-        weight = self._layer.weight
-        stored = self._linear.weight(codes.swapaxes(1, 2).reshape(self._matrices.shape))
-        fitted = Encodings({weight: encoding}, {weight: stored})
-        if not self._layer.bias:
-            return fitted
-        change = encoding.decode(codes) - moments.original
-        bias = self._bias + (solution.shift - moments.input_means @ change).ravel()
-        encoding = Encoding.for_bias(self._data, encoding)
-        return fitted | Encodings(
-            {self._layer.bias: encoding}, {self._layer.bias: encoding.encode(bias)}
+        scales_for = partial(Scales.of, self._layer, self._data, bias=self._bias)
+        scales, codes = round_weights(solution, importance, tries, self._layer, scales_for)
+        stored = self._linear.weight(codes.reshape(self._matrices.shape))
+        if self._bias is None:
+            return scales.stored(stored, None)
+        rounded = (codes.reshape(len(scales.scale), -1).T - scales.zero_point) * scales.scale
+        change = (
+            rounded.T.reshape(importance.shape + codes.shape[1:]).swapaxes(1, 2) - moments.original
+        )
+        return scales.stored(
+            stored, self._bias + (solution.shift - moments.input_means @ change).ravel()
         )
 
     def _pick(self, sample: int, wanted: int, total: int) -> tuple[Array, Array]:
@@ -106,9 +108,6 @@ class LayerFit:
         outputs = self._matrices.shape[0] * self._matrices.shape[1]
         effects = self._sensitivity.channels.get(self._layer.output, np.zeros(outputs))
         return np.asarray(effects / (effects.mean() or 1) + 0.002)
-
-    def _holding_bias(self, weight: Encoding) -> Encoding:
-        return weight if self._bias is None else weight.holding_bias(self._bias, self._data)
 
 
 def _felt(activation: Function, targets: Array) -> Array:

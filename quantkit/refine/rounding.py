@@ -1,48 +1,78 @@
-"""Choose a weight's one range, by rounding it under several and keeping the best."""
+"""Choose a weight's ranges, by rounding it under several and keeping the best."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from quantkit.arithmetic import Encoding
+from quantkit.arithmetic import Grid
 from quantkit.arrays import Array
 from quantkit.observe.distribution import Range
 from quantkit.observe.observers.mse import SHARES, best_range
 from quantkit.refine.feedback import round_closely, round_with_feedback
 from quantkit.refine.regression import Solution
+from quantkit.simulate.weights import Scales
+from quantkit.targets.plan import Layer
 
 LEVELS = 2048
+MOST_FOR_A_CHANNEL = 12  # ranges tried
+
+ScalesFor = Callable[[Array, Array], Scales]
 
 
 def round_weights(
-    solution: Solution, importance: Array, tries: int, widen: Callable[[Encoding], Encoding]
-) -> tuple[Encoding, Array]:
-    """The encoding, and codes with the columns in the layer's own order.
+    solution: Solution, importance: Array, tries: int, layer: Layer, scales_for: ScalesFor
+) -> tuple[Scales, Array]:
+    """The scales, and codes as output channels x columns, in the layer's own order.
 
-    `importance` is problems x outputs. `widen` makes an encoding fit for the layer's bias.
+    `importance` is problems x outputs.
     """
-    problems, _, outputs = solution.weights.shape
-    low, high = _likely_range(solution, importance)
+    weights, grid = solution.weights, layer.grid
+    problems, _, outputs = weights.shape
     # Other weights make up for much of a clipped one, so the best range is often narrower.
-    shares = np.geomspace(1.05, 0.4 if tries > 8 else 0.75, tries) if tries > 1 else [0.97]
-    encodings = [widen(Encoding.from_range(low * share, high * share)) for share in shares]
-    exact = np.concatenate([solution.weights / e.scale + e.zero_point for e in encodings], axis=-1)
+    if layer.scales == 1:
+        lows, highs = map(np.atleast_1d, _likely_range(solution, importance, grid))
+        shares = np.geomspace(1.05, 0.4 if tries > 8 else 0.75, tries) if tries > 1 else [0.97]
+    else:
+        lows = weights.min(axis=1).reshape(layer.scales, -1).min(axis=1)
+        highs = weights.max(axis=1).reshape(layer.scales, -1).max(axis=1)
+        shares = np.geomspace(1, 0.7 if tries > 8 else 0.9, min(tries, MOST_FOR_A_CHANNEL))
+    tried = [scales_for(lows * share, highs * share) for share in shares]
+    scale, zero = np.array([t.scale for t in tried]), np.array([t.zero_point for t in tried])
+
+    def by_output(values: Array) -> Array:
+        """From tries x scales to problems x 1 x tries x outputs."""
+        spread = values.repeat(problems * outputs // layer.scales, axis=1).astype(np.float32)
+        return spread.reshape(len(tried), problems, 1, outputs).transpose(1, 2, 0, 3)
+
+    exact = weights[:, :, None] / by_output(scale) + (by_output(zero) - grid.least)
     method = round_closely if outputs == 1 else round_with_feedback
-    codes, errors = method(exact.astype(np.float32), solution.factor)
-    costs = (errors.reshape(problems, tries, outputs) * importance[:, None]).sum(axis=(0, 2))
-    best = int(np.argmin(costs * [encoding.scale**2 for encoding in encodings]))
-    chosen = codes[:, np.argsort(solution.order), best * outputs : (best + 1) * outputs]
-    return encodings[best], chosen.astype(np.uint8)
+    codes, errors = method(
+        exact.reshape(*exact.shape[:2], -1).astype(np.float32, copy=False),
+        solution.factor,
+        grid.steps,
+    )
+    costs = (errors.reshape(problems, -1, outputs) * importance[:, None]).swapaxes(0, 1)
+    costs = costs.reshape(len(tried), layer.scales, -1).sum(axis=2) * scale.astype(float) ** 2
+    best = costs.argmin(axis=0), np.arange(layer.scales)
+    own = best[0].repeat(problems * outputs // layer.scales).reshape(problems, outputs)
+    chosen = codes.reshape(exact.shape)[np.arange(problems)[:, None], :, own, np.arange(outputs)]
+    scales = replace(tried[0], scale=scale[best], zero_point=zero[best])
+    return scales, chosen.reshape(problems * outputs, -1)[
+        :, np.argsort(solution.order)
+    ] + grid.least
 
 
-def _likely_range(solution: Solution, importance: Array) -> Range:
+def _likely_range(solution: Solution, importance: Array, grid: Grid) -> Range:
     """The best range if nothing made up for a clipped weight."""
     energies = np.einsum("pij,pij->pi", solution.factor, solution.factor)
     costs = (energies[:, :, None] * importance[:, None]).ravel()
     values = solution.weights.ravel()
     (lows, under), (highs, over) = _clipping(-values, costs), _clipping(values, costs)
     pivots = np.diagonal(solution.factor, axis1=1, axis2=2)
-    return best_range(-lows, highs, under, over, (pivots**2).sum(axis=1) @ importance.sum(axis=1))
+    return best_range(
+        -lows, highs, under, over, (pivots**2).sum(axis=1) @ importance.sum(axis=1), grid
+    )
 
 
 def _clipping(values: Array, costs: Array) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from quantkit.analysis.records import NodeState
+from quantkit.analysis.records import NodeState, TensorLoss
 from quantkit.analysis.report import MetricLoss, RewriteProof, SampleCounts, StepTrial, TaskLoss
 from quantkit.difference import EXACT_DB
 from quantkit.units import count_text
@@ -19,6 +19,11 @@ def samples(counts: SampleCounts) -> str:
     others = "held out" if counts.source == "held-out" else "of --eval-dataset"
     shared = f"; {counts.shared} of them are calibration samples too" if counts.shared else ""
     return f"{counts.calibration} for calibration, {counts.report} {others} for this report{shared}"
+
+
+def fused(outputs: Sequence[TensorLoss]) -> str:
+    figures = ", ".join(f"{out.name!r} {figure(out.worst.sqnr_db)} dB" for out in outputs)
+    return f"where the compiler fuses layers with what follows, and rounds less: {figures}"
 
 
 def skipped(faults: Sequence[str], most: int = 3) -> list[str]:

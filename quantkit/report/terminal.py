@@ -53,6 +53,7 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
             for loss in (task.metrics[:1] if task else ())
             if task
         ),
+        *([("Fused", phrases.fused(report.fused_outputs))] if report.fused_outputs else []),
         ("Samples", phrases.samples(report.samples)),
         *(("Skipped", text) for text in phrases.skipped(report.skipped_samples)),
         *_layer_facts(report.layers, report.float_nodes),
@@ -82,6 +83,13 @@ def checks_view(checks: Sequence[Check]) -> RenderableType:
         mark = Text("pass", "green") if check.passed else Text("FAIL", "bold red")
         table.add_row(mark, Text(f"{check.name}: {check.found}; the limit is {check.limit}"))
     return table
+
+
+def export_view(
+    folder: Path, files: Sequence[str], checks: Sequence[Check], notes: Sequence[str]
+) -> RenderableType:
+    facts = [("Wrote", f"{folder}: {', '.join(files)}"), *(("Note", note) for note in notes)]
+    return _paragraphs(*([checks_view(checks)] if checks else []), _facts(facts))
 
 
 def comparison_view(found: Comparison) -> RenderableType:
@@ -123,6 +131,7 @@ def inspection_view(found: Inspection) -> RenderableType:
         ("Shapes", largest),
         *([("Target", found.target)] if found.target else []),
         *_layer_facts(found.layers, found.float_nodes),
+        *(("Refused", text) for text in found.refusals),
     ]
     return _paragraphs(
         Text(f"{found.model}: {'quantized' if found.quantized else 'float'}, opset {found.opset}"),

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from quantkit import __version__
-from quantkit.arithmetic import Encoding, Encodings
+from quantkit.arithmetic import Encoding, Encodings, Stored
 from quantkit.arrays import Feed
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.names import CODES, ROUNDED, SCALE, UNROUNDED, ZERO_POINT
@@ -20,25 +20,27 @@ from quantkit.graph.network import Network, Node, Tensor
 
 def lower(network: Network, encodings: Encodings) -> Network:
     """Tensors without an encoding stay in float, so a subset simulates just those quantizers."""
-    rounded = encodings.tensors
-    constants = {name: value for name, value in network.constants.items() if name not in rounded}
+    rounded, stored = encodings.tensors, encodings.constants
+    constants = {name: value for name, value in network.constants.items() if name not in stored}
     nodes: list[onnx.NodeProto] = []
 
-    def add_quantizer(name: str, source: str | None, result: str) -> None:
+    def add_quantizer(name: str, source: str, result: str) -> None:
         constants.update(_parameters(name, rounded[name]))
-        if source is None:
-            constants[name + CODES] = encodings.codes[name]
-        else:
-            nodes.append(_node("QuantizeLinear", source, name + CODES, name))
+        nodes.append(_node("QuantizeLinear", source, name + CODES, name))
         nodes.append(_node("DequantizeLinear", name + CODES, result, name))
+
+    def add_constant(name: str, own: Stored) -> None:
+        constants[name + SCALE], constants[name + ZERO_POINT] = own.scale, own.zero_point
+        constants[name + CODES], axis = own.codes, own.axis if own.scale.ndim else None
+        nodes.append(_node("DequantizeLinear", name + CODES, name, name, axis))
 
     aliases = {name: name + ROUNDED for name in network.inputs if name in rounded}
     for name, alias in aliases.items():
         add_quantizer(name, name, alias)
     for node in network.nodes:
         for name in node.reads:
-            if name in network.constants and name in rounded and name + CODES not in constants:
-                add_quantizer(name, None, name)
+            if name in stored and name + CODES not in constants:
+                add_constant(name, stored[name])
         copy = onnx.NodeProto()
         copy.CopyFrom(node.proto)
         copy.input[:] = [aliases.get(name, name) for name in copy.input]
@@ -77,6 +79,8 @@ def _parameters(name: str, encoding: Encoding) -> Feed:
     }
 
 
-def _node(op: str, source: str, output: str, tensor: str) -> onnx.NodeProto:
+def _node(
+    op: str, source: str, output: str, tensor: str, axis: int | None = None
+) -> onnx.NodeProto:
     inputs = [source, tensor + SCALE, tensor + ZERO_POINT]
-    return helper.make_node(op, inputs, [output], f"{tensor}__{op}")
+    return helper.make_node(op, inputs, [output], f"{tensor}__{op}", axis=axis)

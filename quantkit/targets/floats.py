@@ -81,8 +81,10 @@ def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) ->
             unknown = f"quantkit has no 8-bit rule for {node.op}"
             known = (exempt[key] for key in (node, node.output) if key in exempt)
             return next(known, FLOAT_OPERATORS.get(node.op, unknown))
-        if node.op in target.unsupported:
-            return f"the target does not run {node.op} in 8 bits"
+        for op in (op for op in _spellings(network, node) if op in target.unsupported):
+            return f"the target does not run {op} in 8 bits"
+        if kind_of(node) is Kind.LAYER and target.rounds == "layer-inputs" and not step.layer:
+            return "the target runs a product of two activations in float"
         if kind_of(node) is Kind.LAYER and node.op != "MatMul" and not step.layer:
             return "its weight or bias is computed at run time"
         keys: list[Node | str] = [node, *operands(node), *node.outputs]
@@ -96,6 +98,11 @@ def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) ->
                 if not largest < LARGEST_VALUE:
                     return NOT_FINITE
     return None
+
+
+def _spellings(network: Network, node: Node) -> list[str]:
+    rank = network.tensors[node.inputs[1]].rank if node.op == "Conv" else None
+    return [node.op, f"Conv{rank - 2}d"] if rank else [node.op]
 
 
 def _is_whole(network: Network, name: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from quantkit.arithmetic import Grid
 from quantkit.graph.network import Node
 
 
@@ -13,6 +14,8 @@ class Layer:
     node: Node
     bias: str | None
     output: str  # after the bias, which for a MatMul is an Add of its own
+    grid: Grid = Grid()  # noqa: RUF009 (frozen)
+    scales: int = 1  # of the weight; each is for an equal run of output channels
 
     @property
     def data(self) -> str:
@@ -58,6 +61,7 @@ class Group:
     views: tuple[View, ...]
     constants: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None  # for a result, such as a probability, that has any
+    grid: Grid = Grid()  # noqa: RUF009 (frozen)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Plan:
     groups: Sequence[Group]
     results: Sequence[str]  # the graph's outputs, or what a float tail decodes them from
     before_results: Collection[str]  # the results, and all that they depend on
+    rounds_all: bool = True  # or only what layers read
+    skipped: Collection[str] = ()  # rounded in the file, but not by the target's compiler
 
     @property
     def layers(self) -> list[Layer]:

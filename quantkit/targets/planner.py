@@ -18,7 +18,20 @@ def make_plan(network: Network, target: Target, exempt: Exempt) -> Plan:
     steps = mark_floats(network, fuse(network, target), target, exempt)
     results = _results(network, steps)
     before = without_dead_code(network.exposing(results)).producer
-    return Plan(steps, share(network, steps, target), results, before)
+    groups = share(network, steps, target)
+    skipped = _skipped(network, steps, target)
+    return Plan(steps, groups, results, before, target.rounds == "all", skipped)
+
+
+def _skipped(network: Network, steps: Sequence[Step], target: Target) -> list[str]:
+    """The result of a layer, for each step that the compiler fuses into that layer."""
+    rounded = [step for step in steps if not step.float_reason]
+    results = {s.layer.output for s in rounded if s.layer} & {n for s in rounded for n in s.outputs}
+    skipped = []
+    for step in (step for step in rounded if step.nodes[0].op in target.skips_rounding_before):
+        own = (n for n in step.nodes[0].inputs if n in results and n not in network.outputs)
+        skipped += [name for name in own if set(network.readers[name]) <= set(step.nodes)][:1]
+    return skipped
 
 
 def _results(network: Network, steps: Sequence[Step]) -> list[str]:

@@ -21,13 +21,17 @@ from quantkit.targets.target import Target
 
 
 def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group]:
+    grid = target.grid(target.activations)
+    if target.rounds == "layer-inputs":
+        read = dict.fromkeys(s.layer.data for s in steps if s.layer and not s.float_reason)
+        return [Group((name,), (name,), (View(name),), grid=grid) for name in read]
     sets: DisjointSets[str] = DisjointSets()
     derived: set[str] = set()
     for step in (step for step in steps if not step.float_reason):
         node = step.nodes[0]
         inputs = [step.layer.data] if step.layer else operands(node)
         sets.add(*inputs, *step.outputs)
-        if only_moves(network, node) and node.op not in target.rescaling:
+        if node.op in target.sharing or (only_moves(network, node) and node.op not in target.rescaling):
             sets.join(*inputs, *step.outputs)
             derived.update(step.outputs)
         elif kind_of(node) is Kind.CLAMP and _can_clamp_early(network, inputs[0], derived):
@@ -43,7 +47,7 @@ def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group
         is_result = any(name in network.outputs or name not in feeding for name in tensors)
         seen = tuple(view for name in tensors for view in views[name])
         groups.append(
-            Group(tensors, sources, seen, constants, _bounds(network, sources, is_result))
+            Group(tensors, sources, seen, constants, _bounds(network, sources, is_result), grid)
         )
     return groups
 

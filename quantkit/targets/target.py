@@ -1,45 +1,108 @@
 """What a target declares. The built-in ones are the .toml files beside this module."""
 
+import math
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from quantkit.arithmetic import Grid
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.files import read_toml
+from quantkit.float_operators import FLOAT_OPERATORS
 from quantkit.operators import OPERATORS
+
+BUILT_IN = {
+    path.stem: path
+    for path in sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: path.stem)
+}
+CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
+PER_CHANNEL_OPSET = 13
+Codes = Literal["uint8", "int8", "uint8-symmetric", "int8-symmetric"]
 
 
 class Target(BaseModel):
+    """docs/target.md explains each key."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     version: Literal[1] = 1
     name: str
     description: str = ""
+    activations: Codes = "uint8"
+    weights: Codes = "uint8"
+    weight_scales: Literal["tensor", "channel", "group"] = "tensor"
+    max_scale_ratio: float | None = Field(None, ge=1)
+    avoid_middle_zero_point: bool = False
+    rounds: Literal["all", "layer-inputs"] = "all"
     fused_activations: tuple[str, ...] = ()
     gates: tuple[str, ...] = ()
     rescaling: tuple[str, ...] = ()
+    sharing: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()
+    skips_rounding_before: tuple[str, ...] = ()
+    promotions: tuple[Literal["float", "int16"], ...] = ("float", "int16")
+    static_shapes: bool = False
+    max_opset: int | None = Field(None, ge=11)
+    max_ir: int | None = Field(None, ge=4)
+    export: Literal["rknn", "ncnn", "paddle-lite"] | None = None
+    platform: str = ""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rounded = (
+            *self.fused_activations,
+            *self.gates,
+            *self.rescaling, *self.sharing,
+            *self.skips_rounding_before,
+        )
+        for ops, known in (
+            (rounded, [*OPERATORS]),
+            (self.unsupported, [*OPERATORS, *CONVOLUTIONS]),
+            (self.refused, [*OPERATORS, *FLOAT_OPERATORS]),
+        ):
+            for op in (op for op in ops if op not in known):
+                raise ValueError(f"{op!r} is no operator for that key.{suggestion(op, known)}")
+        if self.weight_scales != "tensor" and (self.max_opset or 99) < PER_CHANNEL_OPSET:
+            raise ValueError(f"several scales a weight need a max_opset of {PER_CHANNEL_OPSET}")
+        if self.avoid_middle_zero_point and "symmetric" in self.activations + self.weights:
+            raise ValueError("symmetric codes cannot avoid the middle zero point")
+        return self
+
+    def grid(self, codes: Codes) -> Grid:
+        dtype: Any = codes.removesuffix("-symmetric")
+        return Grid(
+            dtype, dtype != codes, self.avoid_middle_zero_point, self.max_scale_ratio or math.inf
+        )
 
 
 def load_target(name: str) -> Target:
-    built_in = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
-    path = Path(name) if name.lower().endswith(".toml") else built_in.get(name.lower())
-    if path is None:
-        raise QuantkitError(
-            f"unknown target {name!r}. Give one of {', '.join(sorted(built_in))}, or a .toml file."
-        )
+    table = _table(path := declaration(name))
+    if (like := table.pop("like", None)) is not None:
+        if str(like).lower() not in BUILT_IN:
+            raise QuantkitError(f"{path}: `like` must be one of {', '.join(BUILT_IN)}.")
+        table = load_target(like).model_dump(exclude={"name", "description"}) | table
     try:
-        target = Target(**read_toml(path))
+        return Target(**{"name": path.stem} | table)
     except ValidationError as error:
         fault = error.errors()[0]
+        if not fault["loc"]:
+            raise QuantkitError(f"{path}: {fault['msg'].removeprefix('Value error, ')}") from None
         raise QuantkitError(
             f"{path}: {fault['loc'][0]}: {fault['msg']}. Keys: {', '.join(Target.model_fields)}."
         ) from None
-    for op in (*target.fused_activations, *target.gates, *target.rescaling, *target.unsupported):
-        if op not in OPERATORS:
-            raise QuantkitError(
-                f"{path}: {op!r} is no operator that quantkit rounds."
-                f"{suggestion(op, OPERATORS) or ' Remove it.'}"
-            )
-    return target
+
+
+def declaration(name: str) -> Path:
+    if name.lower().endswith(".toml"):
+        return Path(name)
+    if (path := BUILT_IN.get(name.strip().lower().replace("_", "-"))) is None:
+        raise QuantkitError(
+            f"unknown target {name!r}. Give one of {', '.join(BUILT_IN)}, or a .toml file."
+        )
+    return path
+
+
+def _table(path: Path) -> dict[str, Any]:
+    return {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}

@@ -1,4 +1,4 @@
-"""Convert the graph to another opset."""
+"""Convert the graph to a newer opset."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,6 @@ from quantkit.graph.opsets import converted
 
 
 def convert_opset(editor: Editor, opset: int) -> Iterator[str]:
-    if (old := editor.network.opset) != opset:
+    if (old := editor.network.opset) < opset:
         editor.model = editable(converted(editor.network, opset))
         yield f"opset {old} to {opset}"

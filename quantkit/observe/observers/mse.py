@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantkit.arithmetic import STEPS
+from quantkit.arithmetic import Grid
 from quantkit.arrays import Array
 from quantkit.observe.distribution import Distribution, Range
 
@@ -15,12 +15,14 @@ def mse(seen: Distribution) -> Range:
     under = np.minimum(seen.values - lows[:, None], 0)
     over = np.maximum(seen.values - highs[:, None], 0)
     rounded = seen.weights @ (seen.values != 0)  # Zero always lies on a code.
-    return best_range(lows, highs, under**2 @ seen.weights, over**2 @ seen.weights, rounded)
+    return best_range(lows, highs, under**2 @ seen.weights, over**2 @ seen.weights, rounded, Grid())
 
 
-def best_range(lows: Array, highs: Array, under: Array, over: Array, rounded: Array) -> Range:
+def best_range(
+    lows: Array, highs: Array, under: Array, over: Array, rounded: Array, grid: Grid
+) -> Range:
     """Weigh the errors of clipping at each end against the noise of `rounded` values."""
-    steps = (highs - lows[:, None]) / STEPS
+    steps = grid.step(lows[:, None], highs)
     errors = under[:, None] + over + rounded * steps**2 / 12
     low, high = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[low]), float(highs[high])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.arithmetic import Grid
 from quantkit.arrays import Array
 from quantkit.observe.distribution import Distribution, Range
 from quantkit.observe.observers.mse import SHARES, best_range
@@ -20,7 +21,7 @@ class Reading:
     function: Callable[[Array], Array] = np.asarray
 
 
-def reader(readings: Sequence[Reading], caution: float) -> Range:
+def reader(readings: Sequence[Reading], caution: float, grid: Grid) -> Range:
     """Clipping errors count `caution` times, rounding errors once."""
     whole = Distribution.join([reading.seen for reading in readings])
     if whole.low == whole.high:
@@ -35,4 +36,4 @@ def reader(readings: Sequence[Reading], caution: float) -> Range:
         rounded = rounded + weights @ (slopes**2 * (values != 0))
         under += ((results - function(lows)[:, None]) * (values < lows[:, None])) ** 2 @ weights
         over += ((results - function(highs)[:, None]) * (values > highs[:, None])) ** 2 @ weights
-    return best_range(lows, highs, under * caution, over * caution, rounded)
+    return best_range(lows, highs, under * caution, over * caution, rounded, grid)

@@ -7,41 +7,52 @@ from quantkit.arithmetic import Encodings
 from quantkit.graph.factors import Scaling, scalings, stored_factors
 from quantkit.graph.network import Network
 from quantkit.targets.plan import Plan
+from quantkit.targets.target import Target
+
+Role = Literal["activation", "weight", "bias", "constant"]
+NO_LAYER_READS = "the target rounds only what a layer reads"
 
 
 class TensorEncoding(Record):
-    role: Literal["activation", "weight", "bias", "constant"]
+    role: Role
     type: str
-    scale: float
-    zero_point: int
+    scale: float | list[float]
+    zero_point: int | list[int]
+    axis: int | None = None  # along which the lists run
 
 
 class EncodingsFile(Record):
     format: Literal["quantkit.encodings"]
     version: Literal[1] = 1
     model_sha256: str  # of model.quant.onnx
-    target: str
+    target: Target
     tensors: dict[str, TensorEncoding]
     float_tensors: dict[str, str]  # each with its reason
     equalization: list[Scaling]
 
 
 def encodings_file(
-    network: Network, plan: Plan, encodings: Encodings, target: str, digest: str
+    network: Network, plan: Plan, encodings: Encodings, target: Target, digest: str
 ) -> EncodingsFile:
-    roles = dict.fromkeys(encodings.tensors, "activation") | dict.fromkeys(
-        encodings.codes, "constant"
-    )
-    roles |= {layer.weight: "weight" for layer in plan.layers}
+    roles: dict[str, Role] = {layer.weight: "weight" for layer in plan.layers}
     roles |= {layer.bias: "bias" for layer in plan.layers if layer.bias}
     tensors = {
-        name: TensorEncoding.model_validate(
-            {"role": roles[name], "type": e.dtype, "scale": e.scale, "zero_point": e.zero_point}
+        name: TensorEncoding(
+            role="activation", type=e.dtype, scale=e.scale, zero_point=e.zero_point
         )
         for name, e in encodings.tensors.items()
     }
+    for name, stored in encodings.constants.items():
+        tensors[name] = TensorEncoding(
+            role=roles.get(name, "constant"),
+            type=stored.codes.dtype.name,
+            scale=stored.scale.tolist(),
+            zero_point=stored.zero_point.tolist(),
+            axis=stored.axis if stored.scale.ndim else None,
+        )
     floats = {
-        name: step.float_reason or f"inside one operator with {step.nodes[-1]}"
+        name: step.float_reason
+        or (f"inside one operator with {step.nodes[-1]}" if plan.rounds_all else NO_LAYER_READS)
         for step in plan.steps
         for node in step.nodes
         for name in node.outputs

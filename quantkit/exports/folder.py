@@ -1,11 +1,12 @@
 """The files of a run folder, which never replaces anything but an earlier run."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
-from quantkit.export.swap import Pieces, replacing, write_files
+from quantkit.exports.swap import Pieces, replacing, write_files
 from quantkit.graph.side_files import SUFFIX
 
 QUANTIZED_MODEL = "model.quant.onnx"
@@ -14,9 +15,12 @@ ENCODINGS = "encodings.json"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 RECIPE = "recipe.toml"
+EXPORT = "export.json"
+BUILT_LATER = "model.rknn"  # by the script of an export
 QUANTIZED_WEIGHTS, FLOAT_WEIGHTS = QUANTIZED_MODEL + SUFFIX, FLOAT_MODEL + SUFFIX
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE}
-RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS}
+FLOAT_PARAM, FLOAT_BIN = "model.float.param", "model.float.bin"
+RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS, FLOAT_PARAM, FLOAT_BIN}
 DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
@@ -29,12 +33,36 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
     if not folder.exists():
         return
     names = {path.name for path in folder.iterdir()} - DESKTOP_LITTER
-    if others := sorted(names - RUN_FILES if is_run(folder) else names):
+    if is_run(folder):
+        names = {name for name in names - RUN_FILES if not _is_export(folder / name)}
+    if others := sorted(names):
         listed = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
         raise QuantkitError(f"--out {folder} holds other files ({listed}). {mend}")
     for source in (*sources, Path.cwd()):
         if source.resolve().is_relative_to(folder.resolve()):
             raise QuantkitError(f"--out {folder} would be replaced, with {source} in it. {mend}")
+
+
+def check_export_destination(folder: Path) -> None:
+    if folder.exists() and not (
+        folder.is_dir() and (_is_export(folder) or not any(folder.iterdir()))
+    ):
+        raise QuantkitError(
+            f"{folder} holds other files. Give --out a new or empty folder, or an earlier export."
+        )
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise QuantkitError(
+            f"{folder} is the current folder, and would be replaced. Leave it first."
+        )
+
+
+def _is_export(folder: Path) -> bool:
+    """Whether it holds an export, and nothing else."""
+    try:
+        own = {EXPORT, BUILT_LATER, *json.loads((folder / EXPORT).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return {path.name for path in folder.iterdir()} <= own | DESKTOP_LITTER
 
 
 def is_run(folder: Path) -> bool:

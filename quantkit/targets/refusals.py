@@ -1,0 +1,18 @@
+"""What a target's toolchain would not take."""
+
+from collections.abc import Iterator
+
+from quantkit.graph.network import Network
+from quantkit.targets.target import Target
+from quantkit.units import shape_text
+
+
+def refusals(network: Network, target: Target) -> Iterator[str]:
+    for node in (node for node in network.nodes if node.op in target.refused):
+        yield f"{target.name} cannot run {node}. Cut the model before it with --outputs."
+    for name in network.inputs if target.static_shapes else ():
+        if (tensor := network.tensors[name]).sizes is None:
+            yield (
+                f"{target.name} needs fixed shapes, but input {name!r} is "
+                f"{shape_text(tensor.shape)}. Give --input-shape."
+            )

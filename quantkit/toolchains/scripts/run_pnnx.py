@@ -1,0 +1,10 @@
+"""Run the program inside the pnnx package, which unlike its wrapper needs no torch."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+if (package := find_spec("pnnx")) is None or package.origin is None:
+    raise ModuleNotFoundError("No module named 'pnnx'")
+sys.exit(subprocess.call([str(Path(package.origin).with_name("pnnx")), *sys.argv[1:]]))
