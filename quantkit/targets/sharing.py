@@ -31,7 +31,9 @@ def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group
         node = step.nodes[0]
         inputs = [step.layer.data] if step.layer else operands(node)
         sets.add(*inputs, *step.outputs)
-        if node.op in target.sharing or (only_moves(network, node) and node.op not in target.rescaling):
+        if node.op in target.sharing or (
+            only_moves(network, node) and node.op not in target.rescaling
+        ):
             sets.join(*inputs, *step.outputs)
             derived.update(step.outputs)
         elif kind_of(node) is Kind.CLAMP and _can_clamp_early(network, inputs[0], derived):

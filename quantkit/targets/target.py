@@ -54,7 +54,8 @@ class Target(BaseModel):
         rounded = (
             *self.fused_activations,
             *self.gates,
-            *self.rescaling, *self.sharing,
+            *self.rescaling,
+            *self.sharing,
             *self.skips_rounding_before,
         )
         for ops, known in (

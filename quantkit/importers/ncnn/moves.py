@@ -105,9 +105,7 @@ def _interp(at: Context, x: str, reference: str = "") -> str:
     if layer.whole(5):
         sizes = [graph.size(reference, axis) for axis in (2, 3)]
     elif not all(sizes):
-        if mode == "nearest" or None in graph.shape(x) or all(s.is_integer() for s in scales):
-            return graph.op("Resize", x, "", [1.0, 1.0, *scales], node=layer.name, **how)
-        sizes = [int(graph.size(x, 2 + i) * scales[i]) for i in range(2)]
+        return graph.op("Resize", x, "", [1.0, 1.0, *scales], node=layer.name, **how)
     return graph.op("Resize", x, "", "", [1, graph.size(x, 1), *sizes], node=layer.name, **how)
 
 
