@@ -6,8 +6,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnxruntime.tools.onnx_model_utils import make_input_shape_fixed
 from shared import MODELS, calibrate, referee, row, score
 
 import quantkit
@@ -37,16 +35,16 @@ def ours(entry, folder, method):
 
 
 def theirs(entry, folder, method, algorithm):
-    model, files = onnx.load(entry.path), []
-    make_input_shape_fixed(model.graph, entry.spec["input_name"], entry.spec["input_shape"])
-    onnx.save(model, folder / "float.onnx")
+    # Folded and at fixed shapes, but not equalized: the toolkit trips over some raw exports.
+    calibrate(entry, folder / "run", "--target", "rk3588", "--effort", "fast", "--no-report")
+    files = []
     for index, feed in enumerate(entry.feeds("calibration")):
         np.save(folder / f"{index}.npy", *feed.values())
         files.append(f"{index}.npy")
     count = max(MMSE_ELEMENTS // int(np.prod(entry.spec["input_shape"])), 4)
     (folder / "list.txt").write_text("\n".join(files[:count] if algorithm == "mmse" else files))
     config = {"quantized_method": method, "quantized_algorithm": algorithm}
-    return score(entry, simulate(folder, "float.onnx", config, "list.txt"))
+    return score(entry, simulate(folder, "run/model.float.onnx", config, "list.txt"))
 
 
 def main():

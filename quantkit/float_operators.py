@@ -1,6 +1,7 @@
 """Why each ONNX operator that is not in the operator table runs in float."""
 
 NOT_DATA = "it works on integers or truth values"
+NORMALIZES = "a normalization needs more than 8 bits inside"
 CONVERTS = "it only converts a type"
 
 _OPERATORS_BY_REASON = {
@@ -8,7 +9,7 @@ _OPERATORS_BY_REASON = {
         And ArgMax ArgMin BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Equal Greater
         GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero Not OneHot Or Shape Size Xor""",
     CONVERTS: "BitCast Cast CastLike Pack Unpack",
-    "a normalization needs more than 8 bits inside": """
+    NORMALIZES: """
         GroupNormalization InstanceNormalization LRN LayerNormalization LpNormalization
         MeanVarianceNormalization RMSNormalization""",
     "its values can span more than 8 bits hold": """

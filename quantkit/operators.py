@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from quantkit.graph.network import Network, Node
+from quantkit.graph.norms import find_norms
 
 
 class Role(Enum):
@@ -38,6 +39,7 @@ class Operator:
 
 _LAYER = (Role.DATA, Role.WEIGHT, Role.BIAS)
 _ALL_DATA = (Role.DATA,)
+KEEPING_AXES = ("Concat", "Identity", "MaxPool", "Pad", "Resize")  # of the moves
 PROBABILITY = (0.0, 1.0)
 
 OPERATORS: dict[str, Operator] = {
@@ -138,14 +140,17 @@ def is_elementwise(network: Network, node: Node) -> bool:
 
 
 def channel_axes(network: Network) -> dict[str, int]:
-    """The axis of each tensor's channels, where a layer before it makes that plain."""
+    """The axis of each tensor's channels, where a layer or a normalization makes that plain."""
     axes: dict[str, int] = {}
+    normalized = {norm.output for norm in find_norms(network)}
     for node in network.nodes:
         kind, shape = kind_of(node), network.tensors[node.output].shape
         if kind is Kind.LAYER and node.inputs[1] in network.constants and shape:
             axes[node.output] = len(shape) - 1 if node.op == "MatMul" else 1
+        elif node.output in normalized and shape and shape[-1]:
+            axes[node.output] = len(shape) - 1
         elif kind and shape:
-            keeps_axes = kind is not Kind.MOVE or node.op in ("Concat", "MaxPool", "Pad", "Resize")
+            keeps_axes = kind is not Kind.MOVE or node.op in KEEPING_AXES
             for name in node.inputs:
                 if keeps_axes and name in axes and network.tensors[name].rank == len(shape):
                     axes[node.output] = axes[name]

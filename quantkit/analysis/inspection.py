@@ -47,7 +47,7 @@ def describe(
     refusals: list[str],
 ) -> Inspection:
     """`planned` is the prepared graph with its plan; None for a model that is quantized already."""
-    layers = layer_states(planned[1]) if planned else _stored_layers(network)
+    layers = layer_states(*planned) if planned else _stored_layers(network)
     sizes = {name: network.tensors[name].nbytes for name in (*network.inputs, *network.producer)}
     is_static = all(network.tensors[name].sizes is not None for name in network.inputs)
     largest = max(sizes, key=sizes.__getitem__) if is_static else None

@@ -41,7 +41,7 @@ def analyse_layers(
     weights = {layer.node.output: layer.weight for layer in plan.layers if layer.weight in probes}
     inputs = [name for name in network.inputs if owned[name]]
     states = [NodeState(name=name, op="input", output=name, float_reason=None) for name in inputs]
-    states += layer_states(plan)
+    states += layer_states(network, plan)
     effects = {name: probes[weight].effect for name, weight in weights.items()}
     for state in states:
         activations = sum(probes[name].effect for name in owned[state.output])

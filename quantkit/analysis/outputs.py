@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.analysis.report import Answer, OutputLoss, SampleLoss, TaskLoss
+from quantkit.analysis.report import Answer, Moment, OutputLoss, SampleLoss, TaskLoss
 from quantkit.analysis.runs import Tally
 from quantkit.analysis.tasks.scoring import Scoring
 from quantkit.arithmetic import Encoding
 from quantkit.arrays import Feed, numeric
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
-from quantkit.runtime import Session
+from quantkit.difference import Difference
+from quantkit.simulate.looping import Runner
 
 WORST_SAMPLES = 4
+MOST_MOMENTS = 50
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,12 @@ class Measured:
     outputs: list[OutputLoss]
     task: TaskLoss | None
     worst_samples: list[SampleLoss]
+    over_time: list[Moment]
 
 
 def measure_outputs(
-    reference: Session,
-    quantized: Session,
+    reference: Runner,
+    quantized: Runner,
     rounded: Mapping[str, Encoding],
     samples: Samples,
     scoring: Scoring | None,
@@ -47,11 +50,15 @@ def measure_outputs(
 
     totals: dict[str, Tally] = defaultdict(Tally)
     clipped: Counter[str] = Counter()
+    last = max(sample.step for sample in samples.items)
+    span = 1 + last // MOST_MOMENTS
+    moments: dict[tuple[str, int], Difference] = defaultdict(Difference)
     worst: list[tuple[float, int, Sequence[Any]]] = []
     for index, (tallies, counts, answers) in enumerate(samples.map(compare, "Measuring")):
         clipped.update(counts)
         for name, tally in tallies.items():
             totals[name] += tally
+            moments[name, samples.items[index].step // span * span] += tally.whole
         if scoring:
             scoring.add(samples.items[index], *answers)
         sqnr = np.mean([np.nan_to_num(t.whole.sqnr_db, nan=-np.inf) for t in tallies.values()] or 0)
@@ -66,7 +73,17 @@ def measure_outputs(
         for name, total in totals.items()
     ]
     shown = [_sample_loss(samples.items[i], sqnr, answers, scoring) for sqnr, i, answers in worst]
-    return Measured(outputs, scoring.result() if scoring else None, shown)
+    over_time = [
+        Moment(
+            output=name,
+            first_step=first,
+            last_step=min(first + span - 1, last),
+            sqnr_db=own.sqnr_db,
+        )
+        for (name, first), own in sorted(moments.items())
+        if last
+    ]
+    return Measured(outputs, scoring.result() if scoring else None, shown, over_time)
 
 
 def _sample_loss(

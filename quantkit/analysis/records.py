@@ -23,6 +23,7 @@ class NodeState(Record):
     op: str
     output: str
     float_reason: str | None  # None if it runs in 8 bits
+    bits: int = 8  # of what it reads, if it is not in float
     feeds_layers: bool = True  # False after the last layer
 
 

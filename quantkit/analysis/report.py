@@ -111,6 +111,29 @@ class StepTrial(Record):
     note: str
 
 
+class TradeOffPoint(Record):
+    share_in_8_bits: float  # of the multiply-adds
+    promoted_layers: int
+    sqnr_db: Figure  # of the worst output, on calibration samples
+    drop: Figure
+    measured: bool  # or else estimated
+    chosen: bool
+
+
+class TradeOff(Record):
+    met: bool  # whether the chosen point met the limits on calibration samples, with the margin
+    points: list[TradeOffPoint]
+
+
+class Moment(Record):
+    """An output's SQNR over some steps of all sequences, each model feeding on its own state."""
+
+    output: str
+    first_step: int
+    last_step: int
+    sqnr_db: Figure
+
+
 class SampleCounts(Record):
     calibration: int
     report: int
@@ -143,6 +166,9 @@ class Report(Record):
     inputs: list[LayerLoss]
     layers: list[LayerLoss]
     float_nodes: list[NodeState]
+    share_in_8_bits: float  # of the multiply-adds
+    trade_off: TradeOff | None  # if mixed precision searched
+    over_time: list[Moment]  # of a streaming model
     sizes: Sizes
     rewrites: list[RewriteProof]
     steps: list[StepTrial]

@@ -43,6 +43,7 @@ class Sample:
     row: int = 0
     label: str | None = None
     position: tuple[int, int] = (0, 1)  # in the list, and its length, skipped samples included
+    step: int = 0  # in its sequence, for a streaming model
     variant: int = 0  # 0 is the sample as it is
 
     @property
@@ -93,7 +94,7 @@ class Sample:
             raise QuantkitError(
                 f"--preprocess gave {arrangement.count} samples of {part.target}. Return one."
             )
-        values = arrangement.sample(array, 0 if part.function else self.row)
+        values = arrangement.sample(array, self.row if arrangement.count > 1 else 0)
         if part.holds_pixels and values.dtype.kind in "biuf":
             values = part.target.normalize(values)
         return part.target.cast(values)

@@ -14,6 +14,8 @@ from quantkit.graph.passes.divide_as_multiply import divide_as_multiply
 from quantkit.graph.passes.fold_batch_norm import fold_batch_norm
 from quantkit.graph.passes.fold_bias_and_scale import fold_bias_and_scale
 from quantkit.graph.passes.fold_constants import fold_constants
+from quantkit.graph.passes.fold_into_matmul import fold_into_matmul
+from quantkit.graph.passes.fold_into_next import fold_into_next
 from quantkit.graph.passes.fold_pad import fold_pad
 from quantkit.graph.passes.free_names import free_names
 from quantkit.graph.passes.fuse_hard_swish import fuse_hard_swish
@@ -42,6 +44,8 @@ PASSES: Passes = (
     ("fold bias and scale", fold_bias_and_scale),
     ("fold BatchNorm", fold_batch_norm),
     ("fold bias and scale after BatchNorm", fold_bias_and_scale),
+    ("fold scales into MatMul", fold_into_matmul),
+    ("fold scales and shifts into the next layer", fold_into_next),
 )
 # float16 keeps 11 bits, and its errors add up from layer to layer.
 WIDENED_DB = 25.0

@@ -17,15 +17,10 @@ from quantkit.graph.side_files import model_files
 from quantkit.importers import source_files
 from quantkit.pipeline.opening import describe_inputs, model_path, open_model
 from quantkit.pipeline.preparing import make_witness, prepared, returns_to_ncnn
+from quantkit.pipeline.promoting import check_promotion
 from quantkit.pipeline.quantizing import quantize
 from quantkit.pipeline.reporting import Reporter, Written
-from quantkit.pipeline.sampling import (
-    indexer_for,
-    preflight,
-    split,
-    thread_count,
-    warn_of_preprocessing,
-)
+from quantkit.pipeline.sampling import preflight, read_samples, thread_count, warn_of_preprocessing
 from quantkit.recipe import Limits, Recipe
 from quantkit.recipe.files import recipe_text
 from quantkit.simulate.lower import lower
@@ -40,12 +35,13 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
     prepare_place(recipe.out)
     if recipe.no_report and recipe.given().keys() & Limits.model_fields:
         raise QuantkitError("limits are checked against the report. Drop them, or --no-report.")
+    check_promotion(recipe, target)
     original = open_model(recipe)
     if is_quantized(original):
         raise QuantkitError(f"{source} is already quantized. Give the float model instead.")
 
     inputs = describe_inputs(original, recipe)
-    samples = split(indexer_for(original, inputs, recipe, scratch), dataset, others, recipe)
+    samples = read_samples(original, inputs, (dataset, others), recipe, scratch)
     original = preflight(
         original, [*samples.calibration.items, *samples.report.items], recipe, target.static_shapes
     )
@@ -57,7 +53,10 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
     ready = prepared(original, witness, recipe, target)
     for refusal in refusals(ready.network, target):
         raise QuantkitError(f"{source}: {refusal}")
-    outcome = quantize(ready.network, target, samples.calibration, ready.witness, recipe, scratch)
+    scoring = reporter.calibration_scoring if reporter and recipe.max_drop is not None else None
+    outcome = quantize(ready, target, samples.calibration, scoring, recipe, scratch)
+    if recipe.mixed_precision:
+        recipe = recipe.model_copy(update={"promoted": outcome.promoted})
     network = with_factors(outcome.best.network, outcome.best.factors)
     model = lower(network, outcome.best.encodings)
     onnx.checker.check_model(model.to_proto(apart=model.weights), full_check=True)
@@ -67,7 +66,7 @@ def calibrate(recipe: Recipe, dataset: Dataset, others: Dataset | None, scratch:
     for piece in pieces:
         digest.update(piece)
     settings = recipe_text(recipe, recipe.out.resolve())
-    written = Written(model, sum(map(len, pieces)), digest.hexdigest(), target.name, settings)
+    written = Written(sum(map(len, pieces)), digest.hexdigest(), target.name, settings)
     encodings = encodings_file(
         network, outcome.plan, outcome.best.encodings, target, written.sha256
     )

@@ -20,8 +20,10 @@ from quantkit.exports.rknn import export_rknn
 from quantkit.exports.swap import prepare_place, replacing
 from quantkit.graph.load import load_network
 from quantkit.graph.names import CODES, SCALE, ZERO_POINT
+from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
 from quantkit.pipeline.opening import describe_inputs
+from quantkit.pipeline.sequences import with_states
 from quantkit.run import Run
 from quantkit.targets.target import BUILT_IN, load_target
 
@@ -37,7 +39,7 @@ def export(run: Run, name: str, out: Path, python: Path | None, scratch: Path) -
     prepare_place(out)
     network = load_network(run.folder / folder.FLOAT_MODEL)
     inputs = describe_inputs(network, run.recipe)
-    feeds, inputs = _samples(run, inputs, scratch)
+    feeds, inputs = _samples(run, network, inputs, scratch)
     network = trace(network, {key: array.shape for key, array in feeds[0].items()})
     if ir := run.encodings.target.max_ir:
         network.header.ir_version = min(network.header.ir_version, ir)
@@ -94,20 +96,28 @@ def _encodings(run: Run) -> Encodings:
     return Encodings(tensors, constants)
 
 
-def _samples(run: Run, inputs: Sequence[Input], scratch: Path) -> tuple[list[Feed], list[Input]]:
+def _samples(
+    run: Run, network: Network, inputs: Sequence[Input], scratch: Path
+) -> tuple[list[Feed], list[Input]]:
     """Some samples of one shape, or else noise; and the inputs, with any mean that was assumed."""
     assumed = {"mean": (0.0,), "std": (255.0,)}
     dataset = run.recipe.eval_dataset or run.recipe.dataset
     if dataset and dataset.exists():
         screen = (lambda feed: None) if run.recipe.skip_bad_samples else None
-        samples = Indexer(inputs, scratch, screen).index(dataset)[:CHECKED_SAMPLES]
+        feedback = run.recipe.feedback
+        fed = [target for target in inputs if target.name not in feedback]
+        samples = Indexer(fed, scratch, screen).index(dataset)[:CHECKED_SAMPLES]
+        if states := [target for target in inputs if target.name in feedback]:
+            samples = with_states(samples, network, states, feedback, scratch)
+        images = {part.target.name for part in samples[0].parts if part.is_image}
         inputs = [
             replace(i, options=i.options.model_copy(update=assumed))
-            if part.is_image and i.options.mean is None and i.dtype.kind == "f"
+            if i.name in images and i.options.mean is None and i.dtype.kind == "f"
             else i
-            for i, part in zip(inputs, samples[0].parts, strict=True)
+            for i in inputs
         ]
-        return [s.load() for s in samples if s.shapes() == samples[0].shapes()], inputs
+        feeds = [sample.load() for sample in samples if sample.shapes() == samples[0].shapes()]
+        return [{n: f[n] for n in network.inputs} for f in feeds], inputs
     log.warning("The run's samples are not at hand, so the export is checked on noise.")
     feed = {}
     for target in inputs:

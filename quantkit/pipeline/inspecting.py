@@ -8,6 +8,7 @@ from quantkit.graph.shapes import trace
 from quantkit.pipeline.opening import input_shapes, model_path, open_model
 from quantkit.pipeline.preparing import prepared
 from quantkit.recipe import Recipe
+from quantkit.targets.plan import Wishes
 from quantkit.targets.planner import make_plan
 from quantkit.targets.refusals import refusals
 from quantkit.targets.target import load_target
@@ -27,6 +28,6 @@ def inspect(recipe: Recipe) -> Inspection:
             refused.append(str(error))
             any_opset = target.model_copy(update={"max_opset": None})
             ready = prepared(network, Witness([], []), recipe, any_opset).network
-        planned = ready, make_plan(ready, target, {})
+        planned = ready, make_plan(ready, target, Wishes())
         refused += refusals(ready, target)
     return describe(model_path(recipe).name, network, target.name, planned, refused)

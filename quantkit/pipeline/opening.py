@@ -14,6 +14,8 @@ from quantkit.recipe import Recipe
 from quantkit.targets.target import PER_CHANNEL_OPSET, Target
 from quantkit.units import shape_text
 
+INT16_OPSET = 21
+
 
 def model_path(recipe: Recipe) -> Path:
     assert recipe.model, "a resolved recipe names its model"
@@ -28,6 +30,7 @@ def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:
 
 def opset_for(network: Network, recipe: Recipe, target: Target) -> int:
     least = LOWEST_WRITTEN if target.weight_scales == "tensor" else PER_CHANNEL_OPSET
+    least = INT16_OPSET if recipe.mixed_precision == "int16" else least
     most = min(target.max_opset or newest_runnable(), newest_runnable())
     if recipe.opset and not least <= recipe.opset <= most:
         raise QuantkitError(f"--opset {recipe.opset}: give {least} to {most} for {target.name}.")

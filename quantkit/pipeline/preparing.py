@@ -7,6 +7,7 @@ from quantkit.data.samples import Samples
 from quantkit.errors import located
 from quantkit.graph.cut import mend_declarations, pin_shapes
 from quantkit.graph.network import Network, Node
+from quantkit.graph.passes.open_norms import open_norms
 from quantkit.graph.passes.own_inputs import own_inputs
 from quantkit.graph.prepare import PASSES, Passes, Preparation
 from quantkit.graph.proof import Rewrite, Witness, watched
@@ -64,10 +65,12 @@ def returns_to_ncnn(recipe: Recipe, target: Target) -> bool:
 
 
 def _passes(recipe: Recipe, target: Target) -> Passes:
-    folds = () if returns_to_ncnn(recipe, target) else PASSES
-    return (
-        folds if target.rounds == "all" else (*folds, ("give layers their own inputs", own_inputs))
-    )
+    passes = () if returns_to_ncnn(recipe, target) else PASSES
+    if passes and recipe.effort != "fast" and "equalize" not in recipe.skip_steps:
+        passes += (("open the normalizations to equalization", open_norms),)
+    if target.rounds == "layer-inputs":
+        passes += (("give layers their own inputs", own_inputs),)
+    return passes
 
 
 def exemptions(network: Network, recipe: Recipe) -> dict[Node | str, str]:

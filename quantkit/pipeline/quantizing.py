@@ -1,27 +1,30 @@
 """From a prepared float graph to its plan and encodings."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from quantkit.analysis.report import TradeOff
+from quantkit.analysis.tasks.scoring import Scoring
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
-from quantkit.graph.proof import Rewrite, Witness
+from quantkit.graph.proof import Rewrite
 from quantkit.observe.choose import choose
 from quantkit.observe.distribution import Range
 from quantkit.observe.rules import RangeRules
 from quantkit.observe.runner import observe
 from quantkit.observe.statistics import Statistics
 from quantkit.observe.unfit import unfit
-from quantkit.pipeline.preparing import exemptions
+from quantkit.pipeline.preparing import Prepared, exemptions
+from quantkit.pipeline.promoting import Promoter
 from quantkit.recipe import Recipe
 from quantkit.refine.refit import Workspace
 from quantkit.search.candidates import Basis, Candidate, Setting
 from quantkit.search.efforts import EFFORTS, Effort
 from quantkit.search.improve import Search, Trial
+from quantkit.search.umpire import Umpire
 from quantkit.sums import merged
-from quantkit.targets.floats import Exempt
-from quantkit.targets.plan import Plan
+from quantkit.targets.plan import Plan, Wishes
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import Target
 
@@ -35,59 +38,91 @@ class Outcome:
     best: Candidate
     trials: Sequence[Trial] = ()
     rewrites: Sequence[Rewrite] = ()
+    promoted: tuple[str, ...] = ()
+    trade_off: TradeOff | None = None
 
 
 def quantize(
-    network: Network,
+    ready: Prepared,
     target: Target,
     samples: Samples,
-    witness: Witness,
+    scoring: Callable[[], Scoring] | None,
     recipe: Recipe,
     scratch: Path,
 ) -> Outcome:
+    """`scoring` makes a scoring of the calibration samples, if the task's drop has a limit."""
+    network, effort = ready.network, EFFORTS.get(recipe.effort, EFFORTS["balanced"])
     given = {name: options.range for name, options in recipe.tensors.items() if options.range}
     rules = RangeRules(recipe.observer, _pixel_ranges(network, samples), given)
-    effort, slices = EFFORTS.get(recipe.effort), [samples]
-    if effort and len(samples) >= 2 * FEWEST_JUDGES:
-        judging, fitting = samples.split(_judge_count(network, len(samples), effort))
+    improves, slices = recipe.effort != "fast", [samples]
+    if (improves or recipe.mixed_precision) and len(samples) >= 2 * FEWEST_JUDGES:
+        judging, fitting = samples.split(_judge_count(network, len(samples), effort, recipe))
         slices = [fitting.shuffled(), judging]
 
-    plan, parts = _plan_and_observe(network, target, exemptions(network, recipe), slices)
+    wishes = Wishes(
+        exemptions(network, recipe), recipe.mixed_precision or "float", feedback=recipe.feedback
+    )
+    wishes, plan, parts = _plan_and_observe(network, target, wishes, slices)
     rules.check(plan)
     statistics = merged(parts)
     fast = Candidate(network, choose(network, plan, statistics, rules), statistics)
-    if not (effort and plan.results and plan.groups):
-        return Outcome(plan, fast)
-    if len(slices) == 1:
-        return Outcome(plan, fast, [Trial("all", note=f"fewer than {2 * FEWEST_JUDGES} samples")])
-    workspace = Workspace(recipe.max_memory, scratch)
-    setting = Setting(plan, rules, slices[0], slices[1], effort, workspace)
-    search = Search(Basis(setting, network, parts[0]), fast, recipe.skip_steps)
-    search.run(statistics, witness)
-    return Outcome(plan, search.best, search.trials, search.rewrites)
+    setting = Setting(
+        plan, rules, slices[0], slices[-1], effort, Workspace(recipe.max_memory, scratch)
+    )
+    outcome, basis = Outcome(plan, fast), Basis(setting, network, parts[0])
+    if not (plan.results and plan.groups):
+        return outcome
+    if improves and len(slices) == 1:
+        outcome = Outcome(
+            plan, fast, [Trial("all", note=f"fewer than {2 * FEWEST_JUDGES} samples")]
+        )
+    elif improves:
+        search = Search(basis, fast, recipe.skip_steps)
+        search.run(statistics, ready.witness)
+        outcome, basis = (
+            Outcome(plan, search.best, search.trials, search.rewrites),
+            search.best_basis,
+        )
+    if not recipe.mixed_precision:
+        return outcome
+
+    # A task's metric moves in steps of one sample, and a state builds up over whole sequences.
+    judged = replace(samples, threads=1) if recipe.feedback else samples if scoring else slices[-1]
+    refits = any(trial.kept and trial.step.startswith("refit") for trial in outcome.trials)
+    promoter = Promoter(basis, outcome.best, target, wishes, refits)
+    choice = promoter.choose(recipe, Umpire(network, recipe, judged, recipe.feedback, scoring))
+    return replace(
+        outcome,
+        plan=choice.plan,
+        best=choice.candidate,
+        promoted=choice.promoted,
+        trade_off=choice.trade_off,
+    )
 
 
-def _judge_count(network: Network, samples: int, effort: Effort) -> int:
-    """An eighth of the samples; twice as many where each gives only a few numbers to judge by."""
+def _judge_count(network: Network, samples: int, effort: Effort, recipe: Recipe) -> int:
+    """An eighth of the samples; twice as many if each gives few numbers, or limits must be met."""
     numbers = sum(network.tensors[name].size for name in network.outputs)
-    count = min(samples // 8, effort.judged) * (2 if 0 < numbers < FEW_NUMBERS else 1)
+    count = min(samples // 8, effort.judged) * (
+        2 if 0 < numbers < FEW_NUMBERS or recipe.mixed_precision else 1
+    )
     return max(count, FEWEST_JUDGES)
 
 
 def _plan_and_observe(
-    network: Network, target: Target, exempt: Exempt, slices: Sequence[Samples]
-) -> tuple[Plan, list[dict[str, Statistics]]]:
+    network: Network, target: Target, wishes: Wishes, slices: Sequence[Samples]
+) -> tuple[Wishes, Plan, list[dict[str, Statistics]]]:
     """The statistics may show that more must stay in float, which changes the plan."""
     parts: list[dict[str, Statistics]] = [{} for _ in slices]
     while True:
-        plan = make_plan(network, target, exempt)
+        plan = make_plan(network, target, wishes)
         if names := [name for name in plan.observed if name not in parts[0]]:
             parts = [
                 known | observe(network, names, s) for known, s in zip(parts, slices, strict=True)
             ]
         if not (more := unfit(network, plan, merged(parts))):
-            return plan, [{name: part[name] for name in plan.observed} for part in parts]
-        exempt = {**exempt, **more}
+            return wishes, plan, [{name: part[name] for name in plan.observed} for part in parts]
+        wishes = replace(wishes, exempt={**wishes.exempt, **more})
 
 
 def _pixel_ranges(network: Network, samples: Samples) -> dict[str, Range]:

@@ -1,18 +1,17 @@
 """Measure a finished model, and gather the report."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
 
 from quantkit.analysis.findings import find
 from quantkit.analysis.grades import summarize
 from quantkit.analysis.health import check_samples
 from quantkit.analysis.layers import analyse_layers
 from quantkit.analysis.nodes import float_states
-from quantkit.analysis.outputs import measure_outputs
+from quantkit.analysis.outputs import Measured, measure_outputs
 from quantkit.analysis.report import Report, RewriteProof, Sizes, StepTrial
 from quantkit.analysis.tasks.choice import Tasks
 from quantkit.analysis.tasks.scoring import Scoring
-from quantkit.arithmetic import Encodings
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import check_limits, check_output_names
@@ -23,15 +22,16 @@ from quantkit.pipeline.opening import model_path
 from quantkit.pipeline.quantizing import Outcome
 from quantkit.pipeline.sampling import Split
 from quantkit.recipe import Recipe
-from quantkit.runtime import Session
+from quantkit.search.candidates import Candidate
+from quantkit.simulate.looping import runner
 from quantkit.simulate.lower import lower
+from quantkit.targets.work import share_in_8_bits
 
 
 @dataclass(frozen=True)
 class Written:
     """The quantized model, as it goes into the run folder."""
 
-    network: Network
     size: int
     sha256: str
     target: str
@@ -63,32 +63,34 @@ class Reporter:
             raise QuantkitError(
                 f"{option} needs a task, and the outputs do not tell it. Give --task."
             )
-        self._scoring = (
-            Scoring(task, task.read_labels(recipe.labels, samples.listed)) if task else None
-        )
+        self._task = task
+        self._labels = task.read_labels(recipe.labels, samples.listed) if task else None
+
+    def calibration_scoring(self) -> Scoring:
+        """By the labels if they cover the calibration samples, or else by float's answers."""
+        assert self._task
+        return Scoring(self._task, None if self._samples.source == "eval-dataset" else self._labels)
+
+    def _measure(
+        self, best: Candidate, skipped: Collection[str], scoring: Scoring | None
+    ) -> Measured:
+        known, feedback = best.encodings.tensors, self._recipe.feedback
+        samples = replace(self._samples.report, threads=1) if feedback else self._samples.report
+        makers = {name: best.network.before_cast(name) for name in best.network.outputs}
+        rounded = {name: known[maker] for name, maker in makers.items() if maker in known}
+        kept = replace(best.encodings, tensors={n: e for n, e in known.items() if n not in skipped})
+        reference = runner(self._original, feedback, samples, optimize=True)
+        quantized = runner(lower(best.network, kept), feedback, samples)
+        return measure_outputs(reference, quantized, rounded, samples, scoring)
 
     def report(
         self, outcome: Outcome, written: Written, rewrites: Sequence[Rewrite], warnings: list[str]
     ) -> Report:
         recipe, samples, plan, best = self._recipe, self._samples, outcome.plan, outcome.best
-        reference = Session(self._original)
-        makers = {name: best.network.before_cast(name) for name in best.network.outputs}
-        known = best.encodings.tensors
-        rounded = {name: known[maker] for name, maker in makers.items() if maker in known}
-        measured = measure_outputs(
-            reference,
-            Session(written.network, optimize=False),
-            rounded,
-            samples.report,
-            self._scoring,
+        measured = self._measure(
+            best, (), Scoring(self._task, self._labels) if self._task else None
         )
-        fused = []
-        if plan.skipped:
-            kept = Encodings(
-                {n: e for n, e in known.items() if n not in plan.skipped}, best.encodings.constants
-            )
-            session = Session(lower(best.network, kept), optimize=False)
-            fused = measure_outputs(reference, session, rounded, samples.report, None).outputs
+        fused = self._measure(best, plan.skipped, None).outputs if plan.skipped else []
         inputs, layers = analyse_layers(
             best.network, plan, best.encodings, best.statistics, samples.report
         )
@@ -111,6 +113,9 @@ class Reporter:
             inputs=inputs,
             layers=layers,
             float_nodes=float_states(best.network, plan),
+            share_in_8_bits=share_in_8_bits(best.network, plan),
+            trade_off=outcome.trade_off,
+            over_time=measured.over_time,
             sizes=Sizes(
                 float_bytes=sum(file.stat().st_size for file in source_files(model_path(recipe))),
                 quantized_bytes=written.size,

@@ -18,6 +18,7 @@ from quantkit.data.warnings import preprocessing_warnings
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
+from quantkit.pipeline.sequences import check_feedback, split_sequences, with_states
 from quantkit.recipe import Recipe
 from quantkit.runtime import Session
 
@@ -56,27 +57,37 @@ class Split:
         )
 
 
-def indexer_for(
-    network: Network, inputs: Sequence[Input], recipe: Recipe, scratch: Path
-) -> Indexer:
+def read_samples(
+    network: Network,
+    inputs: Sequence[Input],
+    datasets: tuple[Dataset, Dataset | None],
+    recipe: Recipe,
+    scratch: Path,
+) -> Split:
+    """`datasets` are those for calibration and for evaluation."""
+    check_feedback(network, feedback := recipe.feedback)
     with located(recipe.model):
-        screen = Session(network).run if recipe.skip_bad_samples else None
-    return Indexer(inputs, scratch, screen)
+        session = Session(network) if recipe.skip_bad_samples and not feedback else None
+    screen = (session.run if session else len) if recipe.skip_bad_samples else None
+    indexer = Indexer([i for i in inputs if i.name not in feedback], scratch, screen)
+    states = [target for target in inputs if target.name in feedback]
 
+    def read(dataset: Dataset) -> Samples:
+        items = indexer.index(dataset)
+        return Samples(with_states(items, network, states, feedback, scratch) if states else items)
 
-def split(indexer: Indexer, dataset: Dataset, others: Dataset | None, recipe: Recipe) -> Split:
-    samples, count = Samples(indexer.index(dataset)), recipe.holdout
+    samples, others, count = read(datasets[0]), datasets[1], recipe.holdout
     if count is None:
         wanted = len(samples) >= FEWEST_TO_HOLD_OUT and others is None and not recipe.no_report
-        count = min(len(samples) // 8, MOST_HELD_OUT) if wanted else 0
+        count = min(len(samples) // 8, len(samples) if states else MOST_HELD_OUT) if wanted else 0
     if count >= len(samples):
         raise QuantkitError(
             f"--holdout {count} leaves none of {len(samples)} samples to calibrate on. Lower it."
         )
-    held_out, calibration = samples.split(count)
+    held_out, calibration = split_sequences(samples, count) if states else samples.split(count)
     if others is not None and not recipe.no_report:
-        listed = indexer.index(others)
-        return Split(calibration, Samples(listed), "eval-dataset", listed, indexer.skipped)
+        listed = read(others)
+        return Split(calibration, listed, "eval-dataset", listed.items, indexer.skipped)
     if count:
         return Split(calibration, held_out, "held-out", samples.items, indexer.skipped)
     return Split(calibration, calibration, "calibration", samples.items, indexer.skipped)

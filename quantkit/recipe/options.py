@@ -7,7 +7,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.recipe.values import Commas, Names, Numbers, Patterns, PerOutput, Shapes, Size, Word
+from quantkit.recipe.values import (
+    Commas,
+    Names,
+    Numbers,
+    Pairs,
+    Patterns,
+    PerOutput,
+    Shapes,
+    Size,
+    Word,
+)
 
 Layout = Literal["nchw", "nhwc", "chw", "hwc"]
 Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "pad-right"]
@@ -137,6 +147,13 @@ class Recipe(Limits, Preprocessing):
     )
     keep_float: Patterns = _option(
         (), "PATTERN", "Nodes or tensors to leave in float, with * and ?; may be repeated."
+    )
+    mixed_precision: Annotated[Literal["float", "int16"] | None, Word] = _option(
+        None, "float|int16", "Promote the cheapest tensors that meet the limits."
+    )
+    promoted: tuple[str, ...] | None = None  # what that search chose; given, there is no search
+    feedback: Pairs = _option(
+        {}, "INPUT=OUTPUT", "An output that feeds an input at the next step; may be repeated."
     )
     task: str | Callable[[Any, Any], float] | None = _option(
         None,

@@ -20,6 +20,8 @@ def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
     for table in base.get("inputs", {}).values():
         for key in given.keys() & table.keys():
             del table[key]
+    if given.keys() & {"mixed_precision", "min_sqnr", "min_cosine", "max_drop"}:
+        base.pop("promoted", None)  # It was chosen for other limits.
     settings = base | given
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 

@@ -46,6 +46,13 @@ def _per_output(value: Any) -> Any:
     return {name: figure for name, _, figure in (str(item).rpartition("=") for item in items)}
 
 
+def _pairs(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    pairs = (str(text).partition("=") for text in _patterns(value))
+    return {left.strip(): right.strip() for left, _, right in pairs}
+
+
 def _size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -65,4 +72,5 @@ Names = Annotated[tuple[str, ...], Commas]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 PerOutput = Annotated[dict[str, FiniteFloat], BeforeValidator(_per_output)]
+Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Size = Annotated[PositiveInt, BeforeValidator(_size)]

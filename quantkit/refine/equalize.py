@@ -48,6 +48,9 @@ def equalize(
         constants[layer.weight] = linear.weight(kernels)
         if layer.bias:
             constants[layer.bias] = (constants[layer.bias] * factors[outputs]).astype(np.float32)
+    for power, table in ((1, wiring.scaled), (-1, wiring.unscaled)):
+        for name, numbers in table.items():
+            constants[name] = (constants[name] * factors[numbers] ** power).astype(np.float32)
     scaled = {name: factors[numbers] for name, numbers in wiring.tensors.items()}
     changed = {name: values for name, values in scaled.items() if (values != 1).any()}
     return replace(network, constants=constants), changed

@@ -11,11 +11,12 @@ from functools import reduce
 
 import numpy as np
 
-from quantkit.arrays import Array
+from quantkit.arrays import Array, by_channel
 from quantkit.disjoint import DisjointSets
 from quantkit.graph.network import Network, Node
+from quantkit.graph.norms import Norm, find_norms
 from quantkit.graph.shapes import Walk
-from quantkit.operators import only_moves, operands
+from quantkit.operators import OPERATORS, only_moves, operands
 from quantkit.simulate.linear import Linear
 from quantkit.simulate.probes import run_node
 from quantkit.targets.plan import Layer, Plan
@@ -36,19 +37,25 @@ class Wiring:
     tensors: dict[str, Array]  # each broadcasts to its tensor
     inputs: dict[Layer, Array]  # one a channel
     outputs: dict[Layer, Array]
+    scaled: dict[str, Array]  # constants that take their channels' factors
+    unscaled: dict[str, Array]  # and those that undo them
     clips: list[Node]  # scaled channels must stay under their bounds
 
 
 def find_wiring(network: Network, plan: Plan, fixed: Iterable[str] = ()) -> Wiring:
     """The graph's outputs keep their values, and so do the tensors named in `fixed`."""
     flow = _Flow(network)
+    norms = {node: norm for norm in find_norms(network) for node in norm.nodes}
     for step in plan.steps:
         linear = Linear.of(network, step.nodes[0]) if step.layer and not step.float_reason else None
         for node in step.nodes:
             if step.layer and linear and node.output == step.layer.output:
                 flow.cross_layer(step.layer, linear)
+            elif norm := norms.get(node):
+                if node is norm.nodes[-1]:
+                    flow.cross_norm(norm)
             elif not (linear and node is linear.node) and node.output in network.live:
-                flow.cross(node, in_float=bool(step.float_reason))
+                flow.cross(node)
     for name in (*network.outputs, *fixed):
         flow.fix(name)
     number = np.zeros(flow.count, int)
@@ -59,6 +66,8 @@ def find_wiring(network: Network, plan: Plan, fixed: Iterable[str] = ()) -> Wiri
         {name: number[found] for name, found in flow.numbers.items()},
         {layer: number[found] for layer, found in flow.inputs.items()},
         {layer: number[found] for layer, found in flow.outputs.items()},
+        {name: number[found] for name, found in flow.scaled.items()},
+        {name: number[found] for name, found in flow.unscaled.items()},
         flow.clips,
     )
 
@@ -74,6 +83,8 @@ class _Flow:
         self.numbers: dict[str, Array] = {}
         self.inputs: dict[Layer, Array] = {}
         self.outputs: dict[Layer, Array] = {}
+        self.scaled: dict[str, Array] = {}
+        self.unscaled: dict[str, Array] = {}
         self.clips: list[Node] = []
 
     def of(self, name: str) -> Array:
@@ -90,26 +101,46 @@ class _Flow:
 
     def cross_layer(self, layer: Layer, linear: Linear) -> None:
         groups, outputs, inputs, _ = linear.kernels(self.network.constants[layer.weight]).shape
-        rank, numbers = self.network.tensors[layer.output].rank, self.of(layer.data)
-        if rank is None:
+        if (rank := self.network.tensors[layer.output].rank) is None:
             return self.fix(layer.data)
-        if numbers.ndim:  # A column of the weight serves all places of its channel.
-            rows = np.moveaxis(numbers, linear.input_axis, 0)
-            rows = rows.reshape(len(rows), -1)
-            numbers = self.tie(rows[:, :1], rows)[:, 0]
-        self.inputs[layer] = np.broadcast_to(numbers, groups * inputs)
-        self.outputs[layer] = np.arange(self.count, self.count + groups * outputs)
-        self.ties.add(*self.outputs[layer].tolist())
-        self.count += groups * outputs
+        self.inputs[layer] = self._by_channel(layer.data, linear.input_axis, groups * inputs)
+        self.outputs[layer] = self._fresh(groups * outputs)
         shape = [1] * rank
         shape[linear.output_axis] = -1
         self.numbers[layer.output] = self.outputs[layer].reshape(shape)
         return None
 
-    def cross(self, node: Node, in_float: bool) -> None:
+    def cross_norm(self, norm: Norm) -> None:
+        network, shape = self.network, self.network.tensors[norm.output].shape or (None,)
+
+        def is_handle(name: str) -> bool:
+            own = network.constants.get(name)
+            return own is not None and own.shape == shape[-1:] and len(network.readers[name]) == 1
+
+        if is_handle(norm.unscaling):
+            self.unscaled[norm.unscaling] = self._by_channel(norm.input, -1, shape[-1] or 0)
+        else:
+            self.fix(norm.input)
+        if norm.parameters and all(map(is_handle, norm.parameters)):
+            self.scaled |= dict.fromkeys(norm.parameters, numbers := self._fresh(shape[-1] or 0))
+            self.numbers[norm.output] = _with_rank(numbers, len(shape))
+
+    def _fresh(self, count: int) -> Array:
+        self.count += count
+        self.ties.add(*range(self.count - count, self.count))
+        return np.arange(self.count - count, self.count)
+
+    def _by_channel(self, name: str, axis: int, count: int) -> Array:
+        """One number a channel, for a reader that treats all its places alike."""
+        if (numbers := self.of(name)).ndim:
+            rows = by_channel(numbers, axis)
+            numbers = self.tie(rows[:, :1], rows)[:, 0]
+        return np.broadcast_to(numbers, count)
+
+    def cross(self, node: Node) -> None:
         if self.numbers.keys().isdisjoint(node.reads):
             return
-        passed = None if in_float else self._passed(node)
+        passed = self._passed(node) if node.op in OPERATORS else None
         if passed is None:
             for name in node.reads:
                 self.fix(name)

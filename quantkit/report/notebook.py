@@ -44,8 +44,28 @@ class Report(Tables, report.Report):
             raise QuantkitError(f"{name!r} is not one of the layers whose values were kept.{hint}")
         return histogram_plot(stored[name])
 
+    def plot_trade_off(self) -> "Figure":
+        """Accuracy against the share of the work in 8 bits, with the chosen point."""
+        from quantkit.report.plots import trade_off_plot
+
+        if not self.trade_off:
+            raise QuantkitError("this run searched no trade-off. Calibrate with mixed_precision.")
+        return trade_off_plot(self.trade_off)
+
+    def plot_over_time(self) -> "Figure":
+        """A streaming model's error along its sequences."""
+        from quantkit.report.plots import over_time_plot
+
+        if not self.over_time:
+            raise QuantkitError("this run had no sequences. Calibrate with feedback.")
+        return over_time_plot(self.over_time)
+
     def _lists(self) -> dict[str, Sequence[Any]]:
-        return super()._lists() | {"metrics": self.task.metrics if self.task else []}
+        points = self.trade_off.points if self.trade_off else []
+        return super()._lists() | {
+            "metrics": self.task.metrics if self.task else [],
+            "trade_off": points,
+        }
 
     def __repr__(self) -> str:
         return terminal.as_text(terminal.run_view(self, None))

@@ -4,7 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from quantkit.analysis.records import NodeState, TensorLoss
-from quantkit.analysis.report import MetricLoss, RewriteProof, SampleCounts, StepTrial, TaskLoss
+from quantkit.analysis.report import (
+    MetricLoss,
+    Moment,
+    Report,
+    RewriteProof,
+    SampleCounts,
+    StepTrial,
+    TaskLoss,
+)
 from quantkit.difference import EXACT_DB
 from quantkit.units import count_text
 
@@ -32,7 +40,26 @@ def skipped(faults: Sequence[str], most: int = 3) -> list[str]:
 
 
 def layers(states: Sequence[NodeState]) -> str:
-    return f"{sum(not state.float_reason for state in states)} of {len(states)} in 8 bits"
+    bits = Counter(state.bits for state in states if not state.float_reason)
+    return f"{bits[8]} of {len(states)} in 8 bits" + f", {bits[16]} in 16" * bool(bits[16])
+
+
+def trade_off(report: Report) -> str:
+    share = f"{report.share_in_8_bits:.1%} of the multiply-adds are in 8 bits"
+    if not report.trade_off:
+        return share
+    tries = sum(point.measured for point in report.trade_off.points)
+    verdict = "the cheapest that met the limits" if report.trade_off.met else "none met the limits"
+    return f"{share}; of {count_text(tries, 'choice')} tried, {verdict} on calibration samples"
+
+
+def over_time(moments: Sequence[Moment]) -> Iterator[str]:
+    for name in dict.fromkeys(moment.output for moment in moments):
+        first, *_, last = (moment for moment in moments if moment.output == name)
+        yield (
+            f"{name!r}: {figure(first.sqnr_db)} dB at step 0, "
+            f"{figure(last.sqnr_db)} dB at step {last.last_step}"
+        )
 
 
 def floats(states: Sequence[NodeState]) -> Iterator[str]:

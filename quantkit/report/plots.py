@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from quantkit.analysis.comparison import Comparison
-from quantkit.analysis.report import LayerLoss, ValueHistogram
+from quantkit.analysis.report import LayerLoss, Moment, TradeOff, ValueHistogram
+from quantkit.units import printable
 
 INK, WEIGHTS, ACTIVATIONS, FAULT = "#3b4252", "#d98324", "#3f7cac", "#c0392b"
 HIGHEST_DB = 70  # an exact tensor would flatten the rest of the plot
@@ -59,6 +60,47 @@ def histogram_plot(histogram: ValueHistogram) -> Figure:
     axes.yaxis.set_major_formatter(
         FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "")
     )
+    return plot
+
+
+def trade_off_plot(trade_off: TradeOff) -> Figure:
+    """Accuracy against the share of the work that is done in 8 bits."""
+    plot = Figure((9, 3.2))
+    axes = plot.add_axes((0.08, 0.15, 0.91, 0.82))
+    for label, points, style in (
+        ("estimated", trade_off.points, {"color": ACTIVATIONS}),
+        (
+            "measured",
+            [p for p in trade_off.points if p.measured],
+            {"color": INK, "marker": "o", "ls": ""},
+        ),
+        (
+            "chosen",
+            [p for p in trade_off.points if p.chosen],
+            {"color": FAULT, "marker": "*", "ms": 15, "ls": ""},
+        ),
+    ):
+        figures = np.array([point.sqnr_db for point in points], float).clip(max=HIGHEST_DB)
+        axes.plot([100 * point.share_in_8_bits for point in points], figures, label=label, **style)
+    axes.legend(frameon=False)
+    _style(axes, "multiply-adds in 8 bits, %", "worst output's SQNR, dB")
+    return plot
+
+
+def over_time_plot(moments: Sequence[Moment]) -> Figure:
+    """Each output's SQNR along the sequences."""
+    plot = Figure((9, 2.8))
+    axes = plot.add_axes((0.08, 0.17, 0.91, 0.8))
+    names = list(dict.fromkeys(moment.output for moment in moments))
+    for name in names:
+        own = [moment for moment in moments if moment.output == name]
+        axes.plot(
+            [m.first_step for m in own],
+            np.array([m.sqnr_db for m in own], float).clip(max=HIGHEST_DB),
+        )
+    for text in axes.legend(axes.lines, map(printable, names), frameon=False).get_texts():
+        text.set_parse_math(False)
+    _style(axes, "step", "SQNR, dB")
     return plot
 
 

@@ -57,6 +57,12 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
         ("Samples", phrases.samples(report.samples)),
         *(("Skipped", text) for text in phrases.skipped(report.skipped_samples)),
         *_layer_facts(report.layers, report.float_nodes),
+        *(
+            [("Work", phrases.trade_off(report))]
+            if report.trade_off or 0 < report.share_in_8_bits < 1
+            else []
+        ),
+        *(("Over time", text) for text in phrases.over_time(report.over_time)),
         *([("Costliest", costliest)] if costliest else []),
         *(("Rewrite", phrases.rewrite(rewrite)) for rewrite in report.rewrites),
         *(("Step", phrases.step(step)) for step in report.steps),

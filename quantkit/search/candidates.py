@@ -25,6 +25,7 @@ class Candidate:
     encodings: Encodings
     statistics: Mapping[str, Statistics]  # from which its ranges come
     factors: Mapping[str, Array] = field(default_factory=dict)  # of equalization
+    caution: float | None = None  # of its ranges, if they were weighed
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,12 @@ class Basis:
     network: Network
     statistics: Mapping[str, Statistics]
     factors: Mapping[str, Array] = field(default_factory=dict)
+    known: Sensitivity | None = None  # if it was measured already
 
     @cached_property
     def sensitivity(self) -> Sensitivity:
         samples = self._samples(self.setting.effort.weighed)
-        return weigh(self.network, self.setting.plan, self.statistics, samples)
+        return self.known or weigh(self.network, self.setting.plan, self.statistics, samples)
 
     def ranged(self, caution: float | None = None) -> Candidate:
         """With ranges by the observer alone, or weighed and with this caution."""
@@ -59,7 +61,7 @@ class Basis:
         if caution is not None:
             rules = replace(rules, curves=self.sensitivity.curves, caution=caution)
         encodings = choose(self.network, self.setting.plan, self.statistics, rules)
-        return Candidate(self.network, encodings, self.statistics, self.factors)
+        return Candidate(self.network, encodings, self.statistics, self.factors, caution)
 
     def refitted(self, start: Candidate) -> Candidate:
         setting, samples = self.setting, self._samples(self.setting.effort.refitted)

@@ -56,6 +56,12 @@ class Search:
         if not self.best.factors:
             self.rewrites = [replace(rewrite, kept=False) for rewrite in self.rewrites]
 
+    @property
+    def best_basis(self) -> Basis:
+        """The one from which `best` was made."""
+        is_rival = self._rival is not None and self._rival.network is self.best.network
+        return self._rival if self._rival and is_rival else self._basis
+
     def _wants(self, step: str) -> bool:
         if step in self._skipped:
             self.trials.append(Trial(step, note="skipped on request"))

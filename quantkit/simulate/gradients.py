@@ -44,7 +44,7 @@ class Gradients:
             if not arrived or (rule := self._rule(node)) is None:
                 continue
             for name, part in zip(node.inputs, rule(node, tensors, arrived), strict=False):
-                if name in self._network.live:
+                if name in self._network.live and tensors[name].dtype == np.float32:
                     part = _unbroadcast(part, tensors[name].shape)
                     waiting[name] = waiting[name] + part if name in waiting else part
         yield from waiting.items()
@@ -52,7 +52,12 @@ class Gradients:
     def _rule(self, node: Node) -> Callable[[Node, Tensors, Tensors], list[Array]] | None:
         network = self._network
         if any(
-            network.tensors[name].dtype != np.float32 for name in (*node.inputs[:1], node.output)
+            network.tensors[name].dtype != np.float32
+            for name in (*node.inputs[node.op == "Where" :][:1], node.output)
+        ):
+            return None
+        if not any(
+            n in network.live and network.tensors[n].dtype == np.float32 for n in node.reads
         ):
             return None
         if Linear.of(network, node):
@@ -188,6 +193,20 @@ def _softmax(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
     return [shares * (gradient - mean)]
 
 
+def _normalization(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+    x, gradient = tensors[node.inputs[0]], arrived[node.output] * tensors[node.inputs[1]]
+    axes = tuple(range(node.attributes.get("axis", -1) % x.ndim, x.ndim))
+    if node.op == "LayerNormalization":
+        x, gradient = (each - each.mean(axes, keepdims=True) for each in (x, gradient))
+    power = np.square(x).mean(axes, keepdims=True) + node.attributes.get("epsilon", 1e-5)
+    return [(gradient - x * (gradient * x).mean(axes, keepdims=True) / power) / np.sqrt(power)]
+
+
+def _where(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+    chosen, gradient = tensors[node.inputs[0]], arrived[node.output]
+    return [gradient, gradient * chosen, gradient * ~chosen]
+
+
 def _product(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
     left, right = (tensors[name] for name in node.inputs)
     gradient = arrived[node.output]
@@ -202,6 +221,9 @@ _RULES = {
     "AveragePool": _pool,
     "Concat": _concat,
     "GlobalMaxPool": _extreme,
+    "LayerNormalization": _normalization,
+    "RMSNormalization": _normalization,
+    "Where": _where,
     "MatMul": _product,
     "MaxPool": _pool,
     "ReduceMax": _extreme,

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantkit.disjoint import DisjointSets
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.float_operators import CONVERTS, FLOAT_OPERATORS, NOT_DATA
+from quantkit.float_operators import CONVERTS, FLOAT_OPERATORS, NORMALIZES, NOT_DATA
 from quantkit.graph.network import Network, Node
+from quantkit.graph.norms import find_norms
 from quantkit.operators import OPERATORS, Kind, feeding_layers, kind_of, operands
-from quantkit.targets.plan import Step
+from quantkit.targets.plan import Exempt, Step, Wishes
 from quantkit.targets.target import Target
 from quantkit.targets.unfit import masked_scores, parameters
 
@@ -19,15 +21,14 @@ SHAPES = "shape arithmetic"
 DECODE = "decoding after the last layer, where one scale may not hold both pixels and scores"
 NOT_FINITE = "its values are not finite, or stand in for infinity"
 STEERS = "it computes a parameter of another operator, which must be exact"
+PROMOTED = "promoted to float, to meet the limits"
+ISLAND = "all around it runs in float"
 MOVES = "it only moves values that are in float"
 # The reasons that call for no action.
-BY_DESIGN = (ASKED, MOVES, NOT_FINITE, STEERS, NOT_DATA, CONVERTS)
+BY_DESIGN = (ASKED, MOVES, NOT_FINITE, STEERS, NOT_DATA, CONVERTS, NORMALIZES, PROMOTED, ISLAND)
 
 # Past this, a value is a stand-in for infinity, as in an attention mask.
 LARGEST_VALUE = 1e30
-
-# What must stay in float, with the reason: nodes, and tensors by name.
-Exempt = Mapping[Node | str, str]
 
 
 def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, str]:
@@ -47,57 +48,77 @@ def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, str
 
 
 def mark_floats(
-    network: Network, steps: Sequence[Step], target: Target, exempt: Exempt
+    network: Network, steps: Sequence[Step], target: Target, wishes: Wishes
 ) -> list[Step]:
     exact = parameters(network)
-    steering = [node for node in network.nodes if exact.issuperset(node.outputs)]
-    exempt = {
-        **dict.fromkeys(steering, STEERS),
-        **dict.fromkeys(masked_scores(network), NOT_FINITE),
-        **exempt,
+    exempt: dict[Node | str, str] = {
+        n: STEERS for n in network.nodes if exact.issuperset(n.outputs)
     }
+    exempt |= {node: NORMALIZES for norm in find_norms(network) for node in norm.nodes}
+    exempt |= dict.fromkeys(masked_scores(network), NOT_FINITE)
+    exempt |= dict.fromkeys(wishes.promoted_to("float"), PROMOTED)
+    exempt |= wishes.exempt
     reasons = {step: _own_reason(network, step, target, exempt) for step in steps}
     before_layers = feeding_layers(network)
     made_in_float: set[str] = set()
+    decoded: set[str] = set()
     for step in steps:
         node = step.nodes[0]
         is_tail = bool(before_layers) and before_layers.isdisjoint(step.outputs)
         if is_tail and not reasons[step] and kind_of(node) is not Kind.LAYER:
             scales = kind_of(node) is Kind.ARITHMETIC and not network.live.issuperset(node.inputs)
-            reasons[step] = DECODE if scales or made_in_float.intersection(node.reads) else None
+            follows = not decoded.isdisjoint(node.reads)
+            reasons[step] = DECODE if follows or (scales and not step.is_function) else None
+        if (
+            not reasons[step]
+            and kind_of(node) is Kind.MOVE
+            and made_in_float.issuperset(operands(node))
+        ):
+            reasons[step] = MOVES
         if reasons[step]:
             made_in_float.update(network.live.intersection(step.outputs))
-    _keep_moves_between_floats(network, reasons, made_in_float)
+        if reasons[step] and reasons[step] != PROMOTED and is_tail:
+            decoded.update(network.live.intersection(step.outputs))
+    if before_layers:
+        reasons |= dict.fromkeys(_islands(network, reasons), ISLAND)
     return [replace(step, float_reason=reasons[step]) for step in steps]
 
 
 def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) -> str | None:
-    for node in step.nodes:
-        if node.output not in network.live:
-            return SHAPES
-        if all(_is_whole(network, name) for name in (*node.reads, *node.outputs)):
-            return NOT_DATA
-        if node.op not in OPERATORS:
-            unknown = f"quantkit has no 8-bit rule for {node.op}"
-            known = (exempt[key] for key in (node, node.output) if key in exempt)
-            return next(known, FLOAT_OPERATORS.get(node.op, unknown))
-        for op in (op for op in _spellings(network, node) if op in target.unsupported):
+    first = step.nodes[0]
+    if first.output not in network.live:
+        return SHAPES
+    if all(_is_whole(network, name) for name in (*first.reads, *first.outputs)):
+        return NOT_DATA
+    read = [
+        *step.data(network),
+        *filter(None, [step.layer.weight, step.layer.bias] if step.layer else []),
+    ]
+    made = [name for node in step.nodes for name in node.outputs]
+    if step.layer and target.float_results:  # Its sums can be handed on unrounded.
+        made = [name for name in made if exempt.get(name) != PROMOTED]
+    keys: list[Node | str] = [*step.nodes, *made, *read]
+    asked = next((exempt[key] for key in keys if key in exempt), None)
+    if first.op not in OPERATORS and not step.is_function:
+        own = FLOAT_OPERATORS.get(first.op, f"quantkit has no 8-bit rule for {first.op}")
+        return asked if asked and asked != PROMOTED else own
+    for op in (op for node in step.nodes for op in _spellings(network, node)):
+        if op in target.unsupported:
             return f"the target does not run {op} in 8 bits"
-        if kind_of(node) is Kind.LAYER and target.rounds == "layer-inputs" and not step.layer:
-            return "the target runs a product of two activations in float"
-        if kind_of(node) is Kind.LAYER and node.op != "MatMul" and not step.layer:
+    if kind_of(first) is Kind.LAYER and not step.layer:
+        if first.op != "MatMul":
             return "its weight or bias is computed at run time"
-        keys: list[Node | str] = [node, *operands(node), *node.outputs]
-        if reason := next((exempt[key] for key in keys if key in exempt), None):
-            return reason
-        for name in (*operands(node), *node.outputs):
-            if (dtype := network.tensors[name].dtype) != np.float32:
-                return f"it works on {dtype or 'an unknown type'}, not float32"
-            if name in network.constants:
-                largest = np.abs(network.constants[name]).max(initial=0)
-                if not largest < LARGEST_VALUE:
-                    return NOT_FINITE
-    return None
+        if target.rounds == "layer-inputs":
+            return "the target runs a product of two activations in float"
+    for name in () if asked else (*read, *made):
+        if (dtype := network.tensors[name].dtype) != np.float32:
+            return f"it works on {dtype or 'an unknown type'}, not float32"
+        if (
+            name in network.constants
+            and not np.abs(network.constants[name]).max(initial=0) < LARGEST_VALUE
+        ):
+            return NOT_FINITE
+    return asked
 
 
 def _spellings(network: Network, node: Node) -> list[str]:
@@ -109,15 +130,11 @@ def _is_whole(network: Network, name: str) -> bool:
     return (dtype := network.tensors[name].dtype) is not None and dtype.kind in "biu"
 
 
-def _keep_moves_between_floats(
-    network: Network, reasons: dict[Step, str | None], made_in_float: set[str]
-) -> None:
-    """Rounding a tensor only to move it from one float node to the next would gain nothing."""
-    moves = []
-    for step, reason in reasons.items():
-        node = step.nodes[0]
-        if not reason and kind_of(node) is Kind.MOVE and made_in_float.issuperset(operands(node)):
-            made_in_float.update(node.outputs)
-            moves.append(step)
-    for step in moves:
-        reasons[step] = MOVES
+def _islands(network: Network, reasons: Mapping[Step, str | None]) -> list[Step]:
+    """Steps that are linked to no layer in 8 bits: converting for them would gain nothing."""
+    rounded = [step for step, reason in reasons.items() if not reason]
+    sets: DisjointSets[str] = DisjointSets()
+    for step in rounded:
+        sets.join(*step.outputs, *step.data(network))
+    with_layers = {sets.root(s.outputs[0]) for s in rounded if kind_of(s.nodes[0]) is Kind.LAYER}
+    return [step for step in rounded if sets.root(step.outputs[0]) not in with_layers]

@@ -1,24 +1,31 @@
 """Gather a graph's nodes into the steps that a target runs."""
 
+from collections.abc import Collection, Mapping
+from itertools import chain
+
 from quantkit.graph.network import Network, Node
-from quantkit.operators import Kind, kind_of, weight_axis
+from quantkit.operators import Kind, is_elementwise, kind_of, weight_axis
 from quantkit.targets.plan import Layer, Step
 from quantkit.targets.target import Target
+
+LONGEST_ACTIVATION = 12  # nodes
 
 
 def fuse(network: Network, target: Target) -> list[Step]:
     """Each step stands where its last node stood, so all that it reads comes before it."""
     steps: dict[Node, Step] = {}
     taken: set[Node] = set()
-    for node in network.nodes:
-        if node not in taken:
-            step = _layer(network, node, target) or _gated(network, node, target) or Step((node,))
+    order = {node: index for index, node in enumerate(network.nodes)}
+    gated = (_gated(network, node, order) for node in network.nodes if node.op in target.gates)
+    layers = (_layer(network, node, target, taken) for node in network.nodes)
+    for step in chain(gated, layers, (Step((node,)) for node in network.nodes)):
+        if step and taken.isdisjoint(step.nodes):
             taken.update(step.nodes)
             steps[step.nodes[-1]] = step
     return [steps[node] for node in network.nodes if node in steps]
 
 
-def _layer(network: Network, node: Node, target: Target) -> Step | None:
+def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]) -> Step | None:
     if kind_of(node) is not Kind.LAYER or node.inputs[0] in network.constants:
         return None
     if any(name and name not in network.constants for name in node.inputs[1:]):
@@ -32,7 +39,8 @@ def _layer(network: Network, node: Node, target: Target) -> Step | None:
     scales = _scale_count(network, node, bias, target)
     layer = Layer(node, bias, nodes[-1].output, target.grid(target.weights), scales)
     after = network.sole_reader(layer.output)
-    if after and after.op in target.fused_activations and network.live.isdisjoint(after.inputs[1:]):
+    fuses = after and after not in taken and after.op in target.fused_activations
+    if after and fuses and network.live.isdisjoint(after.inputs[1:]):
         nodes.append(after)
     return Step(tuple(nodes), layer)
 
@@ -51,8 +59,32 @@ def _scale_count(network: Network, node: Node, bias: str | None, target: Target)
     return int(groups if target.weight_scales == "group" and groups > 1 else max(channels, 1))
 
 
-def _gated(network: Network, node: Node, target: Target) -> Step | None:
-    product = network.sole_reader(node.output) if node.op in target.gates else None
-    if product and product.op == "Mul" and set(product.inputs) == {node.inputs[0], node.output}:
-        return Step((node, product))
-    return None
+def _gated(network: Network, gate: Node, order: Mapping[Node, int]) -> Step | None:
+    """`x * gate(x)`, with any scalar arithmetic around the gate: Swish, Mish, or either GELU."""
+    while (product := network.sole_reader(gate.output)) and is_elementwise(network, product):
+        gate = product
+    if not (product and product.op == "Mul"):
+        return None
+    # Both factors are followed back, the later node first, until they meet in one tensor.
+    nodes, ends = {product}, set(network.live.intersection(product.inputs))
+    while len(ends) > 1 and len(nodes) <= LONGEST_ACTIVATION:
+        makers = [network.producer[name] for name in ends if name in network.producer]
+        node = max(makers, key=order.__getitem__, default=None)
+        if node is None or not _is_scalar_arithmetic(network, node):
+            return None
+        if node.output in network.outputs or not nodes.issuperset(network.readers[node.output]):
+            return None
+        nodes.add(node)
+        ends = (ends - {node.output}) | network.live.intersection(node.inputs)
+    last = network.sole_reader(product.output)
+    if last and last.op == "Mul" and is_elementwise(network, last) and len(nodes) > 2:
+        nodes.add(last)  # GELU's half
+    return Step(tuple(sorted(nodes, key=order.__getitem__))) if len(ends) == 1 else None
+
+
+def _is_scalar_arithmetic(network: Network, node: Node) -> bool:
+    others = [
+        network.constants.get(name) for name in node.inputs if name and name not in network.live
+    ]
+    is_simple = kind_of(node) in (Kind.POINTWISE, Kind.ARITHMETIC) or node.op == "Pow"
+    return is_simple and all(value is not None and value.size == 1 for value in others)

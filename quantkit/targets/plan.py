@@ -1,10 +1,15 @@
 """A plan: which tensors are rounded, which of them share an encoding, and what stays in float."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from quantkit.arithmetic import Grid
-from quantkit.graph.network import Node
+from quantkit.graph.network import Network, Node
+from quantkit.operators import OPERATORS, operands
+
+# What must stay in float, with the reason: nodes, and tensors by name.
+Exempt = Mapping[Node | str, str]
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,18 @@ class Step:
     def outputs(self) -> tuple[str, ...]:
         return self.nodes[-1].outputs
 
+    @property
+    def is_function(self) -> bool:
+        """Whether it is an activation that is spelled out in several nodes."""
+        return len(self.nodes) > 1 and not self.layer
+
+    def data(self, network: Network) -> list[str]:
+        """What an 8-bit kernel reads as codes, other than a layer's weight and bias."""
+        if self.layer:
+            return [self.layer.data]
+        names = operands(self.nodes[0]) if self.nodes[0].op in OPERATORS else self.nodes[0].reads
+        return [name for name in names if name in network.live or not self.is_function]
+
 
 @dataclass(frozen=True)
 class View:
@@ -62,6 +79,19 @@ class Group:
     constants: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None  # for a result, such as a probability, that has any
     grid: Grid = Grid()  # noqa: RUF009 (frozen)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a plan must follow, besides the target's rules."""
+
+    exempt: Exempt = field(default_factory=dict)
+    promotion: Literal["float", "int16"] = "float"
+    promoted: frozenset[str] = frozenset()  # tensors and weights
+    feedback: Mapping[str, str] = field(default_factory=dict)  # the output that feeds each input
+
+    def promoted_to(self, promotion: str) -> frozenset[str]:
+        return self.promoted if promotion == self.promotion else frozenset()
 
 
 @dataclass(frozen=True)

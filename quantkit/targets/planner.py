@@ -1,26 +1,36 @@
 """Apply a target to a graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from quantkit.arithmetic import Grid
+from quantkit.float_operators import NORMALIZES
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import SHAPE_READERS, Network
 from quantkit.operators import feeding_layers
-from quantkit.targets.floats import Exempt, mark_floats
+from quantkit.targets.floats import ISLAND, PROMOTED, mark_floats
 from quantkit.targets.fusion import fuse
-from quantkit.targets.plan import Plan, Step
+from quantkit.targets.plan import Plan, Step, Wishes
 from quantkit.targets.sharing import share
 from quantkit.targets.target import Target
 
 
-def make_plan(network: Network, target: Target, exempt: Exempt) -> Plan:
-    steps = mark_floats(network, fuse(network, target), target, exempt)
+def make_plan(network: Network, target: Target, wishes: Wishes) -> Plan:
+    steps = mark_floats(network, fuse(network, target), target, wishes)
+    steps = [_with_wide_weight(step, wishes) for step in steps]
     results = _results(network, steps)
     before = without_dead_code(network.exposing(results)).producer
-    groups = share(network, steps, target)
+    groups = share(network, steps, target, wishes)
     skipped = _skipped(network, steps, target)
     return Plan(steps, groups, results, before, target.rounds == "all", skipped)
+
+
+def _with_wide_weight(step: Step, wishes: Wishes) -> Step:
+    if not (step.layer and step.layer.weight in wishes.promoted_to("int16")):
+        return step
+    return replace(step, layer=replace(step.layer, grid=Grid("int16", step.layer.grid.symmetric)))
 
 
 def _skipped(network: Network, steps: Sequence[Step], target: Target) -> list[str]:
@@ -39,7 +49,8 @@ def _results(network: Network, steps: Sequence[Step]) -> list[str]:
     feeding, results = feeding_layers(network), dict.fromkeys(network.outputs)
     for step in reversed(steps):
         node = step.nodes[0]
-        is_tail = step.float_reason and not step.layer and feeding.isdisjoint(step.outputs)
+        decodes = step.float_reason not in (None, NORMALIZES, PROMOTED, ISLAND)
+        is_tail = decodes and not step.layer and feeding.isdisjoint(step.outputs)
         if is_tail and node.op not in SHAPE_READERS and results.keys() & step.outputs:
             data = [n for n in node.reads if n in network.live and n in network.producer]
             results = {n: None for n in (*results, *data) if n not in step.outputs}

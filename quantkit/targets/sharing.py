@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from quantkit.arithmetic import Grid
 from quantkit.disjoint import DisjointSets
 from quantkit.graph.network import SHAPE_READERS, Network
 from quantkit.operators import (
@@ -14,23 +15,23 @@ from quantkit.operators import (
     is_elementwise,
     kind_of,
     only_moves,
-    operands,
 )
-from quantkit.targets.plan import Group, Step, View
+from quantkit.targets.plan import Group, Step, View, Wishes
 from quantkit.targets.target import Target
 
 
-def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group]:
+def share(network: Network, steps: Sequence[Step], target: Target, wishes: Wishes) -> list[Group]:
     grid = target.grid(target.activations)
     if target.rounds == "layer-inputs":
         read = dict.fromkeys(s.layer.data for s in steps if s.layer and not s.float_reason)
         return [Group((name,), (name,), (View(name),), grid=grid) for name in read]
     sets: DisjointSets[str] = DisjointSets()
     derived: set[str] = set()
+    unrounded, wide = wishes.promoted_to("float"), wishes.promoted_to("int16")
     for step in (step for step in steps if not step.float_reason):
         node = step.nodes[0]
-        inputs = [step.layer.data] if step.layer else operands(node)
-        sets.add(*inputs, *step.outputs)
+        inputs = step.data(network)
+        sets.add(*inputs, *(name for name in step.outputs if name not in unrounded))
         if node.op in target.sharing or (
             only_moves(network, node) and node.op not in target.rescaling
         ):
@@ -40,6 +41,9 @@ def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group
             # The range does the clamp's work, so rounding before it costs nothing.
             sets.join(inputs[0], node.output)
             derived.add(inputs[0])
+    for state, result in wishes.feedback.items():  # On the chip, a state stays in codes.
+        if sets.together(state, state) and sets.together(result, result):
+            sets.join(state, result)
     feeding, views = feeding_layers(network), _views(network, steps, sets)
     groups = []
     for members in sets.groups():
@@ -49,7 +53,14 @@ def share(network: Network, steps: Sequence[Step], target: Target) -> list[Group
         is_result = any(name in network.outputs or name not in feeding for name in tensors)
         seen = tuple(view for name in tensors for view in views[name])
         groups.append(
-            Group(tensors, sources, seen, constants, _bounds(network, sources, is_result), grid)
+            Group(
+                tensors,
+                sources,
+                seen,
+                constants,
+                _bounds(network, sources, is_result),
+                grid if wide.isdisjoint(members) else Grid("int16", grid.symmetric),
+            )
         )
     return groups
 
@@ -65,7 +76,8 @@ def _views(
         passes = kind_of(first) in (Kind.MOVE, Kind.CLAMP) and not step.float_reason
         if first.op in SHAPE_READERS or (passes and sets.together(first.inputs[0], first.output)):
             continue
-        function = step.nodes if not step.float_reason and is_elementwise(network, first) else ()
+        is_function = step.is_function or is_elementwise(network, first)
+        function = step.nodes if is_function and not step.float_reason else ()
         for name in first.reads:
             views[name][View(name, function)] = None
     return defaultdict(list, {name: list(found) for name, found in views.items()})

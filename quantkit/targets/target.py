@@ -42,6 +42,7 @@ class Target(BaseModel):
     unsupported: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()
     skips_rounding_before: tuple[str, ...] = ()
+    float_results: bool = True
     promotions: tuple[Literal["float", "int16"], ...] = ("float", "int16")
     static_shapes: bool = False
     max_opset: int | None = Field(None, ge=11)

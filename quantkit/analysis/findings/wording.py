@@ -34,4 +34,4 @@ def more_effort(effort: str, layers: Sequence[LayerLoss]) -> str:
         if layers
         else ""
     )
-    return f"{'Try --effort max' if effort != 'max' else 'Add samples'}{keep}"
+    return f"State the accuracy that you need, as in --mixed-precision float --min-sqnr 20{keep}"

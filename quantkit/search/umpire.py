@@ -1,0 +1,79 @@
+"""How far a candidate is from the user's limits, on calibration samples, with a margin."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.analysis.records import or_lowest
+from quantkit.analysis.runs import Tally
+from quantkit.analysis.tasks.scoring import Scoring
+from quantkit.arrays import Feed, numeric
+from quantkit.data.samples import Samples
+from quantkit.graph.network import Network
+from quantkit.recipe import Limits
+from quantkit.simulate.looping import runner
+from quantkit.sums import merged
+
+RESAMPLES = 32
+# In standard errors of our own samples. The report's samples have an error too.
+MARGIN, LEAST_MARGIN_DB = 1.5, 0.25
+FAR_DB = 60
+
+
+@dataclass(frozen=True)
+class Standing:
+    slack_db: float  # by how much less noise would do; under 0, a limit is not met
+    sqnr_db: float  # of the worst output
+    drop: float | None
+
+
+@dataclass(frozen=True)
+class Umpire:
+    original: Network
+    limits: Limits
+    samples: Samples
+    feedback: Mapping[str, str]
+    scoring: Callable[[], Scoring] | None  # if there is a limit on the drop
+
+    def standing(self, quantized: Network) -> Standing:
+        samples = self.samples
+        exact, rounded = (runner(n, self.feedback, samples) for n in (self.original, quantized))
+        scoring = self.scoring() if self.scoring else None
+
+        def compare(feed: Feed) -> tuple[dict[str, Tally], list[object]]:
+            pair = exact.run(feed), rounded.run(feed)
+            tallies = {name: Tally.of(a, pair[1][name]) for name, a in numeric(pair[0]).items()}
+            return tallies, [scoring.task.answer(each) for each in pair] if scoring else []
+
+        tallies = []
+        for index, (found, answers) in enumerate(samples.map(compare, "Judging")):
+            tallies.append(found)
+            if scoring:
+                scoring.add(samples.items[index], *answers)
+        totals, slacks, drop = merged(tallies), [float(FAR_DB)], None
+        picks = np.random.RandomState(0).randint(len(tallies), size=(RESAMPLES, len(tallies)))
+        if own := list(self._slacks(totals)):
+            others = [list(self._slacks(merged(tallies[i] for i in pick))) for pick in picks]
+            slacks += list(own - np.maximum(MARGIN * np.std(others, axis=0), LEAST_MARGIN_DB))
+        if scoring and (most := self.limits.max_drop) is not None:
+            metric = scoring.result().metrics[0]
+            drop, high = (100 if x is None else x for x in (metric.drop, metric.drop_high))
+            cautious = (drop + high) / 2
+            size = abs(20 * math.log10(max(most, 0.01) / max(cautious, 0.01)))
+            slacks.append(min(size, 6) if cautious <= most else -min(max(size, 1), 12))
+        worst = min((tally.loss(name).worst_db for name, tally in totals.items()), default=0)
+        return Standing(float(min(slacks)), max(worst, -FAR_DB), drop)
+
+    def _slacks(self, totals: Mapping[str, Tally]) -> Iterator[float]:
+        for name, tally in totals.items():
+            loss = tally.loss(name)
+            sqnr, cosine = (
+                t.get(name, t.get("")) for t in (self.limits.min_sqnr, self.limits.min_cosine)
+            )
+            if sqnr is not None:
+                yield float(np.clip(loss.worst_db - sqnr, -FAR_DB, FAR_DB))
+            if cosine is not None:
+                found = max(min(or_lowest(part.cosine) for part in loss.parts), -1)
+                yield 10 * math.log10(max(1 - cosine, 1e-12) / max(1 - found, 1e-13))
