@@ -64,7 +64,7 @@ def test_elementwise_gradients(op):
     extra["BatchNormalization"] = net.rng.uniform(0.5, 2, (4, 3))
     extra |= {name: [other] for name in ("Add", "Sub", "Mul", "Div", "Sum", "Mean")}
     extra |= {name: [net.op("Neg", net.x)] for name in ("Max", "Min")}
-    net.op(op, other if op == "Sqrt" else net.x, *extra.get(op, []))
+    net.op(op, other if op in ("Sqrt", "Log", "Reciprocal") else net.x, *extra.get(op, []))
     check_gradient(net)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.arithmetic import Encoding, Encodings
+from quantkit.arithmetic import Encodings
 from quantkit.arrays import Array
 from quantkit.graph.network import Network, Node
 from quantkit.observe.sensitivity import Sensitivity
@@ -19,6 +19,7 @@ from quantkit.simulate.weights import Scales
 from quantkit.targets.plan import Layer
 
 SALIENT_SHARE = 0.8  # of the rows are picked by their effect on the results; the rest evenly
+CUT_WEIGHT = 1e-3
 ROWS_PER_COLUMN, FEWEST_ROWS = 16, 256
 
 
@@ -38,11 +39,14 @@ class LayerFit:
         network: Network,
         layer: Layer,
         activation: Sequence[Node],
-        data: Encoding,
+        encodings: Encodings,
         sensitivity: Sensitivity,
         care: Care,
     ) -> None:
-        self._layer, self._data, self._sensitivity, self._care = layer, data, sensitivity, care
+        self._layer, self._sensitivity, self._care = layer, sensitivity, care
+        self._data = encodings.tensors[layer.data]
+        is_summed = any(node.op == "Add" for node in network.readers[layer.output])
+        self._result = encodings.tensors.get(layer.output) if is_summed else None
         self._linear = Linear(layer.node, network.constants[layer.weight].shape)
         self._matrices = self._linear.matrices(network.constants[layer.weight])
         self._bias = network.constants[layer.bias] if layer.bias else None
@@ -65,6 +69,14 @@ class LayerFit:
         places, weights = self._pick(sample, wanted, targets.shape[1])
         patches = self._linear.patches(codes, floats.shape, places, self._data.zero_point)
         targets = targets.take(places, axis=1).reshape(len(patches), -1, len(places))
+        if result := self._result:
+            # A normalization may follow the sum. Where one channel is clipped by far, to fit the
+            # others would upset their ratios to it.
+            reach = (result.high - result.low) / 2
+            is_cut = (targets.max((0, 1)) > result.high + reach) | (
+                targets.min((0, 1)) < result.low - reach
+            )
+            weights = weights * np.where(is_cut, CUT_WEIGHT, 1)
         return Rows(patches, targets, weights[None, None], np.full(len(places), sample))
 
     def solve(self, parts: Sequence[Rows]) -> Encodings:

@@ -53,8 +53,8 @@ def refit(
     for segment in progress(cut, "Refitting", len(cut), "layer"):
         step, fit = segment.steps[0], None
         if (layer := step.layer) and not step.float_reason and Linear.of(network, layer.node):
-            data, activation = encodings.tensors[layer.data], activations.get(layer.output, ())
-            fit = LayerFit(network, layer, activation, data, sensitivity, care)
+            activation = activations.get(layer.output, ())
+            fit = LayerFit(network, layer, activation, encodings, sensitivity, care)
             if not fit.limit_memory(max(workspace.memory / 2, LEAST_FOR_A_LAYER)):
                 log.warning("%s is too wide to refit within --max-memory.", layer.node)
                 fit = None
