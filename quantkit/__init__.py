@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantkit.api import calibrate, compare, export, gate, inspect, load
+    from quantkit.api import calibrate, compare, export, gate, inspect, load, observe_shard
     from quantkit.errors import QuantkitError
     from quantkit.recipe import Recipe
     from quantkit.run import Run
@@ -20,6 +20,7 @@ __all__ = [
     "gate",
     "inspect",
     "load",
+    "observe_shard",
 ]
 
 # Imported on first use, so that `quantkit --help` does not wait for onnxruntime.

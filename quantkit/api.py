@@ -9,11 +9,14 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.inspection import Inspection
+from quantkit.cluster import cluster
+from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.exports.folder import is_run
 from quantkit.exports.job import Export
 from quantkit.gating.verdict import Verdict, judge
-from quantkit.pipeline import calibration, comparing, exporting, inspecting
+from quantkit.pipeline import calibration, comparing, exporting, inspecting, observing
+from quantkit.pipeline.starting import start
 from quantkit.recipe import FEEDING_OPTIONS, Limits, Recipe
 from quantkit.recipe.files import read_recipe
 from quantkit.recipe.resolve import found_recipe, resolve
@@ -21,6 +24,7 @@ from quantkit.recipe.values import spelling
 from quantkit.report.notebook import Comparison
 from quantkit.run import Run, read_run
 from quantkit.scratch import temporary_folder
+from quantkit.targets.target import load_target
 
 FilePath = str | os.PathLike[str]
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
@@ -40,19 +44,36 @@ def calibrate(
     the fields of `Recipe`, and beat those of `recipe`, which defaults to the `quantkit.toml` or
     `[tool.quantkit]` of the current folder.
     """
-    given = {"dataset": dataset, "eval_dataset": eval_dataset}
-    in_memory: dict[str, Any] = {
-        key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
-    }
-    on_disk = {key: data for key, data in given.items() if key not in in_memory}
-    settings = resolve({"model": model, **on_disk, **options}, _read(recipe))
-    settings = settings.model_copy(update=dict.fromkeys(in_memory))
-    if (samples := in_memory.get("dataset", settings.dataset)) is None:
-        raise QuantkitError(NO_SAMPLES)
-    others = in_memory.get("eval_dataset", settings.eval_dataset)
-    with _workspace() as scratch:
-        calibration.calibrate(settings, samples, others, scratch)
+    scheduler = _scheduler(options)
+    settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
+    with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
+        calibration.calibrate(settings, datasets, workers, scratch)
     return load(settings.out)
+
+
+def observe_shard(
+    model: FilePath | None = None,
+    dataset: FilePath | Iterable[Any] | None = None,
+    *,
+    shard: str = "1/1",
+    out: FilePath | None = None,
+    recipe: FilePath | Recipe | None = None,
+    **options: Any,
+) -> Path:
+    """Write the statistics of a share of the samples, for `calibrate(statistics=...)`.
+
+    `options` are those of the calibration. `out` defaults to a name such as statistics-3-of-8.npz.
+    """
+    scheduler = _scheduler(options)
+    settings, datasets = _settings(
+        model, dataset, options.pop("eval_dataset", None), recipe, options
+    )
+    path = Path(out or f"statistics-{shard.replace('/', '-of-').replace(' ', '')}.npz")
+    with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
+        observing.write_shard(
+            start(settings, load_target(settings.target), datasets, workers, scratch), shard, path
+        )
+    return path
 
 
 def load(folder: FilePath) -> Run:
@@ -89,15 +110,16 @@ def compare(
     """
     if unused := sorted(options.keys() - FEEDING_OPTIONS):
         raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
+    scheduler = _scheduler(options)
     runs = (Path(model).parent for model in (second, first))
     own = next((load(folder).recipe for folder in runs if is_run(folder)), None)
     settings = resolve({"model": first, **options}, _read(recipe) or own)
     samples = (settings.eval_dataset or settings.dataset) if dataset is None else dataset
     if samples is None:
         raise QuantkitError(NO_SAMPLES)
-    with _workspace() as scratch:
+    with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
         source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
-        found = comparing.compare(settings, Path(second), source, min_sqnr, scratch)
+        found = comparing.compare(settings, Path(second), source, min_sqnr, workers, scratch)
     return Comparison(**dict(found))
 
 
@@ -134,6 +156,30 @@ def export(
     with _workspace() as scratch:
         place = run.folder / name if out is None else Path(out)
         return exporting.export(run, name, place, None if python is None else Path(python), scratch)
+
+
+def _scheduler(options: dict[str, Any]) -> Any:
+    """Take a Dask client out of the options: a recipe can hold only an address."""
+    return None if isinstance(options.get("scheduler"), str | None) else options.pop("scheduler")
+
+
+def _settings(
+    model: FilePath | None,
+    dataset: Any,
+    others: Any,
+    recipe: FilePath | Recipe | None,
+    options: dict[str, Any],
+) -> tuple[Recipe, tuple[Dataset, Dataset | None]]:
+    given = {"dataset": dataset, "eval_dataset": others}
+    in_memory = {
+        key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
+    }
+    on_disk = {key: data for key, data in given.items() if key not in in_memory}
+    settings = resolve({"model": model, **on_disk, **options}, _read(recipe))
+    settings = settings.model_copy(update=dict.fromkeys(in_memory))
+    if (samples := in_memory.get("dataset", settings.dataset)) is None:
+        raise QuantkitError(NO_SAMPLES)
+    return settings, (samples, in_memory.get("eval_dataset", settings.eval_dataset))
 
 
 def _reloaded(run: Run | FilePath) -> Run:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import onnxruntime
@@ -18,7 +19,8 @@ class Session:
     the results independent of the number of threads.
     """
 
-    def __init__(self, network: Network, optimize: bool = True) -> None:
+    def __init__(self, network: Network, optimize: bool = True, provider: str = "cpu") -> None:
+        self._made_of = network, optimize, provider
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = 1
@@ -27,16 +29,25 @@ class Session:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        chosen = find_provider(provider)
         self._weights = network.overflow
         model = network.to_proto(apart=self._weights)
         try:
             self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+                model.SerializeToString(), options, [_with_options(chosen)], enable_fallback=False
             )
         except Exception as error:  # onnxruntime's errors share no other base class.
             raise QuantkitError(f"onnxruntime cannot load the model: {_cause(error)}") from error
+        if self._session.get_providers()[0] != chosen:  # It falls back with a mere warning.
+            raise QuantkitError(
+                f"--provider: {chosen} did not start. Check its libraries and driver."
+            )
         self.inputs = list(network.inputs)
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sent to another process, it is built again there."""
+        return Session, self._made_of
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
         given = {name: feed[name] for name in self.inputs} | self._weights
@@ -49,6 +60,25 @@ class Session:
     def output_types(self) -> dict[str, tuple[str, list[Any]]]:
         """Each output's type, such as `tensor(float)`, and shape, as onnxruntime infers them."""
         return {value.name: (value.type, value.shape) for value in self._session.get_outputs()}
+
+
+@cache
+def find_provider(name: str) -> str:
+    present = {
+        p.removesuffix("ExecutionProvider").lower(): p
+        for p in onnxruntime.get_available_providers()
+    }
+    if (found := present.get(name.lower().removesuffix("executionprovider"))) is None:
+        raise QuantkitError(
+            f"--provider {name} is not in this onnxruntime, which has {', '.join(present)}. "
+            "Install the build that has it, such as onnxruntime-gpu."
+        )
+    return str(found)
+
+
+def _with_options(provider: str) -> tuple[str, dict[str, str]]:
+    """TF32 keeps 10 bits, too few for a reference."""
+    return provider, {"use_tf32": "0"} if provider == "CUDAExecutionProvider" else {}
 
 
 def _cause(error: Exception) -> str:

@@ -16,6 +16,7 @@ def test_names():
         "gate",
         "inspect",
         "load",
+        "observe_shard",
     ]
     assert all(callable(getattr(quantkit, name)) for name in quantkit.__all__)
 
@@ -27,6 +28,7 @@ def test_arguments():
     assert arguments(quantkit.calibrate) == "model dataset eval_dataset recipe options"
     assert arguments(quantkit.inspect) == "model input_shape outputs target max_memory"
     assert arguments(quantkit.export) == "run format out python"
+    assert arguments(quantkit.observe_shard) == "model dataset shard out recipe options"
     assert arguments(quantkit.load) == "folder"
     assert arguments(quantkit.compare) == "first second dataset min_sqnr recipe options"
     assert arguments(quantkit.gate) == "run baseline allow_calibration_samples recipe limits"
@@ -37,8 +39,8 @@ def test_options():
         "anchors color dataset effort eval_dataset feedback holdout input_shape inputs "
         "interpolation keep_float labels layout max_drop max_float_layers max_memory max_size "
         "mean min_cosine min_sqnr mixed_precision model no_report observer opset out outputs "
-        "pad_value preprocess promoted resize resize_short skip_bad_samples skip_steps "
-        "static_shapes std target task tensors threads"
+        "pad_value preprocess promoted provider resize resize_short scheduler skip_bad_samples "
+        "skip_steps static_shapes statistics std target task tensors threads"
     )
 
 

@@ -45,7 +45,7 @@ def measure_gaps(
         names = [n for n in theirs if n in network.outputs or ours[n].shape == theirs[n].shape]
         return {name: Tally.of(ours[name], theirs[name], name in by_channel) for name in names}
 
-    totals = merged(samples.map(compare, "Comparing"))
+    totals = merged(samples.spread(compare, "Comparing"))
     makers = {name: _maker(network, name) for name in network.producer if name in totals}
     return [TensorGap(**dict(totals[n].loss(n)), node=m.name, op=m.op) for n, m in makers.items()]
 

@@ -40,12 +40,14 @@ def measure_outputs(
 ) -> Measured:
     """`rounded` has the encodings of the outputs that have one."""
 
+    task = scoring.task if scoring else None
+
     def compare(feed: Feed) -> tuple[dict[str, Tally], dict[str, int], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         return (
             {name: Tally.of(a, actual[name]) for name, a in numeric(expected).items()},
             {name: encoding.clipped(expected[name]) for name, encoding in rounded.items()},
-            [scoring.task.answer(outputs) for outputs in (expected, actual)] if scoring else [],
+            [task.answer(outputs) for outputs in (expected, actual)] if task else [],
         )
 
     totals: dict[str, Tally] = defaultdict(Tally)
@@ -54,7 +56,7 @@ def measure_outputs(
     span = 1 + last // MOST_MOMENTS
     moments: dict[tuple[str, int], Difference] = defaultdict(Difference)
     worst: list[tuple[float, int, Sequence[Any]]] = []
-    for index, (tallies, counts, answers) in enumerate(samples.map(compare, "Measuring")):
+    for index, (tallies, counts, answers) in enumerate(samples.spread(compare, "Measuring")):
         clipped.update(counts)
         for name, tally in tallies.items():
             totals[name] += tally

@@ -25,10 +25,12 @@ def float_tensors(network: Network) -> list[str]:
 class Tap:
     """Gives tensors as their readers see them: after rounding, and with equalization undone."""
 
-    def __init__(self, network: Network, names: Iterable[str], undo: bool = True) -> None:
+    def __init__(
+        self, network: Network, names: Iterable[str], undo: bool = True, provider: str = "cpu"
+    ) -> None:
         self._places = {name: _after_rounding(network, name) for name in names}
         self._factors = stored_factors(network) if undo else {}
-        self._session = Session(network.exposing(self._places.values()), optimize=False)
+        self._session = Session(network.exposing(self._places.values()), False, provider)
 
     def read(self, feed: Feed) -> Feed:
         found = self._session.run(feed)

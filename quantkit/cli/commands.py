@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 LIMIT_MISSED = 1
+NOT_FOR_OBSERVING = ("out", "statistics", "task", "labels", "anchors", *Limits.model_fields)
 RecipeFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Read settings from this file. Default: quantkit.toml."),
@@ -45,6 +46,7 @@ def root(
 @app.command()
 @recipe_flags(*ALL)
 def calibrate(
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     *,
     recipe: RecipeFile = None,
     json: Json = False,
@@ -53,6 +55,10 @@ def calibrate(
     """Quantize a float model, and report what that cost."""
     from quantkit.report.terminal import run_view, show
 
+    if more:  # As a shell expands --statistics *.npz.
+        if not options["statistics"]:
+            raise quantkit.QuantkitError(f"unexpected argument {more[0]!r}. See --help.")
+        options["statistics"] += more
     run = quantkit.calibrate(recipe=recipe, **options)
     if json:
         print((run.report or run.encodings).model_dump_json(indent=1))
@@ -60,6 +66,23 @@ def calibrate(
         show(run_view(run.report, run.folder))
     if run.report and not all(check.passed for check in run.report.checks):
         raise typer.Exit(LIMIT_MISSED)
+
+
+@app.command()
+@recipe_flags(*(name for name in ALL if name not in NOT_FOR_OBSERVING))
+def observe(
+    *,
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", help="Take this share of the samples.")
+    ] = "1/1",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: statistics-I-of-N.npz.")
+    ] = None,
+    recipe: RecipeFile = None,
+    **options: Any,
+) -> None:
+    """Write the statistics of the samples, for calibrate --statistics."""
+    print(f"Wrote {quantkit.observe_shard(shard=shard, out=out, recipe=recipe, **options)}.")
 
 
 @app.command()

@@ -9,7 +9,7 @@ import typer
 from quantkit.recipe import Limits, Recipe
 
 Command = TypeVar("Command", bound=Callable[..., None])
-REPEATED = ("input_shape", "keep_float", "feedback", "min_sqnr", "min_cosine")
+REPEATED = ("input_shape", "keep_float", "feedback", "statistics", "min_sqnr", "min_cosine")
 ALL = [name for name, field in Recipe.model_fields.items() if field.description]
 # In the help, the model and its data come first, and the limits last.
 ALL.sort(key=lambda name: name not in ("model", "dataset", "eval_dataset", "holdout", "out"))

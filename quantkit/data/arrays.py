@@ -27,6 +27,8 @@ def _reading() -> Iterator[None]:
     try:
         with _ONE_AT_A_TIME:
             yield
+    except FileNotFoundError as error:
+        raise QuantkitError(f"no such file: {error.filename}. Check the path.") from error
     except (
         OSError,
         ValueError,

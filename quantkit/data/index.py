@@ -37,7 +37,7 @@ class Indexer:
     def __init__(
         self, inputs: Sequence[Input], scratch: Path, screen: Callable[[Feed], Any] | None = None
     ) -> None:
-        self._inputs, self._screen = inputs, screen
+        self._inputs, self._screen, self._home = inputs, screen, Path.cwd()
         self._copies = (scratch / f"sample-{id(self)}-{number}.npy" for number in count())
         self._functions: dict[str, Callable[[Path], Any]] = {
             target.name: load_function(target.options.preprocess)
@@ -120,6 +120,7 @@ class Indexer:
             return _rows(Sample(name, entry.files[0].name, parts, label=entry.label))
 
     def _part(self, target: Input, file: Path, alone: bool) -> Part:
+        file = self._home / file  # A worker elsewhere has another current folder.
         if target.name in self._functions:
             return Part(target, file, self._functions[target.name], alone=alone)
         if file.suffix.lower() not in arrays.SUFFIXES:

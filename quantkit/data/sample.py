@@ -14,7 +14,7 @@ from quantkit.data.variants import varied
 from quantkit.errors import QuantkitError, located
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
     """Where one input's values come from: an image, an array, or the user's function."""
 
@@ -35,7 +35,7 @@ class Part:
         return self.is_image or (given and self.function is None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     name: str  # for messages, such as `dataset.txt:3: cat.jpg`
     short_name: str  # for reports, which must not depend on where the files lie

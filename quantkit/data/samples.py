@@ -1,7 +1,8 @@
 """A stream of samples that can be run through any number of times."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
@@ -9,29 +10,49 @@ import numpy as np
 from quantkit.arrays import Feed
 from quantkit.data.sample import Sample
 from quantkit.errors import located
-from quantkit.parallel import in_parallel, progress
+from quantkit.parallel import Executor, in_parallel, progress
+from quantkit.sums import Value, merged
 
 Result = TypeVar("Result")
+LARGEST_BATCH = 64
 
 
 @dataclass(frozen=True)
 class Samples:
     items: Sequence[Sample]
     threads: int = 1
+    cluster: Executor | None = None
+    provider: str = "cpu"  # of the passes that run the float model
 
     def __len__(self) -> int:
         return len(self.items)
 
     def map(self, work: Callable[[Feed], Result], title: str) -> Iterator[Result]:
-        """Load each sample and work on it. An error names the sample."""
-
-        def run(sample: Sample) -> Result:
-            feed = sample.load()
-            with located(sample.name):
-                return work(feed)
-
-        results = in_parallel(run, self.items, self.threads)
+        """Load each sample and work on it, on this machine. An error names the sample."""
+        results = in_parallel(partial(_work_on, work), self.items, self.threads)
         yield from progress(results, title, len(self), "sample")
+
+    def spread(self, work: Callable[[Feed], Result], title: str) -> Iterator[Result]:
+        """The same, but on the cluster if there is one."""
+        results = self._executor(partial(_work_on, work), self.items)
+        yield from progress(results, title, len(self), "sample")
+
+    def sums(
+        self, work: Callable[[Feed], Mapping[str, Value]], title: str
+    ) -> Iterator[tuple[Sequence[Sample], dict[str, Value]]]:
+        """Spread in batches, each added up where it is worked on."""
+        size = min(max(len(self) // (16 * self.threads), 1), LARGEST_BATCH)
+        batches = [self.items[start : start + size] for start in range(0, len(self), size)]
+        results = self._executor(lambda own: merged(_work_on(work, s) for s in own), batches)
+        yield from zip(batches, progress(results, title, len(batches), "batch"), strict=True)
+
+    @property
+    def _executor(self) -> Executor:
+        return self.cluster or partial(in_parallel, threads=self.threads)
+
+    def in_sequence(self) -> Self:
+        """To be run one after another, here."""
+        return replace(self, threads=1, cluster=None)
 
     def split(self, count: int) -> tuple[Self, Self]:
         """`count` samples picked by a seeded shuffle, and the others; both in their old order."""
@@ -65,3 +86,9 @@ class Samples:
             for index, part in enumerate(self.items[0].parts)
             if all(sample.parts[index].holds_pixels for sample in self.items)
         }
+
+
+def _work_on(work: Callable[[Feed], Result], sample: Sample) -> Result:
+    feed = sample.load()
+    with located(sample.name):
+        return work(feed)

@@ -1,23 +1,55 @@
 """The calibration runner: one pass, in constant memory."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from quantkit.arrays import Feed
+from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
+from quantkit.observe.files import Observed, write_observed
 from quantkit.observe.statistics import Statistics
 from quantkit.operators import channel_axes
 from quantkit.runtime import Session
 from quantkit.sums import merged
 
+CHECKPOINT_SECONDS = 20
+
 
 def observe(network: Network, names: Sequence[str], samples: Samples) -> dict[str, Statistics]:
+    return merged(found for _, found in _batches(network, names, samples))
+
+
+def observe_rest(
+    network: Network, names: Sequence[str], samples: Samples, known: Observed, checkpoint: Path
+) -> Observed:
+    """Add the samples that `known` lacks, and save the sum now and then."""
+    rest = replace(
+        samples, items=[s for s in samples.items if s.position[0] not in known.positions]
+    )
+    positions, total, saved = set(known.positions), known.statistics, time.monotonic()
+    for batch, found in _batches(network, names, rest):
+        total = merged([total, found])
+        positions.update(sample.position[0] for sample in batch)
+        if time.monotonic() - saved > CHECKPOINT_SECONDS:
+            write_observed(checkpoint, Observed(known.origin, frozenset(positions), total))
+            saved = time.monotonic()
+    return Observed(known.origin, frozenset(positions), total)
+
+
+def _batches(
+    network: Network, names: Sequence[str], samples: Samples
+) -> Iterator[tuple[Sequence[Sample], dict[str, Statistics]]]:
+    if not (names and samples):
+        return iter(())
     computed = [name for name in names if name not in network.inputs]
-    session = Session(network.exposing(computed or network.outputs))
+    session = Session(network.exposing(computed or network.outputs), provider=samples.provider)
     axes = channel_axes(network)
 
     def measure(feed: Feed) -> dict[str, Statistics]:
         tensors = feed | session.run(feed)
         return {name: Statistics.of(tensors[name], axes.get(name)) for name in names}
 
-    return merged(samples.map(measure, "Observing"))
+    return samples.sums(measure, "Observing")

@@ -15,6 +15,7 @@ from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
 from quantkit.importers import read_model
+from quantkit.parallel import Executor
 from quantkit.pipeline.opening import describe_inputs, model_path
 from quantkit.pipeline.sampling import preflight, thread_count, warn_of_preprocessing
 from quantkit.recipe import Recipe
@@ -23,7 +24,12 @@ Both = Callable[[Feed], tuple[Feed, Feed]]
 
 
 def compare(
-    recipe: Recipe, second: Path, dataset: Dataset, least: float, scratch: Path
+    recipe: Recipe,
+    second: Path,
+    dataset: Dataset,
+    least: float,
+    cluster: Executor | None,
+    scratch: Path,
 ) -> Comparison:
     """The recipe's model is the first of the two."""
     first = model_path(recipe)
@@ -34,14 +40,14 @@ def compare(
     warn_of_preprocessing(items[0])
     with located(second):
         both = _with_dumps(network, second) if second.is_dir() else None
-    both = both or _with_model(network, second)
-    samples = Samples(items, thread_count(network, recipe))
+    both = both or _with_model(network, second, recipe.provider)
+    samples = Samples(items, thread_count(network, recipe), cluster)
     if not (gaps := measure_gaps(network, both, samples)):
         raise QuantkitError(_nothing_shared(second))
     return conclude(network, gaps, (str(first), str(second)), len(samples), least)
 
 
-def _with_model(network: Network, path: Path) -> Both:
+def _with_model(network: Network, path: Path, provider: str) -> Both:
     shapes = [network.tensors[name].sizes for name in network.inputs]
     other = read_model(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
     if len(other.inputs) != len(network.inputs):
@@ -55,7 +61,7 @@ def _with_model(network: Network, path: Path) -> Both:
         shared = set(float_tensors(trace(other, {}))).intersection(own := float_tensors(network))
     if not shared:
         raise QuantkitError(_nothing_shared(path))
-    ours = Tap(network, [name for name in own if name in shared])
+    ours = Tap(network, [name for name in own if name in shared], provider=provider)
     with located(path):
         theirs = Tap(other, [name for name in own if name in shared])
 

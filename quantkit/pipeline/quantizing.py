@@ -15,8 +15,9 @@ from quantkit.observe.rules import RangeRules
 from quantkit.observe.runner import observe
 from quantkit.observe.statistics import Statistics
 from quantkit.observe.unfit import unfit
-from quantkit.pipeline.preparing import Prepared, exemptions
+from quantkit.pipeline.observing import Observer
 from quantkit.pipeline.promoting import Promoter
+from quantkit.pipeline.starting import Start
 from quantkit.recipe import Recipe
 from quantkit.refine.refit import Workspace
 from quantkit.search.candidates import Basis, Candidate, Setting
@@ -26,10 +27,10 @@ from quantkit.search.umpire import Umpire
 from quantkit.sums import merged
 from quantkit.targets.plan import Plan, Wishes
 from quantkit.targets.planner import make_plan
-from quantkit.targets.target import Target
 
 FEWEST_JUDGES = 2
 FEW_NUMBERS = 32
+MOST_REMEASURED = 256
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,9 @@ class Outcome:
     trade_off: TradeOff | None = None
 
 
-def quantize(
-    ready: Prepared,
-    target: Target,
-    samples: Samples,
-    scoring: Callable[[], Scoring] | None,
-    recipe: Recipe,
-    scratch: Path,
-) -> Outcome:
+def quantize(start: Start, scoring: Callable[[], Scoring] | None, scratch: Path) -> Outcome:
     """`scoring` makes a scoring of the calibration samples, if the task's drop has a limit."""
+    recipe, ready, samples = start.recipe, start.ready, start.samples.calibration
     network, effort = ready.network, EFFORTS.get(recipe.effort, EFFORTS["balanced"])
     given = {name: options.range for name, options in recipe.tensors.items() if options.range}
     rules = RangeRules(recipe.observer, _pixel_ranges(network, samples), given)
@@ -59,10 +54,7 @@ def quantize(
         judging, fitting = samples.split(_judge_count(network, len(samples), effort, recipe))
         slices = [fitting.shuffled(), judging]
 
-    wishes = Wishes(
-        exemptions(network, recipe), recipe.mixed_precision or "float", feedback=recipe.feedback
-    )
-    wishes, plan, parts = _plan_and_observe(network, target, wishes, slices)
+    wishes, plan, parts = _plan_and_observe(start, slices)
     rules.check(plan)
     statistics = merged(parts)
     fast = Candidate(network, choose(network, plan, statistics, rules), statistics)
@@ -86,11 +78,14 @@ def quantize(
     if not recipe.mixed_precision:
         return outcome
 
-    # A task's metric moves in steps of one sample, and a state builds up over whole sequences.
-    judged = replace(samples, threads=1) if recipe.feedback else samples if scoring else slices[-1]
+    if recipe.feedback:  # A state builds up over whole sequences.
+        umpire = Umpire(network, recipe, samples.in_sequence(), len(samples), scoring)
+    else:
+        items = [*slices[-1].items, *(slices[0].items[:MOST_REMEASURED] if slices[1:] else ())]
+        umpire = Umpire(network, recipe, replace(samples, items=items), len(slices[-1]), scoring)
     refits = any(trial.kept and trial.step.startswith("refit") for trial in outcome.trials)
-    promoter = Promoter(basis, outcome.best, target, wishes, refits)
-    choice = promoter.choose(recipe, Umpire(network, recipe, judged, recipe.feedback, scoring))
+    promoter = Promoter(basis, outcome.best, start.target, wishes, refits)
+    choice = promoter.choose(recipe, umpire)
     return replace(
         outcome,
         plan=choice.plan,
@@ -110,16 +105,17 @@ def _judge_count(network: Network, samples: int, effort: Effort, recipe: Recipe)
 
 
 def _plan_and_observe(
-    network: Network, target: Target, wishes: Wishes, slices: Sequence[Samples]
+    start: Start, slices: Sequence[Samples]
 ) -> tuple[Wishes, Plan, list[dict[str, Statistics]]]:
     """The statistics may show that more must stay in float, which changes the plan."""
+    network, wishes, observer = start.ready.network, start.wishes, Observer(start, slices[0])
     parts: list[dict[str, Statistics]] = [{} for _ in slices]
     while True:
-        plan = make_plan(network, target, wishes)
+        plan = make_plan(network, start.target, wishes)
         if names := [name for name in plan.observed if name not in parts[0]]:
-            parts = [
-                known | observe(network, names, s) for known, s in zip(parts, slices, strict=True)
-            ]
+            parts[0] |= observer.statistics(names)
+            for part, samples in zip(parts[1:], slices[1:], strict=True):
+                part |= observe(network, names, samples)
         if not (more := unfit(network, plan, merged(parts))):
             return wishes, plan, [{name: part[name] for name in plan.observed} for part in parts]
         wishes = replace(wishes, exempt={**wishes.exempt, **more})

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from quantkit.analysis.report import SampleCounts
 from quantkit.data.index import Dataset, Indexer
@@ -18,6 +18,7 @@ from quantkit.data.warnings import preprocessing_warnings
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
+from quantkit.parallel import Executor
 from quantkit.pipeline.sequences import check_feedback, split_sequences, with_states
 from quantkit.recipe import Recipe
 from quantkit.runtime import Session
@@ -36,13 +37,15 @@ class Split:
     report: Samples
     source: Literal["held-out", "eval-dataset", "calibration"]
     listed: Sequence[Sample]  # the whole list from which the report's samples come
+    dataset: Sequence[Sample]  # the whole list from which the calibration's come
     skipped: Sequence[str] = ()
 
-    def with_threads(self, threads: int) -> Self:
+    def run_on(self, threads: int, cluster: Executor | None, provider: str) -> Self:
+        where: dict[str, Any] = {"threads": threads, "cluster": cluster, "provider": provider}
         return replace(
             self,
-            calibration=replace(self.calibration, threads=threads),
-            report=replace(self.report, threads=threads),
+            calibration=replace(self.calibration, **where),
+            report=replace(self.report, **where),
         )
 
     def counts(self) -> SampleCounts:
@@ -87,10 +90,16 @@ def read_samples(
     held_out, calibration = split_sequences(samples, count) if states else samples.split(count)
     if others is not None and not recipe.no_report:
         listed = read(others)
-        return Split(calibration, listed, "eval-dataset", listed.items, indexer.skipped)
+        return Split(
+            calibration, listed, "eval-dataset", listed.items, samples.items, indexer.skipped
+        )
     if count:
-        return Split(calibration, held_out, "held-out", samples.items, indexer.skipped)
-    return Split(calibration, calibration, "calibration", samples.items, indexer.skipped)
+        return Split(
+            calibration, held_out, "held-out", samples.items, samples.items, indexer.skipped
+        )
+    return Split(
+        calibration, calibration, "calibration", samples.items, samples.items, indexer.skipped
+    )
 
 
 def warn_of_preprocessing(sample: Sample) -> list[str]:

@@ -42,7 +42,7 @@ def read_recipe(path: Path) -> Recipe:
 
 def recipe_text(recipe: Recipe, folder: Path) -> str:
     """The TOML of a recipe that is to lie in `folder`."""
-    given = {key: value for key, value in recipe.given().items() if key != "out"}
+    given = {key: value for key, value in recipe.given().items() if key not in ("out", "scheduler")}
     settings = _move_paths(given, lambda file: os.path.relpath(file.resolve(), folder), Path())
     settings |= {key: settings[key][""] for key in BY_NAME if list(settings.get(key, ())) == [""]}
     table = _respell(dict(sorted(settings.items())), lambda key: key.replace("_", "-"))
@@ -70,6 +70,8 @@ def _move_paths(
 ) -> dict[str, Any]:
     """Apply `move` to every path. A module that lies in `home` counts as the path to it."""
     moved = given | {key: Path(str(move(given[key]))).as_posix() for key in PATHS if key in given}
+    if "statistics" in given:
+        moved["statistics"] = [Path(str(move(file))).as_posix() for file in given["statistics"]]
     if given.get("target", "").lower().endswith(".toml"):
         moved["target"] = str(move(Path(given["target"])))
     moved |= {key: _move_function(given[key], move, home) for key in FUNCTIONS if key in given}

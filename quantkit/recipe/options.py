@@ -11,6 +11,7 @@ from quantkit.recipe.values import (
     Commas,
     Names,
     Numbers,
+    OneOrMore,
     Pairs,
     Patterns,
     PerOutput,
@@ -168,6 +169,13 @@ class Recipe(Limits, Preprocessing):
     )
     max_memory: Size = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
     threads: int | None = _option(None, "N", "Samples run at once. Default: all cores.", gt=0)
+    provider: str = _option(
+        "cpu", "NAME", "The onnxruntime provider of the float passes, such as cuda."
+    )
+    scheduler: str | None = _option(None, "ADDRESS", "A Dask scheduler to spread the samples over.")
+    statistics: Annotated[tuple[Path, ...], OneOrMore] = _option(
+        (), "FILE...", "Files of `quantkit observe`, in place of a pass over their samples."
+    )
     no_report: bool = _option(False, "", "Write the model and its encodings only.")
     inputs: dict[str, Preprocessing] = {}
     tensors: dict[str, TensorOptions] = {}
@@ -184,7 +192,15 @@ class Recipe(Limits, Preprocessing):
         return Preprocessing(**general | self.inputs.get(name, Preprocessing()).given())
 
 
-FEEDING_OPTIONS = (*Preprocessing.model_fields, "inputs", "input_shape", "max_memory", "threads")
+FEEDING_OPTIONS = (
+    *Preprocessing.model_fields,
+    "inputs",
+    "input_shape",
+    "max_memory",
+    "threads",
+    "provider",
+    "scheduler",
+)
 
 
 def _explain(error: ValidationError) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from os import PathLike
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, FiniteFloat, PositiveInt
@@ -21,7 +22,7 @@ def _names(value: Any) -> Any:
 
 
 def _patterns(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | PathLike) else value
 
 
 def _shapes(value: Any) -> Any:
@@ -69,7 +70,8 @@ Word = BeforeValidator(spelling)
 Numbers = Annotated[tuple[FiniteFloat, ...], BeforeValidator(_items)]
 Commas = BeforeValidator(_names)
 Names = Annotated[tuple[str, ...], Commas]
-Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
+OneOrMore = BeforeValidator(_patterns)
+Patterns = Annotated[tuple[str, ...], OneOrMore]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 PerOutput = Annotated[dict[str, FiniteFloat], BeforeValidator(_per_output)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]

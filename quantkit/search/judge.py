@@ -25,7 +25,7 @@ class Judge:
         self._judged = {name: name for name in plan.results}
         self._judged |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
         exposed = [*plan.results, *self._judged.values()]
-        self._reference = Session(network.exposing(exposed))
+        self._reference = Session(network.exposing(exposed), provider=samples.provider)
 
     def score(self, network: Network, encodings: Encodings) -> float:
         """Each result's SQNR in dB, pooled over the samples; then their mean."""

@@ -12,7 +12,7 @@ from quantkit.analysis.tasks.scoring import Scoring
 from quantkit.arrays import Feed, numeric
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
-from quantkit.recipe import Limits
+from quantkit.recipe import Recipe
 from quantkit.simulate.looping import runner
 from quantkit.sums import merged
 
@@ -31,33 +31,39 @@ class Standing:
 
 @dataclass(frozen=True)
 class Umpire:
+    """The unfitted samples flatter nothing, but all together show rare errors. Both must pass."""
+
     original: Network
-    limits: Limits
+    recipe: Recipe
     samples: Samples
-    feedback: Mapping[str, str]
+    unfitted: int  # the first samples, which no step has seen
     scoring: Callable[[], Scoring] | None  # if there is a limit on the drop
 
     def standing(self, quantized: Network) -> Standing:
         samples = self.samples
-        exact, rounded = (runner(n, self.feedback, samples) for n in (self.original, quantized))
+        exact = runner(self.original, self.recipe.feedback, samples, is_float=True)
+        rounded = runner(quantized, self.recipe.feedback, samples)
         scoring = self.scoring() if self.scoring else None
+
+        task = scoring.task if scoring else None
 
         def compare(feed: Feed) -> tuple[dict[str, Tally], list[object]]:
             pair = exact.run(feed), rounded.run(feed)
             tallies = {name: Tally.of(a, pair[1][name]) for name, a in numeric(pair[0]).items()}
-            return tallies, [scoring.task.answer(each) for each in pair] if scoring else []
+            return tallies, [task.answer(each) for each in pair] if task else []
 
         tallies = []
-        for index, (found, answers) in enumerate(samples.map(compare, "Judging")):
+        for index, (found, answers) in enumerate(samples.spread(compare, "Judging")):
             tallies.append(found)
             if scoring:
                 scoring.add(samples.items[index], *answers)
         totals, slacks, drop = merged(tallies), [float(FAR_DB)], None
-        picks = np.random.RandomState(0).randint(len(tallies), size=(RESAMPLES, len(tallies)))
-        if own := list(self._slacks(totals)):
-            others = [list(self._slacks(merged(tallies[i] for i in pick))) for pick in picks]
-            slacks += list(own - np.maximum(MARGIN * np.std(others, axis=0), LEAST_MARGIN_DB))
-        if scoring and (most := self.limits.max_drop) is not None:
+        for part in (tallies[:count] for count in {self.unfitted, len(tallies)}):
+            if own := list(self._slacks(merged(part))):
+                picks = np.random.RandomState(0).randint(len(part), size=(RESAMPLES, len(part)))
+                others = [list(self._slacks(merged(part[i] for i in pick))) for pick in picks]
+                slacks += list(own - np.maximum(MARGIN * np.std(others, axis=0), LEAST_MARGIN_DB))
+        if scoring and (most := self.recipe.max_drop) is not None:
             metric = scoring.result().metrics[0]
             drop, high = (100 if x is None else x for x in (metric.drop, metric.drop_high))
             cautious = (drop + high) / 2
@@ -70,7 +76,7 @@ class Umpire:
         for name, tally in totals.items():
             loss = tally.loss(name)
             sqnr, cosine = (
-                t.get(name, t.get("")) for t in (self.limits.min_sqnr, self.limits.min_cosine)
+                t.get(name, t.get("")) for t in (self.recipe.min_sqnr, self.recipe.min_cosine)
             )
             if sqnr is not None:
                 yield float(np.clip(loss.worst_db - sqnr, -FAR_DB, FAR_DB))

@@ -14,16 +14,16 @@ class Runner(Protocol):
 
 
 def runner(
-    network: Network, feedback: Mapping[str, str], samples: Samples, optimize: bool = False
+    network: Network, feedback: Mapping[str, str], samples: Samples, is_float: bool = False
 ) -> Runner:
     """For one pass over the samples. With feedback, they must come in order, on one thread."""
-    session = Session(network, optimize)
+    session = Session(network, True, samples.provider) if is_float else Session(network, False)
     return _Loop(session, feedback, samples) if feedback else session
 
 
 class _Loop:
     def __init__(self, session: Session, feedback: Mapping[str, str], samples: Samples) -> None:
-        assert samples.threads == 1
+        assert samples == samples.in_sequence()
         self._session, self._feedback = session, feedback
         self._steps = (sample.step for sample in samples.items)
         self._state: Feed = {}
