@@ -1,20 +1,14 @@
 """Accuracy and time on the corpus, with each step of the method switched off in turn.
 
-    python benchmarks/ablation.py [MODEL ...] [--columns default,fast]
-
-The corpus's own referee runs `quantkit calibrate` and scores the file, so no figure here rests on
-quantkit's report. QUANTKIT_CORPUS names the corpus's folder.
+python benchmarks/ablation.py [MODEL ...] [--columns default,fast]
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 
-CORPUS = Path(os.environ.get("QUANTKIT_CORPUS", Path(__file__).parents[2] / "shared/corpus"))
-REFEREE = CORPUS.parent / "referee/score.py"
+import shared
+
 MODELS = [
     "yolov5n_heads",
     "nanodet_m",
@@ -35,13 +29,14 @@ COLUMNS = {
 }
 
 
-def score(model: str, options: list[str]) -> dict[str, float]:
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    command = [sys.executable, "-B", str(REFEREE), model, "--", *options]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)
+def cell(entry, options) -> str:
+    with tempfile.TemporaryDirectory() as out:
+        # The usual eighth is held out, as in a run with a report.
+        count = len(entry.files("calibration"))
+        holdout = count // 8 if count >= 40 else 0
+        cost = shared.calibrate(entry, out, "--no-report", "--holdout", holdout, *options)
+        found = shared.referee.score(entry, Path(out, "model.quant.onnx"))
+    return f"{found['quantized']:.1f}, {found['sqnr_db']:.1f}, {cost.seconds:.0f} s"
 
 
 def main() -> None:
@@ -49,15 +44,13 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--columns", default=",".join(COLUMNS), help="any of: %(default)s")
     arguments = parser.parse_args()
-    if not REFEREE.is_file():
-        sys.exit(f"The corpus is not at {CORPUS}. Set QUANTKIT_CORPUS.")
     columns = arguments.columns.split(",")
-    print("Each cell: the task metric, SQNR in dB, and the seconds of the whole command.\n")
-    print("| model | float |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 2) + "|")
-    for model in arguments.models:
-        found = [score(model, COLUMNS[column]) for column in columns]
-        cells = (f"{s['quantized']:.1f}, {s['sqnr_db']:.1f}, {s['seconds']:.0f} s" for s in found)
-        print(f"| {model} | {found[0]['float']:.1f} |", " | ".join(cells), "|", flush=True)
+    print("Each cell: the task metric, SQNR in dB, and the seconds without a report.\n")
+    shared.row("model", "float", *columns)
+    for entry in (shared.MODELS[name] for name in arguments.models):
+        shared.row(
+            entry.name, entry.spec["float_value"], *(cell(entry, COLUMNS[c]) for c in columns)
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Names for the array types that every room passes around."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,3 +28,11 @@ def numeric(results: Mapping[str, object]) -> Feed:
     return {
         n: a for n, a in results.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"
     }
+
+
+def digest(feed: Feed) -> bytes:
+    found = hashlib.sha256()
+    for array in feed.values():
+        found.update(repr(array.shape).encode())
+        found.update(np.ascontiguousarray(array).data)
+    return found.digest()

@@ -23,9 +23,10 @@ def cluster(scheduler: Any) -> Iterator[Executor | None]:
     except ImportError:
         raise QuantkitError("--scheduler needs Dask: pip install 'dask[distributed]'.") from None
     is_own = isinstance(scheduler, str)
+    connect: Any = distributed.Client
     try:
         client = (
-            distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+            connect(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
             if is_own
             else scheduler
         )

@@ -10,6 +10,7 @@ from quantkit.arrays import Array
 
 # Equal tensors have an infinite SQNR, which JSON cannot hold.
 EXACT_DB = 200.0
+BLOCK = 2**15  # values that stay in the cache
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,13 @@ class Difference:
         """NaN throughout where the two differ in shape, or in a value that is not finite."""
         if expected.shape != actual.shape:
             return cls(math.nan, math.nan, math.nan, math.nan, expected.size)
-        a, b = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
-        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+        a, b = expected.ravel(), actual.ravel()
+        if a.size > BLOCK:
+            blocks = (slice(start, start + BLOCK) for start in range(0, a.size, BLOCK))
+            return sum((cls.between(a[block], b[block]) for block in blocks), cls())
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        if not math.isfinite(a @ a + b @ b):
+            finite = np.isfinite(a) & np.isfinite(b)
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
                 return cls(math.nan, math.nan, math.nan, math.nan, a.size)
             a, b = a[finite], b[finite]

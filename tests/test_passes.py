@@ -13,7 +13,9 @@ def prepared(net, *outputs, opset=None, undone=()):
     """The prepared network, after a check that it gives the original's outputs."""
     original, feeds = net.network(*outputs), net.feeds(2)
     expected = [dict(zip(original.outputs, run_model(original, f), strict=True)) for f in feeds]
-    done = preparation.Preparation(original, opset or net.opset, Witness(feeds, expected))
+    done = preparation.Preparation(
+        original, opset or net.opset, Witness(feeds, expected), preparation.PASSES
+    )
     network, rewrites = done.network, done.rewrites
     assert [rewrite.name for rewrite in rewrites if not rewrite.kept] == list(undone)
     assert list(network.outputs) == list(original.outputs)

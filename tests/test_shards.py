@@ -116,7 +116,8 @@ READER = """
 import os, time, numpy, pathlib
 def read(path):
     pathlib.Path(path.parent.parent, "pids", str(os.getpid())).touch()
-    if path.name == "30.png" and os.getpid() != {main} and not (mark := path.with_name("killed")).exists():
+    mark = path.with_name("killed")
+    if path.name == "30.png" and os.getpid() != {main} and not mark.exists():
         mark.touch()
         os.kill(os.getpid(), 9)
     return numpy.random.default_rng(int(path.stem)).normal(size=(1, 3, 12, 12))

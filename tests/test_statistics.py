@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from nets import Net
 
+from quantkit.observe.meter import Meter
 from quantkit.observe.statistics import Statistics, coprime_stride
 
 tensors = arrays(np.float32, (1, 3, 7), elements=st.floats(-(2.0**90), 2.0**90, width=32))
@@ -58,3 +60,29 @@ def test_a_lone_large_value_is_counted_though_the_subsample_misses_it():
     assert statistics.sampled.counts[0, 0] == 0
     seen = statistics.distribution()
     assert (seen.values[-1], seen.weights[-1]) == (pytest.approx(1000, rel=0.01), 1)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_reducing_inside_the_graph_changes_nothing(opset):
+    net = Net((1, 3, 70, 70), opset=opset)
+    names = ["x", net.conv(net.x, 3, 8), net.op("Flatten", net.nodes[-1].output[0])]
+    inside, outside = (
+        Meter(net.network(), names, flag, "cpu")(net.feeds()[0]) for flag in (True, False)
+    )
+    for name in names:
+        assert np.array_equal(inside[name].lows.ravel(), outside[name].lows.ravel())
+        assert np.array_equal(inside[name].subsample, outside[name].subsample)
+
+
+def test_an_activations_statistics_follow_from_its_inputs():
+    def swish(x):
+        return np.float32(x / (1 + np.exp(-x)))
+
+    values = np.random.default_rng(0).normal([[-4], [0], [9]], 1, (3, 20000)).astype(np.float32)
+    derived, measured = Statistics.of(values, 0).mapped(swish), Statistics.of(swish(values), 0)
+    assert np.allclose([derived.lows, derived.highs], [measured.lows, measured.highs], atol=1e-5)
+    means = [
+        np.average(d.values, weights=d.weights)
+        for d in (derived.distribution(), measured.distribution())
+    ]
+    assert means[0] == pytest.approx(means[1], rel=0.01)

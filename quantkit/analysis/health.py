@@ -1,11 +1,10 @@
 """Signs that the calibration samples are not what the model was made for."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed
+from quantkit.arrays import Array, Feed, digest
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.observe.statistics import coprime_stride
@@ -28,19 +27,18 @@ class SampleHealth:
 def check_samples(network: Network, plan: Plan, samples: Samples) -> SampleHealth:
     samples = samples.shuffled().first(CHECKED)
     seen, duplicates, blank = set(), [], []
-    for index, (digest, is_blank) in enumerate(samples.map(_look, "Checking")):
-        if digest in seen:
+    for index, (key, is_blank) in enumerate(samples.map(_look, "Checking")):
+        if key in seen:
             duplicates.append(samples.items[index].short_name)
         if is_blank:
             blank.append(samples.items[index].short_name)
-        seen.add(digest)
+        seen.add(key)
     drives = _drives(network, plan, samples.first(DRIVEN))
     return SampleHealth(len(samples), duplicates, blank, drives)
 
 
 def _look(feed: Feed) -> tuple[bytes, bool]:
-    digest = hashlib.blake2b(b"".join(array.tobytes() for array in feed.values())).digest()
-    return digest, all(map(_is_blank, feed.values()))
+    return digest(feed), all(map(_is_blank, feed.values()))
 
 
 def _is_blank(array: Array) -> bool:

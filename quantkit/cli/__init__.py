@@ -1,5 +1,7 @@
 """The command line: argument parsing and exit statuses alone."""
 
+import atexit
+import gc
 import logging
 import sys
 import traceback
@@ -12,6 +14,9 @@ BAD_INPUT, OUR_FAULT = 2, 3
 
 
 def main() -> None:
+    # The imports make many objects that live to the end. Searching them for cycles is wasted time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     logging.basicConfig(format="warning: %(message)s", level=logging.ERROR)
     logging.getLogger("quantkit").setLevel(logging.WARNING)
     warnings.filterwarnings(

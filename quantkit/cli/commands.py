@@ -46,7 +46,9 @@ def root(
 @app.command()
 @recipe_flags(*ALL)
 def calibrate(
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help="More files of --statistics.")
+    ] = None,
     *,
     recipe: RecipeFile = None,
     json: Json = False,

@@ -1,6 +1,6 @@
 """A stream of samples that can be run through any number of times."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, TypeVar
@@ -11,10 +11,10 @@ from quantkit.arrays import Feed
 from quantkit.data.sample import Sample
 from quantkit.errors import located
 from quantkit.parallel import Executor, in_parallel, progress
-from quantkit.sums import Value, merged
 
 Result = TypeVar("Result")
-LARGEST_BATCH = 64
+Sum = TypeVar("Sum")
+LARGEST_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Samples:
         results = self._executor(partial(_work_on, work), self.items)
         yield from progress(results, title, len(self), "sample")
 
-    def sums(
-        self, work: Callable[[Feed], Mapping[str, Value]], title: str
-    ) -> Iterator[tuple[Sequence[Sample], dict[str, Value]]]:
-        """Spread in batches, each added up where it is worked on."""
-        size = min(max(len(self) // (16 * self.threads), 1), LARGEST_BATCH)
+    def in_batches(
+        self, work: Callable[[Feed], Result], combine: Callable[[list[Result]], Sum], title: str
+    ) -> Iterator[tuple[Sequence[Sample], Sum]]:
+        """Spread in batches, whose results are combined where they are made."""
+        size = min(max(len(self) // (2 * self.threads), 1), LARGEST_BATCH)
         batches = [self.items[start : start + size] for start in range(0, len(self), size)]
-        results = self._executor(lambda own: merged(_work_on(work, s) for s in own), batches)
+        results = self._executor(lambda own: combine([_work_on(work, s) for s in own]), batches)
         yield from zip(batches, progress(results, title, len(batches), "batch"), strict=True)
 
     @property

@@ -56,9 +56,7 @@ log = logging.getLogger(__name__)
 class Preparation:
     """`network` is the graph that gets quantized, and `rewrites` what was done to reach it."""
 
-    def __init__(
-        self, network: Network, opset: int, witness: Witness, passes: Passes = PASSES
-    ) -> None:
+    def __init__(self, network: Network, opset: int, witness: Witness, passes: Passes) -> None:
         self.network, self.witness = trace(network, {}), witness
         self.rewrites: list[Rewrite] = []
         self._editor, self._opset = Editor(self.network), opset

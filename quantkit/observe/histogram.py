@@ -4,6 +4,7 @@ Fixed bins add up, so histograms merge exactly and in any order. Only the octave
 largest magnitude are kept; whatever is smaller counts as zero.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,8 +19,14 @@ _SHIFT = 23 - MANTISSA_BITS
 _MAGNITUDE = 0x7FFFFFFF
 
 
-def _keys(values: Array) -> Array:
-    return np.asarray(values, np.float32).view(np.int32) & _MAGNITUDE
+def _places(values: Array, largest: float) -> tuple[int, Array]:
+    """The key of the first bin, and each value's place among the counts."""
+    top = max(int(np.float32(largest).view(np.int32) & _MAGNITUDE) >> _SHIFT, BINS)
+    bits = np.ascontiguousarray(values, np.float32).view(np.int32)
+    places = (bits & _MAGNITUDE) >> _SHIFT
+    np.minimum(np.subtract(top, places, out=places), BINS, out=places)
+    places += (bits >> 31) & (BINS + 1)
+    return top, places
 
 
 @dataclass(frozen=True)
@@ -30,10 +37,14 @@ class Histogram:
     @classmethod
     def of(cls, values: Array, largest: float, weight: int = 1) -> Self:
         """Each value counts `weight` times. None may have a magnitude over `largest`."""
-        top = max(int(_keys(np.array(largest))) >> _SHIFT, BINS)
-        depth = np.minimum(top - (_keys(values) >> _SHIFT), BINS)
-        counts = np.bincount(depth + (values < 0) * (BINS + 1), minlength=2 * (BINS + 1))
-        return cls(top, counts.reshape(2, -1) * weight)
+        top, places = _places(values, largest)
+        return cls(top, np.bincount(places, minlength=2 * (BINS + 1)).reshape(2, -1) * weight)
+
+    def mapped(self, function: Callable[[Array], Array], low: float, high: float) -> Self:
+        """Of `function(value)`, which lies between `low` and `high`."""
+        top, places = _places(function(self.centres().ravel()).clip(low, high), max(-low, high))
+        counts = np.bincount(places, self.counts.ravel(), 2 * (BINS + 1))
+        return type(self)(top, counts.astype(np.int64).reshape(2, -1))
 
     def __add__(self, other: Self) -> Self:
         high, low = (self, other) if self.top >= other.top else (other, self)

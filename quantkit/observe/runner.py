@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from quantkit.arrays import Feed
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.observe.files import Observed, write_observed
-from quantkit.observe.statistics import Statistics
-from quantkit.operators import channel_axes
-from quantkit.runtime import Session
+from quantkit.observe.meter import Meter
+from quantkit.observe.statistics import Glimpse, Statistics
 from quantkit.sums import merged
 
 CHECKPOINT_SECONDS = 20
@@ -44,12 +42,13 @@ def _batches(
 ) -> Iterator[tuple[Sequence[Sample], dict[str, Statistics]]]:
     if not (names and samples):
         return iter(())
-    computed = [name for name in names if name not in network.inputs]
-    session = Session(network.exposing(computed or network.outputs), provider=samples.provider)
-    axes = channel_axes(network)
+    traced = {name: network.tensors[name].sizes for name in network.inputs}
+    is_uniform = all(
+        not any(p.function for p in s.parts) and s.shapes() == traced for s in samples.items
+    )
+    meter = Meter(network, names, is_uniform, samples.provider)
+    return samples.in_batches(meter, _statistics, "Observing")
 
-    def measure(feed: Feed) -> dict[str, Statistics]:
-        tensors = feed | session.run(feed)
-        return {name: Statistics.of(tensors[name], axes.get(name)) for name in names}
 
-    return samples.sums(measure, "Observing")
+def _statistics(samples: list[dict[str, Glimpse]]) -> dict[str, Statistics]:
+    return {name: Statistics.of_glimpses([own[name] for own in samples]) for name in samples[0]}

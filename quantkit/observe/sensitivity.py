@@ -9,7 +9,7 @@ from quantkit.arrays import Array
 from quantkit.observe.statistics import coprime_stride
 
 LEVELS = 32
-SUBSAMPLE = 16384
+SUBSAMPLE, SEARCHED = 8192, 2**17
 # The share with which a bin's values also count in the next bin, so that few can stand for many.
 BLEND = 0.3
 
@@ -26,7 +26,8 @@ class Curve:
     def of(cls, values: Array, squares: Array, low: float, high: float) -> Self:
         values, squares, width = values.ravel(), squares.ravel(), (high - low) / LEVELS or 1
         spread = np.arange(0, values.size, coprime_stride(values.size, SUBSAMPLE))
-        far = np.flatnonzero(np.abs(values) > max(-low, high) / 3)  # A subsample would miss these.
+        stride = coprime_stride(values.size, SEARCHED)  # for large values, which are rare
+        far = stride * np.flatnonzero(np.abs(values[::stride]) > max(-low, high) / 3)
         picked = np.concatenate([spread, far[:: 1 + len(far) // SUBSAMPLE]])
         picked = picked[values[picked] != 0]
         bins = ((values[picked] - low) / width).astype(int).clip(0, LEVELS - 1)

@@ -1,9 +1,11 @@
 """What is kept of one tensor's values, whatever the number of samples."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -11,7 +13,24 @@ from quantkit.arrays import Array
 from quantkit.observe.distribution import Distribution
 from quantkit.observe.histogram import Histogram
 
-SUBSAMPLE = 8192
+SUBSAMPLE = 4096
+CLOSE = 4
+
+
+class Glimpse(NamedTuple):
+    """What is taken of one sample's tensor."""
+
+    lows: Array  # of each channel
+    highs: Array
+    subsample: Array
+    stride: int
+
+    @classmethod
+    def of(cls, values: Array, channel_axis: int | None = None, offset: int = 0) -> Self:
+        others = tuple(axis for axis in range(values.ndim) if axis != channel_axis)
+        lows, highs = values.min(others, initial=np.inf), values.max(others, initial=-np.inf)
+        stride = coprime_stride(values.size, SUBSAMPLE)
+        return cls(lows, highs, values.ravel()[offset % stride :: stride].copy(), stride)
 
 
 @dataclass(frozen=True)
@@ -23,18 +42,24 @@ class Statistics:
 
     @classmethod
     def of(cls, values: Array, channel_axis: int | None = None) -> Self:
-        others = tuple(axis for axis in range(values.ndim) if axis != channel_axis)
-        lows = np.atleast_1d(values.min(others, initial=np.inf))
-        highs = np.atleast_1d(values.max(others, initial=-np.inf))
-        peaks = np.concatenate([lows, highs])
-        if not np.isfinite(largest := np.abs(peaks).max()):
-            nothing = Histogram.of(np.zeros(0, np.float32), 0)
-            return cls(lows, highs, nothing, nothing)
-        stride = coprime_stride(values.size, SUBSAMPLE)
-        # The start follows the data, not the sample's place in the list, so any split agrees.
-        start = int(largest.view(np.int32)) % stride
-        sampled = Histogram.of(values.ravel()[start::stride], largest, stride)
-        return cls(lows, highs, sampled, Histogram.of(peaks, largest))
+        return cls.of_glimpses([Glimpse.of(values, channel_axis)])
+
+    @classmethod
+    def of_glimpses(cls, glimpses: Sequence[Glimpse]) -> Self:
+        """The sum of each one's statistics, with less work."""
+        ends = np.array([(each.lows.ravel(), each.highs.ravel()) for each in glimpses])
+        lows, highs = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
+        is_sound = np.isfinite(ends).all(axis=(1, 2))
+        largest = np.abs(ends[is_sound]).max(initial=0)
+        sampled = Histogram.of(lows[:0], largest)
+        sound = [each for each, flag in zip(glimpses, is_sound, strict=True) if flag]
+        for stride in {each.stride for each in sound}:
+            values = np.concatenate([each.subsample for each in sound if each.stride == stride])
+            if np.isnan(values.min(initial=0)):  # onnxruntime's reductions may pass over a NaN.
+                lows[:] = np.nan
+            else:
+                sampled += Histogram.of(values, largest, stride)
+        return cls(lows, highs, sampled, Histogram.of(ends[is_sound].ravel(), largest))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -43,6 +68,33 @@ class Statistics:
             self.sampled + other.sampled,
             self.peaks + other.peaks,
         )
+
+    def mapped(self, function: Callable[[Array], Array]) -> Self:
+        """Of `function(value)`, taking each channel to have every value between its extremes."""
+        if not np.isfinite([self.low, self.high]).all():
+            return self
+        # An activation turns near 0, so that is where it is looked at closely.
+        close = np.linspace(-CLOSE, CLOSE, 2049, dtype=np.float32)
+        points = np.concatenate([close, np.linspace(self.low, self.high, 256, dtype=np.float32)])
+        results, ends = function(points), function(np.stack([self.lows, self.highs]))
+        inside = (self.lows[:, None] <= points) & (points <= self.highs[:, None])
+        lows = np.minimum(ends.min(axis=0), np.where(inside, results, np.inf).min(axis=1))
+        highs = np.maximum(ends.max(axis=0), np.where(inside, results, -np.inf).max(axis=1))
+        span = min(lows.min(), 0), max(highs.max(), 0)
+        return type(self)(
+            lows, highs, *(h.mapped(function, *span) for h in (self.sampled, self.peaks))
+        )
+
+    def standing_for(self, whole: Self, factors: Array) -> Self:
+        """These are of some samples after scaling, and `whole` is of all, before it."""
+        some, everything = (int(each.sampled.counts.sum()) for each in (self, whole))
+        if everything <= some or factors.size not in (1, whole.lows.size):
+            return self
+        ends = (np.stack([whole.lows, whole.highs]) * factors.ravel()).astype(np.float32)
+        more = self.sampled.counts * (round(everything / max(some, 1)) - 1)
+        peaks = Histogram.of(ends.ravel(), np.abs(ends).max())
+        sampled = Histogram(self.sampled.top, more) + Histogram(peaks.top, 0 * more)
+        return self + type(self)(ends[0], ends[1], sampled, peaks)
 
     @property
     def low(self) -> float:
@@ -61,6 +113,7 @@ class Statistics:
         return Distribution.of(values.ravel(), counts.ravel(), self.low, self.high)
 
 
+@lru_cache(4096)
 def coprime_stride(size: int, wanted: int) -> int:
     """A stride that gives about `wanted` values. Coprime with every axis, it aliases with none."""
     return next(n for n in count(max(size // wanted, 1)) if math.gcd(n, size) == 1)

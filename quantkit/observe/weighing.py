@@ -41,7 +41,9 @@ class Weigher:
         """All tensors, and the seeds for `gradients.backward`."""
         tensors = ChainMap(feed, self._session.run(feed), dict(self._network.constants))
         # Seeded by the sample itself, so that neither order nor threads matter.
-        random = np.random.default_rng([zlib.crc32(array.tobytes()) for array in feed.values()])
+        random = np.random.default_rng(
+            [zlib.crc32(np.ravel(array).data) for array in feed.values()]
+        )
         with np.errstate(all="ignore"):
             return tensors, dict(self._seeds.at(n, tensors, random) for n in self._results)
 
@@ -49,6 +51,7 @@ class Weigher:
 def weigh(
     network: Network, plan: Plan, statistics: Mapping[str, Statistics], samples: Samples
 ) -> Sensitivity:
+    images = samples.pixel_ranges().keys() & network.inputs  # Their ranges are settled.
     weigher, axes, sources = Weigher(network, plan), channel_axes(network), set(plan.sources)
     layers = {
         each.output: found for each in plan.layers if (found := Linear.of(network, each.node))
@@ -75,7 +78,7 @@ def weigh(
         found = Sensitivity(places=[{}])
         tensors, seeds = weigher.start(feed)
         with np.errstate(all="ignore"):
-            for name, gradient in weigher.gradients.backward(tensors, seeds):
+            for name, gradient in weigher.gradients.backward(tensors, seeds, images):
                 if name in viewed or name in layers or name in sources:
                     is_sound = np.isfinite(np.vdot(gradient, gradient))
                     record(found, tensors, name, gradient if is_sound else np.zeros_like(gradient))

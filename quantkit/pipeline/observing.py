@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from quantkit.arrays import digest
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError
 from quantkit.importers import source_files
+from quantkit.observe.derived import Derivation
 from quantkit.observe.files import Observed, Origin, read_observed, write_observed
 from quantkit.observe.runner import observe, observe_rest
 from quantkit.observe.statistics import Statistics
@@ -30,13 +32,12 @@ def origin_of(start: Start) -> Origin:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: model)
     listed = sorted(start.samples.dataset, key=lambda sample: sample.position)
-    content = (array.tobytes() for array in listed[0].load().values())
     stats = (part.file.stat() for sample in listed for part in sample.parts)
     feeding = [(i.name, i.shape, _feeding(i.options)) for i in start.inputs]
     return Origin(
         model=model.hexdigest(),
         preprocessing=_digest([feeding, sorted(start.recipe.feedback.items())]),
-        listing=_digest([*(sample.short_name for sample in listed), *content]),
+        listing=_digest([*(sample.short_name for sample in listed), digest(listed[0].load())]),
         stamps=_digest((stat.st_size, stat.st_mtime_ns) for stat in stats),
     )
 
@@ -54,7 +55,7 @@ def write_shard(start: Start, shard: str, out: Path) -> Observed:
         raise QuantkitError(f"--shard {shard}: give one of 1/N to N/N, such as 3/8.")
     everything, network = start.samples.calibration, start.ready.network
     own = replace(everything, items=everything.items[int(match[1]) - 1 :: int(match[2])])
-    names = make_plan(network, start.target, start.wishes).observed
+    names = Derivation(network, make_plan(network, start.target, start.wishes)).measured
     if out.exists():
         read_observed(out)  # Anything else is the user's, and must not be replaced.
     known = _resumed(out, origin_of(start), names, own)
@@ -160,7 +161,7 @@ def _feeding(options: Preprocessing) -> dict[str, object]:
 
 
 def _digest(items: Iterable[object]) -> str:
-    digest = hashlib.sha256()
+    found = hashlib.sha256()
     for item in items:
-        digest.update(item if isinstance(item, bytes) else ascii(item).encode())
-    return digest.hexdigest()
+        found.update(ascii(item).encode())
+    return found.hexdigest()

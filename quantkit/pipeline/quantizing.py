@@ -10,6 +10,7 @@ from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.graph.proof import Rewrite
 from quantkit.observe.choose import choose
+from quantkit.observe.derived import Derivation
 from quantkit.observe.distribution import Range
 from quantkit.observe.rules import RangeRules
 from quantkit.observe.runner import observe
@@ -54,14 +55,13 @@ def quantize(start: Start, scoring: Callable[[], Scoring] | None, scratch: Path)
         judging, fitting = samples.split(_judge_count(network, len(samples), effort, recipe))
         slices = [fitting.shuffled(), judging]
 
-    wishes, plan, parts = _plan_and_observe(start, slices)
+    wishes, plan, fitted, statistics = _plan_and_observe(start, slices)
     rules.check(plan)
-    statistics = merged(parts)
     fast = Candidate(network, choose(network, plan, statistics, rules), statistics)
     setting = Setting(
         plan, rules, slices[0], slices[-1], effort, Workspace(recipe.max_memory, scratch)
     )
-    outcome, basis = Outcome(plan, fast), Basis(setting, network, parts[0])
+    outcome, basis = Outcome(plan, fast), Basis(setting, network, fitted)
     if not (plan.results and plan.groups):
         return outcome
     if improves and len(slices) == 1:
@@ -106,18 +106,25 @@ def _judge_count(network: Network, samples: int, effort: Effort, recipe: Recipe)
 
 def _plan_and_observe(
     start: Start, slices: Sequence[Samples]
-) -> tuple[Wishes, Plan, list[dict[str, Statistics]]]:
-    """The statistics may show that more must stay in float, which changes the plan."""
+) -> tuple[Wishes, Plan, dict[str, Statistics], dict[str, Statistics]]:
+    """With the statistics of the first slice, and of all. They may change the plan."""
     network, wishes, observer = start.ready.network, start.wishes, Observer(start, slices[0])
     parts: list[dict[str, Statistics]] = [{} for _ in slices]
     while True:
         plan = make_plan(network, start.target, wishes)
-        if names := [name for name in plan.observed if name not in parts[0]]:
+        derivation = Derivation(network, plan)
+        if names := [name for name in derivation.measured if name not in parts[0]]:
             parts[0] |= observer.statistics(names)
             for part, samples in zip(parts[1:], slices[1:], strict=True):
                 part |= observe(network, names, samples)
-        if not (more := unfit(network, plan, merged(parts))):
-            return wishes, plan, [{name: part[name] for name in plan.observed} for part in parts]
+        everything = derivation.completed(merged(parts))
+        if not (more := unfit(network, plan, everything)):
+            return (
+                wishes,
+                plan,
+                derivation.completed(parts[0]) if parts[1:] else everything,
+                everything,
+            )
         wishes = replace(wishes, exempt={**wishes.exempt, **more})
 
 

@@ -10,7 +10,7 @@ from quantkit.arithmetic import Encodings
 from quantkit.arrays import Array
 from quantkit.graph.network import Network, Node
 from quantkit.observe.sensitivity import Sensitivity
-from quantkit.refine.moments import Moments, Rows
+from quantkit.refine.moments import CHUNK, Moments, Rows
 from quantkit.refine.regression import regress
 from quantkit.refine.rounding import round_weights
 from quantkit.simulate.linear import Linear
@@ -53,6 +53,7 @@ class LayerFit:
         _, outputs, columns = self._matrices.shape
         is_small = outputs == 1 or self._matrices.size * columns <= care.own_grams
         self._activation = function_of(network, activation) if activation and is_small else None
+        self._most_threads = 1
         self.rows = care.rows // 4 if outputs == 1 else max(care.rows, ROWS_PER_COLUMN * columns)
 
     def limit_memory(self, budget: float) -> bool:
@@ -61,6 +62,8 @@ class LayerFit:
         matrices = 4 * (5 * groups * columns**2 + 14 * self._matrices.size)
         row = groups * (2 * columns + 24 * outputs)
         self.rows = min(self.rows, int((budget - matrices) // row))
+        spare = budget - matrices - self.rows * row
+        self._most_threads = max(int(spare // (4 * groups * columns**2 + 8 * CHUNK)), 1)
         return self.rows >= FEWEST_ROWS
 
     def gather(self, sample: int, wanted: int, codes: Array, floats: Array) -> Rows:
@@ -79,7 +82,7 @@ class LayerFit:
             weights = weights * np.where(is_cut, CUT_WEIGHT, 1)
         return Rows(patches, targets, weights[None, None], np.full(len(places), sample))
 
-    def solve(self, parts: Sequence[Rows]) -> Encodings:
+    def solve(self, parts: Sequence[Rows], threads: int) -> Encodings:
         fields = zip(
             *((part.patches, part.targets, part.weights, part.samples) for part in parts),
             strict=True,
@@ -87,7 +90,9 @@ class LayerFit:
         rows = Rows(*(np.concatenate(field, axis=-1) for field in fields))
         if self._activation:
             rows = replace(rows, weights=rows.weights * _felt(self._activation, rows.targets))
-        moments = Moments.of(rows, self._matrices, self._bias, self._data)
+        moments = Moments.of(
+            rows, self._matrices, self._bias, self._data, min(threads, self._most_threads)
+        )
         solution = regress(moments, self._data.scale)
         tries = min(max(self._care.tried_weights // self._matrices.size, 1), self._care.tries)
         importance = self._importance().reshape(len(solution.weights), -1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.arithmetic import Encoding
 from quantkit.arrays import Array
+from quantkit.parallel import in_parallel
 
 CHUNK = 2**19  # elements of the patches that are floats at a time; these stay in the cache
 SHORTEST_CHUNK = 2048
@@ -39,7 +40,9 @@ class Moments:
     effective_rows: Array  # problems x 1
 
     @classmethod
-    def of(cls, rows: Rows, matrices: Array, bias: Array | None, data: Encoding) -> Self:
+    def of(
+        cls, rows: Rows, matrices: Array, bias: Array | None, data: Encoding, threads: int = 1
+    ) -> Self:
         """Without a bias to take care of the means, nothing is centred."""
         groups, columns, _ = rows.patches.shape
         weights = (rows.weights / rows.weights.sum(axis=-1, keepdims=True)).astype(np.float32)
@@ -53,18 +56,34 @@ class Moments:
         gram = np.zeros((groups, apart, columns, columns), np.float32)
         cross = np.zeros((2, groups, apart, columns, matrices.shape[1] // apart), np.float32)
         x_mean, r_mean = np.zeros_like(cross[..., :1]), np.zeros_like(cross[..., :1, :])
-        for chunk, part in enumerate(_chunks(rows.samples, CHUNK // (groups * columns))):
+
+        def sums(part: slice) -> list[tuple[Array, ...]]:
             x = rows.patches[..., part] - origin
             x *= np.float32(data.scale)
             residuals = rows.targets[..., part] - level - matrices @ x
+            found: list[tuple[Array, ...]] = []
             for own, residual in enumerate(np.split(residuals, apart, axis=1)):
                 root = np.sqrt(weights[:, own, None, part])
-                weighed, residual = x * root, (residual * root).swapaxes(1, 2)
-                gram[:, own] += weighed @ weighed.swapaxes(1, 2)
-                cross[chunk % 2, :, own] += weighed @ residual
+                weighed = np.multiply(x, root, out=x if apart == 1 else None)
+                residual, turned = (residual * root).swapaxes(1, 2), weighed.swapaxes(1, 2)
+                found.append(
+                    (
+                        weighed @ turned,
+                        weighed @ residual,
+                        weighed @ root.swapaxes(1, 2),
+                        root @ residual,
+                    )
+                )
+            return found
+
+        chunks = _chunks(rows.samples, CHUNK // (groups * columns))
+        for chunk, found in enumerate(in_parallel(sums, chunks, threads)):
+            for own, (squares, products, x_sum, r_sum) in enumerate(found):
+                gram[:, own] += squares
+                cross[chunk % 2, :, own] += products
                 if bias is not None:
-                    x_mean[chunk % 2, :, own] += weighed @ root.swapaxes(1, 2)
-                    r_mean[chunk % 2, :, own] += root @ residual
+                    x_mean[chunk % 2, :, own] += x_sum
+                    r_mean[chunk % 2, :, own] += r_sum
         mean = x_mean.sum(axis=0)
         gram -= mean * mean.swapaxes(2, 3)
         # Cancellation in that difference must not leave the matrix indefinite.

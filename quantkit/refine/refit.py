@@ -59,7 +59,7 @@ def refit(
                 log.warning("%s is too wide to refit within --max-memory.", layer.node)
                 fit = None
         rows = streams.advance_floats(segment, fit)
-        new = fit.solve(rows) if fit else Encodings()
+        new = fit.solve(rows, samples.threads) if fit else Encodings()
         streams.advance_codes(segment, new)
         fitted |= new
     return encodings | fitted

@@ -9,7 +9,6 @@ agree on it (the James-Stein rule).
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
 
 from quantkit.arrays import Array
 from quantkit.refine.moments import Moments
@@ -58,6 +57,8 @@ def _trust(found: Array, chance: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _cholesky(gram: Array) -> Array:
+    from scipy import linalg  # It is slow to import, and --effort fast does without it.
+
     if len(gram) > 1:
         return np.linalg.cholesky(gram.astype(float)).astype(np.float32)
     return linalg.cholesky(gram[0].T, lower=True, overwrite_a=True, check_finite=False)[None]
@@ -65,6 +66,8 @@ def _cholesky(gram: Array) -> Array:
 
 def _solve(lower: Array, right: Array, transposed: bool = False) -> Array:
     """numpy is quick at many small systems, and scipy at one large triangular one."""
+    from scipy import linalg
+
     if len(lower) > 1:
         return np.linalg.solve(lower.swapaxes(1, 2) if transposed else lower, right)
     return linalg.solve_triangular(lower[0], right[0], "T" if transposed else "N", lower=True)[None]

@@ -10,13 +10,17 @@ from quantkit.data.ration import Ration
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.observe.choose import choose
+from quantkit.observe.derived import Derivation
 from quantkit.observe.rules import RangeRules
+from quantkit.observe.runner import observe
 from quantkit.observe.sensitivity import Sensitivity
 from quantkit.observe.statistics import Statistics
 from quantkit.observe.weighing import weigh
 from quantkit.refine.refit import Workspace, refit
 from quantkit.search.efforts import Effort
 from quantkit.targets.plan import Plan
+
+MOST_REOBSERVED = 256
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,17 @@ class Basis:
     def sensitivity(self) -> Sensitivity:
         samples = self._samples(self.setting.effort.weighed)
         return self.known or weigh(self.network, self.setting.plan, self.statistics, samples)
+
+    def scaled(self, network: Network, factors: Mapping[str, Array]) -> "Basis":
+        """The basis of the equalized graph. Only what was scaled is observed again, on a few."""
+        derivation, samples = Derivation(network, self.setting.plan), self.setting.fitting
+        few = samples.first(MOST_REOBSERVED)
+        found = observe(network, [name for name in derivation.measured if name in factors], few)
+        for name, own in found.items():
+            found[name] = own.standing_for(self.statistics[name], factors[name])
+        return Basis(
+            self.setting, network, derivation.completed({**self.statistics, **found}), factors
+        )
 
     def ranged(self, caution: float | None = None) -> Candidate:
         """With ranges by the observer alone, or weighed and with this caution."""

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from quantkit.graph.proof import Rewrite, Witness
-from quantkit.observe.runner import observe
 from quantkit.observe.statistics import Statistics
 from quantkit.observe.weighing import weigh
 from quantkit.refine.equalize import equalize
@@ -87,8 +86,7 @@ class Search:
         if not proof.kept:
             self.trials.append(Trial("equalize", note=proof.note))
             return
-        statistics = observe(network, list(statistics), setting.fitting)
-        self._rival = Basis(setting, network, statistics, factors)
+        self._rival = old.scaled(network, factors)
         if self._offer("equalize", self._rival.ranged()):
             self._basis, self._rival, self._current = self._rival, old, self.best
 

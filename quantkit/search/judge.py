@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantkit.arithmetic import Encodings
-from quantkit.arrays import Array, Feed
+from quantkit.arrays import Array, Feed, digest
 from quantkit.data.samples import Samples
 from quantkit.difference import EXACT_DB, Difference
 from quantkit.graph.network import Network
@@ -14,6 +14,7 @@ from quantkit.targets.plan import Plan
 
 # An exact result must not outweigh all the others in a mean.
 BEST_DB = 100
+MOST_REMEMBERED = 2**28  # bytes of the float model's results
 
 
 class Judge:
@@ -26,18 +27,29 @@ class Judge:
         self._judged |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
         exposed = [*plan.results, *self._judged.values()]
         self._reference = Session(network.exposing(exposed), provider=samples.provider)
+        self._known: dict[bytes, Feed] = {}
+        self._remembers = (
+            len(samples) * sum(network.tensors[n].nbytes for n in exposed) < MOST_REMEMBERED
+        )
 
     def score(self, network: Network, encodings: Encodings) -> float:
         """Each result's SQNR in dB, pooled over the samples; then their mean."""
         session = Session(lower(network, encodings).exposing(self._judged.values()))
 
         def compare(feed: Feed) -> list[Difference]:
-            expected, actual = self._reference.run(feed), session.run(feed)
+            expected, actual = self._expected(feed), session.run(feed)
             return [self._difference(name, expected, actual) for name in self._judged]
 
         results = zip(*self._samples.map(compare, "Judging"), strict=True)
         figures = [sum(differences, Difference()).sqnr_db for differences in results]
         return float(np.nan_to_num(figures, nan=-EXACT_DB).clip(max=BEST_DB).mean())
+
+    def _expected(self, feed: Feed) -> Feed:
+        if not self._remembers:
+            return self._reference.run(feed)
+        if (key := digest(feed)) not in self._known:
+            self._known[key] = self._reference.run(feed)
+        return self._known[key]
 
     def _difference(self, name: str, expected: Feed, actual: Feed) -> Difference:
         exact, found = expected[self._judged[name]], actual[self._judged[name]]

@@ -4,7 +4,7 @@ With a random gradient at the results, its square at a tensor estimates how much
 reaches the results. One pass thus weighs every tensor at once.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,13 +35,16 @@ class Gradients:
     def can_cross(self, node: Node) -> bool:
         return self._rule(node) is not None
 
-    def backward(self, tensors: Tensors, seeds: Tensors) -> Iterator[tuple[str, Array]]:
+    def backward(
+        self, tensors: Tensors, seeds: Tensors, unwanted: Collection[str] = ()
+    ) -> Iterator[tuple[str, Array]]:
         """Each tensor that the seeds depend on, with its gradient, from the last to the first."""
         waiting = dict(seeds)
         for node in reversed(self._network.nodes):
             arrived = {name: waiting.pop(name) for name in node.outputs if name in waiting}
             yield from arrived.items()
-            if not arrived or (rule := self._rule(node)) is None:
+            wanted = (name not in unwanted for name in self._network.live.intersection(node.reads))
+            if not (arrived and any(wanted)) or (rule := self._rule(node)) is None:
                 continue
             for name, part in zip(node.inputs, rule(node, tensors, arrived), strict=False):
                 if name in self._network.live and tensors[name].dtype == np.float32:

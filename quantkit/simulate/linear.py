@@ -83,8 +83,15 @@ class Linear:
         taps = np.ascontiguousarray(self.kernels(weight).transpose(3, 0, 2, 1))
         if not self.slides:
             return np.moveaxis(np.asarray(gradient @ taps[0, 0].T), -1, self.input_axis)
-        pulled = np.zeros(data_shape, np.float32)
         product = np.multiply if taps.shape[-1] == 1 else np.matmul
+        if (
+            len(taps) == 1
+            and data_shape[2:] == gradient.shape[2:]
+            and not any(self.node.attributes.get("pads", ()))
+        ):
+            part = gradient.reshape(len(gradient), self.groups, taps.shape[-1], -1)
+            return np.asarray(product(taps[0], part)).reshape(data_shape)
+        pulled = np.zeros(data_shape, np.float32)
         for tap, fine, coarse in self._window(data_shape, gradient.shape).regions():
             source, target = (coarse, fine) if self.node.op == "Conv" else (fine, coarse)
             part = gradient[source].reshape(len(gradient), self.groups, taps.shape[-1], -1)
