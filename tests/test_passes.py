@@ -147,8 +147,8 @@ def test_raising_the_opset_keeps_the_meaning_of_old_operators(mode):
 
 def test_an_opset_that_cannot_be_reached_is_refused():
     net = Net()
-    net.op("HardSwish", net.x)
-    with pytest.raises(QuantkitError, match="from opset 17 to 11"):
+    net.op("Trilu", net.x)
+    with pytest.raises(QuantkitError, match=r"Trilu.*opset 11 does not have"):
         prepared(net, opset=11)
 
 
@@ -164,7 +164,7 @@ def test_a_pass_that_changes_the_result_is_undone(monkeypatch):
 
 
 def test_a_saturated_output_does_not_hide_a_wrong_pass(monkeypatch):
-    monkeypatch.setattr(preparation, "PASSES", [("spoil", spoil)])
+    monkeypatch.setattr("quantkit.pipeline.preparing.PASSES", [("spoil", spoil)])
     net = Net()
     net.op("Sigmoid", net.op("Conv", net.x, net.weights(2, 3, 1, 1), [25.0, 30.0]))
     [rewrite] = net.calibrate().report.rewrites

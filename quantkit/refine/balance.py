@@ -51,29 +51,21 @@ class ActivationNoise:
 
 @dataclass(frozen=True)
 class WeightNoise:
-    """A layer's weight, as groups x outputs x inputs."""
+    """A layer's weight, as groups x outputs x inputs.
+
+    It is taken to have one scale even where each channel has its own. Left that free, the factors
+    fit the samples too closely, which costs up to 2 dB.
+    """
 
     outputs: Array  # channel numbers
     inputs: Array
     powers: Array  # the magnitudes to POWER, summed over the taps
     sensitivities: Array  # of the outputs
     variances: Array  # of the inputs, times the taps
-    per_channel: bool
 
     def pull(self, factors: Array, pulls: Pulls) -> None:
         p = POWER
         rows, columns = factors[self.outputs], factors[self.inputs]
-        if self.per_channel:  # A row's own scale follows its factor, so only the columns pull.
-            sums = (self.powers @ columns[..., None] ** -p)[..., 0] + 1e-300
-            felt, fed = (
-                4 * WEIGHT_NOISE * sums ** (2 / p) * self.sensitivities,
-                self.variances * columns**2,
-            )
-            widening = (felt * fed.sum(axis=1, keepdims=True) / sums)[:, None] @ self.powers
-            pulls.add(
-                self.inputs, widening[:, 0] * columns**-p, fed * felt.sum(axis=1, keepdims=True)
-            )
-            return
         by_row = rows**p * (self.powers @ columns[..., None] ** -p)[..., 0]
         by_column = columns**-p * (rows[:, None] ** p @ self.powers)[:, 0]
         total = by_row.sum() + 1e-300

@@ -102,7 +102,6 @@ def _weight_noises(
             (np.abs(kernels) ** POWER).sum(axis=-1),
             _floored(sensitivity.channels[layer.output], UNSEEN_EFFECT).reshape(shape),
             _floored(variances, UNSEEN_EFFECT).reshape(shape) * kernels.shape[-1],
-            layer.scales > 1,
         )
 
 
