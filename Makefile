@@ -1,7 +1,10 @@
 PYTHON ?= python3
+PYTHON_310 ?= python3.10
 BIN := .venv/bin
+# quantkit looks for each vendor's environment here.
+TOOLS := $(HOME)/.cache/quantkit
 
-.PHONY: demo test lint ablation
+.PHONY: demo test lint bench ablation ncnn rknn paddle paddle-lite
 
 demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
@@ -14,9 +17,34 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict quantkit
 
-ablation: .venv/runtime
-	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+bench: .venv/benchmarks .venv/peers/ready
+	$(BIN)/python benchmarks/speed.py --peers .venv/peers/bin/python
+
+ablation: .venv/benchmarks
 	$(BIN)/python benchmarks/ablation.py
+
+# pnnx asks for torch, which the program inside it does not need.
+ncnn:
+	$(PYTHON) -m venv $(TOOLS)/ncnn
+	$(TOOLS)/ncnn/bin/pip install --quiet ncnn
+	$(TOOLS)/ncnn/bin/pip install --quiet --no-deps pnnx
+
+# The version is pinned, since the check of the scales reads an undocumented table.
+rknn:
+	$(PYTHON) -m venv $(TOOLS)/rknn
+	$(TOOLS)/rknn/bin/pip install --quiet torch 'protobuf>=4.21.6,<=4.25.4' 'numpy<=1.26.4' \
+		'onnx>=1.16.1,<=1.18.0' onnxruntime psutil ruamel.yaml scipy tqdm \
+		opencv-python-headless fast-histogram 'setuptools<81'
+	$(TOOLS)/rknn/bin/pip install --quiet --no-deps rknn-toolkit2==2.5.0
+
+paddle:
+	$(PYTHON) -m venv $(TOOLS)/paddle
+	$(TOOLS)/paddle/bin/pip install --quiet paddle2onnx==2.1.0 paddlepaddle==3.3.1 setuptools packaging
+
+paddle-lite:
+	$(PYTHON_310) -m venv $(TOOLS)/paddle-lite
+	$(TOOLS)/paddle-lite/bin/pip install --quiet paddlepaddle==2.6.2 paddlelite==2.13rc0 x2paddle \
+		'onnx<1.17' 'numpy<2' setuptools six requests
 
 .venv/runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,4 +53,14 @@ ablation: .venv/runtime
 
 .venv/dev: .venv/runtime
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps pnnx
+	touch $@
+
+.venv/benchmarks: .venv/runtime
+	$(BIN)/pip install --quiet --editable '.[benchmarks,ncnn]'
+	touch $@
+
+.venv/peers/ready: .venv/runtime
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet aimet-onnx nncf onnxruntime pillow transformers
 	touch $@
