@@ -15,7 +15,7 @@ Figure = Annotated[float | None, BeforeValidator(_finite)]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class NodeState(Record):

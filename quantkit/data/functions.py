@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
+from quantkit.files import module_file
 
 
 @cache
@@ -19,7 +20,7 @@ def load_function(reference: str | Callable[..., Any]) -> Callable[..., Any]:
     if callable(reference):
         return reference
     module, _, name = reference.rpartition(":")
-    file = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    file = module_file(module)
     try:
         if file.is_file():
             function: Callable[..., Any] = _run_file(file.resolve(), file.stat().st_mtime_ns)[name]

@@ -71,21 +71,14 @@ def quantize(start: Start, scoring: Callable[[], Scoring] | None, scratch: Path)
     elif improves:
         search = Search(basis, fast, recipe.skip_steps)
         search.run(statistics, ready.witness)
-        outcome, basis = (
-            Outcome(plan, search.best, search.trials, search.rewrites),
-            search.best_basis,
-        )
+        outcome = Outcome(plan, search.best, search.trials, search.rewrites)
+        basis = search.best_basis
     if not recipe.mixed_precision:
         return outcome
 
-    if recipe.feedback:  # A state builds up over whole sequences.
-        umpire = Umpire(network, recipe, samples.in_sequence(), len(samples), scoring)
-    else:
-        items = [*slices[-1].items, *(slices[0].items[:MOST_REMEASURED] if slices[1:] else ())]
-        umpire = Umpire(network, recipe, replace(samples, items=items), len(slices[-1]), scoring)
     refits = any(trial.kept and trial.step.startswith("refit") for trial in outcome.trials)
     promoter = Promoter(basis, outcome.best, start.target, wishes, refits)
-    choice = promoter.choose(recipe, umpire)
+    choice = promoter.choose(recipe, _umpire(start, setting, scoring))
     return replace(
         outcome,
         plan=choice.plan,
@@ -95,13 +88,20 @@ def quantize(start: Start, scoring: Callable[[], Scoring] | None, scratch: Path)
     )
 
 
+def _umpire(start: Start, setting: Setting, scoring: Callable[[], Scoring] | None) -> Umpire:
+    samples, judging = start.samples.calibration, setting.judging
+    if start.recipe.feedback:  # A state builds up over whole sequences.
+        samples = judging = samples.in_sequence()
+    elif judging is not setting.fitting:
+        samples = replace(samples, items=[*judging.items, *setting.fitting.items[:MOST_REMEASURED]])
+    return Umpire(start.ready.network, start.recipe, samples, len(judging), scoring)
+
+
 def _judge_count(network: Network, samples: int, effort: Effort, recipe: Recipe) -> int:
     """An eighth of the samples; twice as many if each gives few numbers, or limits must be met."""
     numbers = sum(network.tensors[name].size for name in network.outputs)
-    count = min(samples // 8, effort.judged) * (
-        2 if 0 < numbers < FEW_NUMBERS or recipe.mixed_precision else 1
-    )
-    return max(count, FEWEST_JUDGES)
+    times = 2 if 0 < numbers < FEW_NUMBERS or recipe.mixed_precision else 1
+    return max(min(samples // 8, effort.judged) * times, FEWEST_JUDGES)
 
 
 def _plan_and_observe(
@@ -119,12 +119,8 @@ def _plan_and_observe(
                 part |= observe(network, names, samples)
         everything = derivation.completed(merged(parts))
         if not (more := unfit(network, plan, everything)):
-            return (
-                wishes,
-                plan,
-                derivation.completed(parts[0]) if parts[1:] else everything,
-                everything,
-            )
+            first = derivation.completed(parts[0]) if parts[1:] else everything
+            return wishes, plan, first, everything
         wishes = replace(wishes, exempt={**wishes.exempt, **more})
 
 

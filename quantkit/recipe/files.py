@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from quantkit.errors import QuantkitError, located
-from quantkit.files import read_toml
+from quantkit.files import module_file, read_toml
 from quantkit.recipe.options import Recipe
 
 VERSION = 1
@@ -84,6 +84,6 @@ def _move_function(function: Any, move: Callable[[Path], object], home: Path) ->
     if callable(function):
         return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
     module, _, name = function.rpartition(":")
-    file = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    file = module_file(module)
     is_file = module.endswith(".py") or (module and (home / file).is_file())
     return f"{move(file)}:{name}" if is_file else str(function)

@@ -50,38 +50,36 @@ def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, str
 def mark_floats(
     network: Network, steps: Sequence[Step], target: Target, wishes: Wishes
 ) -> list[Step]:
-    exact = parameters(network)
-    exempt: dict[Node | str, str] = {
-        n: STEERS for n in network.nodes if exact.issuperset(n.outputs)
-    }
-    exempt |= {node: NORMALIZES for norm in find_norms(network) for node in norm.nodes}
-    exempt |= dict.fromkeys(masked_scores(network), NOT_FINITE)
-    exempt |= dict.fromkeys(wishes.promoted_to("float"), PROMOTED)
-    exempt |= wishes.exempt
+    exempt, before_layers = _exempt(network, wishes), feeding_layers(network)
     reasons = {step: _own_reason(network, step, target, exempt) for step in steps}
-    before_layers = feeding_layers(network)
     made_in_float: set[str] = set()
     decoded: set[str] = set()
-    for step in steps:
-        node = step.nodes[0]
+    for step, reason in reasons.items():
+        node, kind = step.nodes[0], kind_of(step.nodes[0])
         is_tail = bool(before_layers) and before_layers.isdisjoint(step.outputs)
-        if is_tail and not reasons[step] and kind_of(node) is not Kind.LAYER:
-            scales = kind_of(node) is Kind.ARITHMETIC and not network.live.issuperset(node.inputs)
+        if is_tail and not reason and kind is not Kind.LAYER:
+            scales = kind is Kind.ARITHMETIC and not network.live.issuperset(node.inputs)
             follows = not decoded.isdisjoint(node.reads)
-            reasons[step] = DECODE if follows or (scales and not step.is_function) else None
-        if (
-            not reasons[step]
-            and kind_of(node) is Kind.MOVE
-            and made_in_float.issuperset(operands(node))
-        ):
-            reasons[step] = MOVES
-        if reasons[step]:
-            made_in_float.update(network.live.intersection(step.outputs))
-        if reasons[step] and reasons[step] != PROMOTED and is_tail:
-            decoded.update(network.live.intersection(step.outputs))
+            reason = DECODE if follows or (scales and not step.is_function) else None
+        if not reason and kind is Kind.MOVE and made_in_float.issuperset(operands(node)):
+            reason = MOVES
+        if reason:
+            reasons[step], made = reason, network.live.intersection(step.outputs)
+            made_in_float |= made
+            decoded |= made if is_tail and reason != PROMOTED else set()
     if before_layers:
         reasons |= dict.fromkeys(_islands(network, reasons), ISLAND)
     return [replace(step, float_reason=reasons[step]) for step in steps]
+
+
+def _exempt(network: Network, wishes: Wishes) -> Exempt:
+    """A later reason replaces an earlier one."""
+    exact, exempt = parameters(network), dict[Node | str, str]()
+    exempt |= {node: STEERS for node in network.nodes if exact.issuperset(node.outputs)}
+    exempt |= {node: NORMALIZES for norm in find_norms(network) for node in norm.nodes}
+    exempt |= dict.fromkeys(masked_scores(network), NOT_FINITE)
+    exempt |= dict.fromkeys(wishes.promoted_to("float"), PROMOTED)
+    return {**exempt, **wishes.exempt}
 
 
 def _own_reason(network: Network, step: Step, target: Target, exempt: Exempt) -> str | None:
