@@ -83,6 +83,7 @@ def trade_off_plot(trade_off: TradeOff) -> Figure:
         figures = np.array([point.sqnr_db for point in points], float).clip(max=HIGHEST_DB)
         axes.plot([100 * point.share_in_8_bits for point in points], figures, label=label, **style)
     axes.legend(frameon=False)
+    axes.set_xlim(right=100 + (100 - axes.get_xlim()[0]) / 50)
     _style(axes, "multiply-adds in 8 bits, %", "worst output's SQNR, dB")
     return plot
 

@@ -1,15 +1,16 @@
 """How far a candidate is from the user's limits, on calibration samples, with a margin."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from quantkit.analysis.records import or_lowest
 from quantkit.analysis.runs import Tally
 from quantkit.analysis.tasks.scoring import Scoring
-from quantkit.arrays import Feed, numeric
+from quantkit.arrays import Array, Feed, numeric
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.recipe import Recipe
@@ -18,7 +19,8 @@ from quantkit.sums import merged
 
 RESAMPLES = 32
 # In standard errors of our own samples. The report's samples have an error too.
-MARGIN, LEAST_MARGIN_DB = 1.5, 0.25
+MARGIN, LEAST_MARGIN_DB, MOST_MARGIN_DB = 2, 0.25, 2
+STRETCHES = 8  # into which a stream of steps is cut
 FAR_DB = 60
 
 
@@ -58,11 +60,14 @@ class Umpire:
             if scoring:
                 scoring.add(samples.items[index], *answers)
         totals, slacks, drop = merged(tallies), [float(FAR_DB)], None
-        for part in (tallies[:count] for count in {self.unfitted, len(tallies)}):
-            if own := list(self._slacks(merged(part))):
-                picks = np.random.RandomState(0).randint(len(part), size=(RESAMPLES, len(part)))
-                others = [list(self._slacks(merged(part[i] for i in pick))) for pick in picks]
-                slacks += list(own - np.maximum(MARGIN * np.std(others, axis=0), LEAST_MARGIN_DB))
+        if self.recipe.feedback:  # Neighbouring steps share their errors.
+            ends = np.linspace(0, len(tallies), min(len(tallies), STRETCHES) + 1).astype(int)
+            tallies = [merged(tallies[start:end]) for start, end in pairwise(ends)]
+        own, margins = self._with_margins(tallies)
+        slacks += list(own - margins.clip(LEAST_MARGIN_DB, MOST_MARGIN_DB))
+        if self.unfitted < len(samples):  # They count unless one or two of them decide the figure.
+            own, margins = self._with_margins(tallies[: self.unfitted])
+            slacks += list((own - margins)[margins < MOST_MARGIN_DB])
         if scoring and (most := self.recipe.max_drop) is not None:
             metric = scoring.result().metrics[0]
             drop, high = (100 if x is None else x for x in (metric.drop, metric.drop_high))
@@ -71,6 +76,11 @@ class Umpire:
             slacks.append(min(size, 6) if cautious <= most else -min(max(size, 1), 12))
         worst = min((tally.loss(name).worst_db for name, tally in totals.items()), default=0)
         return Standing(float(min(slacks)), max(worst, -FAR_DB), drop)
+
+    def _with_margins(self, tallies: Sequence[Mapping[str, Tally]]) -> tuple[Array, Array]:
+        picks = np.random.RandomState(0).randint(len(tallies), size=(RESAMPLES, len(tallies)))
+        others = [list(self._slacks(merged(tallies[i] for i in pick))) for pick in picks]
+        return np.array(list(self._slacks(merged(tallies)))), MARGIN * np.std(others, axis=0)
 
     def _slacks(self, totals: Mapping[str, Tally]) -> Iterator[float]:
         for name, tally in totals.items():
