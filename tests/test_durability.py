@@ -86,6 +86,13 @@ def test_a_folder_in_use_is_not_cleared_nor_is_one_of_the_users():
     assert {path.name for path in Path().iterdir()} == {"work-notes", "work-notes.lock"}
 
 
+def test_what_a_killed_export_left_does_not_block_the_next_run():
+    staging = plain_net().calibrate().folder / f".rknn.quantkit-{'0' * 16}"
+    staging.mkdir()
+    Path(f"{staging}.lock").touch()
+    assert plain_net().calibrate().report
+
+
 def test_ctrl_c_leaves_the_earlier_run(monkeypatch):
     before = contents(plain_net().calibrate().folder)
 

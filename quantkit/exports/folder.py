@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
-from quantkit.exports.swap import Pieces, replacing, write_files
+from quantkit.exports.swap import Pieces, clear_leftovers_in, replacing, write_files
 from quantkit.graph.side_files import SUFFIX
 
 QUANTIZED_MODEL = "model.quant.onnx"
@@ -32,6 +32,7 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
         raise QuantkitError(f"--out {folder}: {home} is a file. {mend}")
     if not folder.exists():
         return
+    clear_leftovers_in(folder)
     names = {path.name for path in folder.iterdir()} - DESKTOP_LITTER
     if is_run(folder):
         names = {name for name in names - RUN_FILES if not _is_export(folder / name)}

@@ -39,6 +39,13 @@ def prepare_place(folder: Path) -> None:
         clear_abandoned(home, _prefix(place), _restorer(place))
 
 
+def clear_leftovers_in(folder: Path) -> None:
+    """Of killed writers of its subfolders."""
+    for lock in list(folder.glob(".*.quantkit-*.lock")):
+        place = folder / lock.name[1:].rpartition(".quantkit-")[0]
+        clear_abandoned(folder, _prefix(place), _restorer(place))
+
+
 def write_files(folder: Path, files: Mapping[str, Pieces]) -> None:
     for name, pieces in files.items():
         with (folder / name).open("wb") as file:
