@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from quantkit.arrays import Array, Feed
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import Network
+from quantkit.graph.side_files import with_side_weights
 
 
 class Session:
@@ -30,8 +32,12 @@ class Session:
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         chosen = find_provider(provider)
-        self._weights = network.overflow
-        model = network.to_proto(apart=self._weights)
+        # The weights are lent, not serialized. onnxruntime refuses any that no node reads.
+        read = {name for node in network.nodes for name in node.reads}
+        lent = {n: np.ascontiguousarray(a) for n, a in network.weights.items() if n in read}
+        self._lent = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, lent.values()))
+        options.add_external_initializers(list(lent), self._lent)
+        model = with_side_weights(network, lent, "memory")
         try:
             self._session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, [_with_options(chosen)], enable_fallback=False
@@ -50,7 +56,7 @@ class Session:
         return Session, self._made_of
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
-        given = {name: feed[name] for name in self.inputs} | self._weights
+        given = {name: feed[name] for name in self.inputs}
         try:
             results = self._session.run(None, given)
         except Exception as error:

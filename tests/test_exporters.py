@@ -211,7 +211,7 @@ def test_a_bad_side_file_is_refused(location, message):
 
 
 def test_a_model_too_large_for_one_file_gets_side_files(monkeypatch):
-    monkeypatch.setattr("quantkit.graph.network.MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr("quantkit.graph.side_files.MOST_INLINE_BYTES", 1000)
     net = wide_net()
     run = holds(net.model(), net.feeds(), 2, holdout=2)
     assert {"model.quant.onnx.data", "model.float.onnx.data"} < contents(run.folder).keys()

@@ -147,14 +147,10 @@ class Network:
         return {
             name: array
             for name, array in self.constants.items()
-            if array.size > LARGEST_PARAMETER and array.dtype.kind in "iuf"
+            if array.size > LARGEST_PARAMETER
+            and np.issubdtype(array.dtype, np.number)
+            and array.dtype.kind != "c"
         }
-
-    @property
-    def overflow(self) -> dict[str, Array]:
-        """The constants that must stay out of the message: none, unless the model is very large."""
-        size = sum(array.nbytes for array in self.constants.values())
-        return self.weights if size > MOST_INLINE_BYTES else {}
 
     @cached_property
     def opset(self) -> int:

@@ -1,7 +1,7 @@
 """Weights that lie in files beside a model's own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from onnx import helper
 from quantkit.arrays import Array
 from quantkit.errors import QuantkitError
 from quantkit.graph.nesting import all_nodes
-from quantkit.graph.network import LARGEST_PARAMETER, Network, Tensor
+from quantkit.graph.network import LARGEST_PARAMETER, MOST_INLINE_BYTES, Network, Tensor
 
 SUFFIX = ".data"
 ALIGNMENT = 4096  # so that a runtime can map each weight
@@ -43,22 +43,28 @@ def side_files(model: onnx.ModelProto, path: Path) -> set[Path]:
 
 def model_files(network: Network, name: str) -> dict[str, list[bytes | memoryview]]:
     """The pieces of each file that stores the model. Only a very large one has a side file."""
-    apart = network.overflow
-    model = network.to_proto(apart)
-    del model.graph.input[len(network.inputs) :]
+    size = sum(array.nbytes for array in network.constants.values())
+    apart = network.weights if size > MOST_INLINE_BYTES else {}
     pieces: list[bytes | memoryview] = []
-    offset = 0
+    for array in apart.values():
+        pieces += [np.ravel(array).view(np.uint8).data, bytes(-array.nbytes % ALIGNMENT)]
+    message = with_side_weights(network, apart, name + SUFFIX).SerializeToString()
+    return {name: [message]} | ({name + SUFFIX: pieces} if pieces else {})
+
+
+def with_side_weights(network: Network, apart: Mapping[str, Array], file: str) -> onnx.ModelProto:
+    """The model, which says that these constants lie in that file, one after another."""
+    model, offset = network.to_proto(apart), 0
+    del model.graph.input[len(network.inputs) :]
     for key, array in apart.items():
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
         tensor = model.graph.initializer.add(name=key, data_type=kind, dims=array.shape)
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        place = {"location": name + SUFFIX, "offset": offset, "length": array.nbytes}
+        place = {"location": file, "offset": offset, "length": array.nbytes}
         for field, value in place.items():
             tensor.external_data.add(key=field, value=str(value))
-        padding = bytes(-array.nbytes % ALIGNMENT)
-        pieces += [np.ravel(array).view(np.uint8).data, padding]
-        offset += array.nbytes + len(padding)
-    return {name: [model.SerializeToString()]} | ({name + SUFFIX: pieces} if pieces else {})
+        offset += array.nbytes + -array.nbytes % ALIGNMENT
+    return model
 
 
 def _is_beside(tensor: onnx.TensorProto) -> bool:
