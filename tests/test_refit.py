@@ -5,8 +5,11 @@ import pytest
 from nets import Net, plain_net
 from scipy import ndimage
 
+from quantkit.arithmetic import Grid
 from quantkit.refine import refit as refit_module
 from quantkit.refine.feedback import round_closely, round_with_feedback
+from quantkit.refine.moments import Moments, Rows
+from quantkit.refine.regression import regress
 from quantkit.runtime import Session
 from quantkit.simulate.streams import Stream
 
@@ -68,6 +71,27 @@ def test_a_clipped_weight_is_made_up_for_by_its_twin():
     factor = np.linalg.cholesky(np.array([[[1, 0.999], [0.999, 1]]]))[:, ::-1, ::-1]
     codes, _ = round_closely(np.array([[[100.0], [300.0]]]), factor, 255)
     assert codes.ravel().tolist() == [145, 255]
+
+
+def fitted_twins(values):
+    """The moments of a layer that adds two inputs, which are rounded to [0, 1]."""
+    data, count = Grid().encoding(0, 1), values.shape[-1]
+    matrices = np.ones((1, 1, 2), np.float32)
+    rows = Rows(data.encode(values), matrices @ values, np.ones((1, 1, count)), np.arange(count))
+    return Moments.of(rows, matrices, None, data), data.scale
+
+
+def test_a_few_rows_that_were_clipped_by_far_do_not_bend_the_fit():
+    values = np.random.default_rng(0).random((1, 2, 1000), np.float32)
+    values[0, 0, ::40] = 30
+    assert regress(*fitted_twins(values)).weights.ravel() == pytest.approx([1, 1], abs=0.01)
+
+
+def test_the_few_rows_of_sparse_data_all_count():
+    values = np.zeros((1, 2, 1000), np.float32)
+    values[..., ::25] = np.random.default_rng(0).random((2, 40))
+    moments, _ = fitted_twins(values)
+    assert moments.gram[0] == pytest.approx(values[0] @ values[0].T / 1000, rel=0.01)
 
 
 @pytest.mark.parametrize("value", [0, 0.7])

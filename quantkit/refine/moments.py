@@ -12,6 +12,7 @@ from quantkit.parallel import in_parallel
 
 CHUNK = 2**19  # elements of the patches that are floats at a time; these stay in the cache
 SHORTEST_CHUNK = 2048
+USUAL_SHARE, FAR = 0.9, 64  # a squared residual is far at this many times that quantile
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,14 @@ class Moments:
         gram = np.zeros((groups, apart, columns, columns), np.float32)
         cross = np.zeros((2, groups, apart, columns, matrices.shape[1] // apart), np.float32)
         x_mean, r_mean = np.zeros_like(cross[..., :1]), np.zeros_like(cross[..., :1, :])
+        # What rounding the input leaves of a row. In sparse data, most rows miss nothing at all.
+        rounding = float(np.square(matrices).sum()) * data.scale**2 / 12
 
         def sums(part: slice) -> list[tuple[Array, ...]]:
             x = rows.patches[..., part] - origin
             x *= np.float32(data.scale)
             residuals = rows.targets[..., part] - level - matrices @ x
+            weights[..., part] *= _is_near(residuals, rounding)
             found: list[tuple[Array, ...]] = []
             for own, residual in enumerate(np.split(residuals, apart, axis=1)):
                 root = np.sqrt(weights[:, own, None, part])
@@ -84,6 +88,9 @@ class Moments:
                 if bias is not None:
                     x_mean[chunk % 2, :, own] += x_sum
                     r_mean[chunk % 2, :, own] += r_sum
+        weights /= (kept := weights.sum(axis=-1, keepdims=True))
+        for total in (gram, cross, x_mean, r_mean):
+            total /= kept[..., None]
         mean = x_mean.sum(axis=0)
         gram -= mean * mean.swapaxes(2, 3)
         # Cancellation in that difference must not leave the matrix indefinite.
@@ -98,6 +105,12 @@ class Moments:
             (_stacked(r_mean[0] + r_mean[1]), _stacked(r_mean[0] - r_mean[1])),
             rows_worth.reshape(-1, 1),
         )
+
+
+def _is_near(residuals: Array, rounding: float) -> Array:
+    """A row that is off by far, as after a massive value was clipped, would bend the whole fit."""
+    squares = np.einsum("gor,gor->r", residuals, residuals)
+    return np.asarray(squares <= FAR * max(np.quantile(squares, USUAL_SHARE), rounding))
 
 
 def _stacked(array: Array) -> Array:
