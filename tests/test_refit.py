@@ -73,18 +73,20 @@ def test_a_clipped_weight_is_made_up_for_by_its_twin():
     assert codes.ravel().tolist() == [145, 255]
 
 
-def fitted_twins(values):
+def fitted_twins(values, is_minor=True):
     """The moments of a layer that adds two inputs, which are rounded to [0, 1]."""
     data, count = Grid().encoding(0, 1), values.shape[-1]
     matrices = np.ones((1, 1, 2), np.float32)
-    rows = Rows(data.encode(values), matrices @ values, np.ones((1, 1, count)), np.arange(count))
+    by_row = np.ones((1, 1, count)), np.arange(count), np.full(count, is_minor)
+    rows = Rows(data.encode(values), matrices @ values, *by_row)
     return Moments.of(rows, matrices, None, data), data.scale
 
 
-def test_a_few_rows_that_were_clipped_by_far_do_not_bend_the_fit():
+def test_a_few_rows_that_were_clipped_by_far_bend_the_fit_only_if_they_matter():
     values = np.random.default_rng(0).random((1, 2, 1000), np.float32)
     values[0, 0, ::40] = 30
     assert regress(*fitted_twins(values)).weights.ravel() == pytest.approx([1, 1], abs=0.01)
+    assert regress(*fitted_twins(values, is_minor=False)).weights.max() > 2
 
 
 def test_the_few_rows_of_sparse_data_all_count():

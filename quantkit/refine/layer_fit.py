@@ -19,6 +19,7 @@ from quantkit.simulate.weights import Scales
 from quantkit.targets.plan import Layer
 
 SALIENT_SHARE = 0.8  # of the rows are picked by their effect on the results; the rest evenly
+MINOR = 0.5  # of the mean salience
 CUT_WEIGHT = 1e-3
 ROWS_PER_COLUMN, FEWEST_ROWS = 16, 256
 
@@ -69,7 +70,8 @@ class LayerFit:
     def gather(self, sample: int, wanted: int, codes: Array, floats: Array) -> Rows:
         """About `wanted` rows, from the layer's quantized input and its float output."""
         targets = self._linear.by_channel(floats)
-        places, weights = self._pick(sample, wanted, targets.shape[1])
+        salience = self._salience(sample, targets.shape[1])
+        places, weights = _pick(sample, wanted, salience)
         patches = self._linear.patches(codes, floats.shape, places, self._data.zero_point)
         targets = targets.take(places, axis=1).reshape(len(patches), -1, len(places))
         if result := self._result:
@@ -80,13 +82,11 @@ class LayerFit:
                 targets.min((0, 1)) < result.low - reach
             )
             weights = weights * np.where(is_cut, CUT_WEIGHT, 1)
-        return Rows(patches, targets, weights[None, None], np.full(len(places), sample))
+        samples = np.full(len(places), sample)
+        return Rows(patches, targets, weights[None, None], samples, salience[places] < MINOR)
 
     def solve(self, parts: Sequence[Rows], threads: int) -> Encodings:
-        fields = zip(
-            *((part.patches, part.targets, part.weights, part.samples) for part in parts),
-            strict=True,
-        )
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
         rows = Rows(*(np.concatenate(field, axis=-1) for field in fields))
         if self._activation:
             rows = replace(rows, weights=rows.weights * _felt(self._activation, rows.targets))
@@ -109,22 +109,26 @@ class LayerFit:
             stored, self._bias + (solution.shift - moments.input_means @ change).ravel()
         )
 
-    def _pick(self, sample: int, wanted: int, total: int) -> tuple[Array, Array]:
-        """Places of the output, and how many places each stands for."""
+    def _salience(self, sample: int, total: int) -> Array:
         known, salience = self._sensitivity.places[sample : sample + 1], np.ones(total)
         if known and (effect := known[0].get(self._layer.output, np.zeros(1))).any():
             salience += SALIENT_SHARE * (effect / effect.mean(dtype=float) - 1)
-        if total <= wanted:
-            return np.arange(total), salience
-        strata = np.arange(wanted) + np.random.default_rng([sample, total]).random(wanted)
-        picked = np.searchsorted(np.cumsum(salience), strata * total / wanted).clip(max=total - 1)
-        places, counts = np.unique(picked, return_counts=True)
-        return places, counts * total / wanted
+        return salience
 
     def _importance(self) -> Array:
         outputs = self._matrices.shape[0] * self._matrices.shape[1]
         effects = self._sensitivity.channels.get(self._layer.output, np.zeros(outputs))
         return np.asarray(effects / (effects.mean() or 1) + 0.002)
+
+
+def _pick(sample: int, wanted: int, salience: Array) -> tuple[Array, Array]:
+    """Places of the output, and how many places each stands for."""
+    if (total := len(salience)) <= wanted:
+        return np.arange(total), salience
+    strata = np.arange(wanted) + np.random.default_rng([sample, total]).random(wanted)
+    picked = np.searchsorted(np.cumsum(salience), strata * total / wanted).clip(max=total - 1)
+    places, counts = np.unique(picked, return_counts=True)
+    return places, counts * total / wanted
 
 
 def _felt(activation: Function, targets: Array) -> Array:

@@ -23,6 +23,7 @@ class Rows:
     targets: Array  # groups x outputs x rows: what the float layer gave
     weights: Array  # 1 x 1 x rows; or shaped like `targets`, for each output its own
     samples: Array  # rows: from which sample each is
+    is_minor: Array  # rows: whether an error there has little effect on the results
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Moments:
             x = rows.patches[..., part] - origin
             x *= np.float32(data.scale)
             residuals = rows.targets[..., part] - level - matrices @ x
-            weights[..., part] *= _is_near(residuals, rounding)
+            weights[..., part] *= ~(rows.is_minor[part] & _is_far(residuals, rounding))
             found: list[tuple[Array, ...]] = []
             for own, residual in enumerate(np.split(residuals, apart, axis=1)):
                 root = np.sqrt(weights[:, own, None, part])
@@ -107,10 +108,10 @@ class Moments:
         )
 
 
-def _is_near(residuals: Array, rounding: float) -> Array:
+def _is_far(residuals: Array, rounding: float) -> Array:
     """A row that is off by far, as after a massive value was clipped, would bend the whole fit."""
     squares = np.einsum("gor,gor->r", residuals, residuals)
-    return np.asarray(squares <= FAR * max(np.quantile(squares, USUAL_SHARE), rounding))
+    return np.asarray(squares > FAR * max(np.quantile(squares, USUAL_SHARE), rounding))
 
 
 def _stacked(array: Array) -> Array:
