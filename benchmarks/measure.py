@@ -1,9 +1,8 @@
 """Time and peak memory of a whole process."""
 
-import os
+import resource
 import subprocess
 import sys
-import tempfile
 import time
 from typing import NamedTuple
 
@@ -16,12 +15,17 @@ class Cost(NamedTuple):
 
 
 def measure(command: list[object]) -> Cost:
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            log.seek(0)
-            sys.exit(log.read())
-    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6)
+    # A process inherits its parent's peak, so this file is run as a small parent in between.
+    launcher = [sys.executable, __file__, *map(str, command)]
+    done = subprocess.run(launcher, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return Cost(*map(float, done.stdout.split()))
+
+
+if __name__ == "__main__":
+    start = time.perf_counter()
+    status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    print(time.perf_counter() - start, peak)
+    sys.exit(status)
