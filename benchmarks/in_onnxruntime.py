@@ -25,20 +25,25 @@ def seconds(model, feed):
     return time.perf_counter() - start
 
 
+def cells(entry, weights, folder):
+    (target := folder / "target.toml").write_text(f'like = "onnxruntime"\nweights = "{weights}"')
+    calibrate(entry, folder / "run", "--target", target, "--no-report")
+    pair = session(entry.path), session(folder / "run/model.quant.onnx", folder / "fused")
+    feed = next(entry.feeds("evaluation"))
+    times = [[seconds(model, feed) for model in pair] for _ in range(REPEATS)]
+    slow, fast = map(min, zip(*times, strict=True))
+    ops = [node.op_type for node in onnx.load(folder / "fused", "protobuf").graph.node]
+    fused = [op.startswith("Q") for op in ops if op.endswith(("Conv", "Gemm", "MatMul"))]
+    accuracy = score(entry, (pair[1].run(None, feed) for feed in entry.feeds("evaluation")))
+    return accuracy, f"{sum(fused)} of {len(fused)}", f"{slow / fast:.1f}"
+
+
 def main():
-    row("model", "accuracy", "integer layers", "layers left in float", "times as fast as float")
+    row("model", "weights", "accuracy", "layers fused", "times as fast as float")
     for name in sys.argv[1:] or ["mobilenet_v1_025", "resnet18", "nanodet_m", "yolov5n_heads"]:
-        with tempfile.TemporaryDirectory() as out:
-            calibrate(entry := MODELS[name], out, "--target", "onnxruntime", "--no-report")
-            pair = session(entry.path), session(Path(out, "model.quant.onnx"), Path(out, "fused"))
-            ops = [node.op_type for node in onnx.load(Path(out, "fused"), "protobuf").graph.node]
-        feed = next(entry.feeds("evaluation"))
-        times = [[seconds(model, feed) for model in pair] for _ in range(REPEATS)]
-        slow, fast = map(min, zip(*times, strict=True))
-        layers = [op for op in ops if op.endswith(("Conv", "Gemm", "MatMul"))]
-        fused = sum(op.startswith("Q") for op in layers)
-        accuracy = score(entry, (pair[1].run(None, feed) for feed in entry.feeds("evaluation")))
-        row(name, accuracy, fused, len(layers) - fused, f"{slow / fast:.1f}")
+        for weights in ("uint8-symmetric", "int8-symmetric"):
+            with tempfile.TemporaryDirectory() as folder:
+                row(name, weights, *cells(MODELS[name], weights, Path(folder)))
 
 
 if __name__ == "__main__":
