@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
 
@@ -93,6 +94,9 @@ class Arrangement:
         return np.array(array.reshape(self.stored)[row]).transpose(self.order)
 
 
+_shared = lru_cache(Arrangement)  # The samples of a long list are mostly alike.
+
+
 def arrange(shape: tuple[int, ...], target: Input) -> Arrangement:
     wanted = target.shape if target.shape is not None else shape
     orders = [tuple(range(len(wanted)))]
@@ -105,11 +109,11 @@ def arrange(shape: tuple[int, ...], target: Input) -> Arrangement:
     for order in orders:
         as_stored = tuple(wanted[order.index(axis)] for axis in range(len(order)))
         if 0 not in shape[:1] and (stored := _as_samples(shape, as_stored)):
-            return Arrangement(stored, order)
+            return _shared(stored, order)
     if layout and target.axis("c") == 1 and len(shape) == 2:
         grey = tuple(dict(zip("hw", shape, strict=True)).get(letter, 1) for letter in layout)
         if fits(grey, wanted):
-            return Arrangement((1, *grey), orders[0])
+            return _shared((1, *grey), orders[0])
     raise QuantkitError(
         f"its shape {shape_text(shape)} does not fit {target}. "
         "Save it in that shape, or mend --input-shape."

@@ -114,33 +114,33 @@ class Indexer:
         alone = len(entry.files) == len(self._inputs)
         files = entry.files if alone else entry.files * len(self._inputs)
         with located(name):
-            parts = [
+            parts = tuple(
                 self._part(i, file, alone) for i, file in zip(self._inputs, files, strict=True)
-            ]
+            )
             return _rows(Sample(name, entry.files[0].name, parts, label=entry.label))
 
     def _part(self, target: Input, file: Path, alone: bool) -> Part:
-        file = self._home / file  # A worker elsewhere has another current folder.
+        location = str(self._home / file)  # A worker elsewhere has another current folder.
         if target.name in self._functions:
-            return Part(target, file, self._functions[target.name], alone=alone)
+            return Part(target, location, self._functions[target.name], alone=alone)
         if file.suffix.lower() not in arrays.SUFFIXES:
             if not alone:
                 raise QuantkitError(
                     f"the model has {len(self._inputs)} inputs. Give a file for each on the line."
                 )
-            return Part(target, file)
-        content = arrays.open_arrays(file)
+            return Part(target, location)
+        content = arrays.open_arrays(Path(location))
         array = arrays.pick(content, target, alone)
         arrangement = arrays.arrange(array.shape, target)
         if arrangement.count > 1 and isinstance(content, dict):
             return self._copied(target, array)
-        return Part(target, file, arrangement=arrangement, alone=alone)
+        return Part(target, location, arrangement=arrangement, alone=alone)
 
     def _copied(self, target: Input, array: Array) -> Part:
         if array.dtype.hasobject:
             raise QuantkitError("it is not an array of numbers. Give arrays, feeds or paths.")
         spill(file := next(self._copies), array)
-        return Part(target, file, arrangement=arrays.arrange(array.shape, target))
+        return Part(target, str(file), arrangement=arrays.arrange(array.shape, target))
 
 
 def _rows(sample: Sample) -> Iterator[Sample]:

@@ -19,10 +19,14 @@ class Part:
     """Where one input's values come from: an image, an array, or the user's function."""
 
     target: Input
-    file: Path
+    location: str  # a Path is five times the size, which tells in a long list
     function: Callable[[Path], Any] | None = None
     arrangement: arrays.Arrangement | None = None
     alone: bool = True  # no other input reads this file
+
+    @property
+    def file(self) -> Path:
+        return Path(self.location)
 
     @property
     def is_image(self) -> bool:
@@ -48,7 +52,7 @@ class Sample:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return (self.row, *(part.file.resolve() for part in self.parts))
+        return (self.row, *(str(part.file.resolve()) for part in self.parts))
 
     @property
     def file(self) -> Path:

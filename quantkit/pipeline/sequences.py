@@ -56,7 +56,11 @@ def with_states(
             )
             plain = replace(target, options=Preprocessing())
             parts.append(
-                Part(plain, file, arrangement=Arrangement((1, *own.shape), tuple(range(own.ndim))))
+                Part(
+                    plain,
+                    str(file),
+                    arrangement=Arrangement((1, *own.shape), tuple(range(own.ndim))),
+                )
             )
         feed = sample.load() | state
         with located(sample.name):
