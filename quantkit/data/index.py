@@ -120,7 +120,8 @@ class Indexer:
             return _rows(Sample(name, entry.files[0].name, parts, label=entry.label))
 
     def _part(self, target: Input, file: Path, alone: bool) -> Part:
-        location = str(self._home / file)  # A worker elsewhere has another current folder.
+        file = self._home / file  # A worker elsewhere has another current folder.
+        location = str(file)
         if target.name in self._functions:
             return Part(target, location, self._functions[target.name], alone=alone)
         if file.suffix.lower() not in arrays.SUFFIXES:
@@ -129,7 +130,7 @@ class Indexer:
                     f"the model has {len(self._inputs)} inputs. Give a file for each on the line."
                 )
             return Part(target, location)
-        content = arrays.open_arrays(Path(location))
+        content = arrays.open_arrays(file)
         array = arrays.pick(content, target, alone)
         arrangement = arrays.arrange(array.shape, target)
         if arrangement.count > 1 and isinstance(content, dict):

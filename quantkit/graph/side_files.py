@@ -47,7 +47,7 @@ def model_files(network: Network, name: str) -> dict[str, list[bytes | memoryvie
     apart = network.weights if size > MOST_INLINE_BYTES else {}
     pieces: list[bytes | memoryview] = []
     for array in apart.values():
-        pieces += [np.ravel(array).view(np.uint8).data, bytes(-array.nbytes % ALIGNMENT)]
+        pieces += [np.ravel(array).view(np.uint8).data, bytes(_padding(array))]
     message = with_side_weights(network, apart, name + SUFFIX).SerializeToString()
     return {name: [message]} | ({name + SUFFIX: pieces} if pieces else {})
 
@@ -63,8 +63,12 @@ def with_side_weights(network: Network, apart: Mapping[str, Array], file: str) -
         place = {"location": file, "offset": offset, "length": array.nbytes}
         for field, value in place.items():
             tensor.external_data.add(key=field, value=str(value))
-        offset += array.nbytes + -array.nbytes % ALIGNMENT
+        offset += array.nbytes + _padding(array)
     return model
+
+
+def _padding(array: Array) -> int:
+    return -array.nbytes % ALIGNMENT
 
 
 def _is_beside(tensor: onnx.TensorProto) -> bool:
