@@ -16,6 +16,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict quantkit
+	$(BIN)/lint-imports
 
 bench: .venv/benchmarks .venv/peers/ready
 	$(BIN)/python benchmarks/speed.py --peers .venv/peers/bin/python

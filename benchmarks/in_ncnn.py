@@ -8,8 +8,8 @@ import numpy as np
 from shared import CORPUS, MODELS, calibrate, row, score
 
 import quantkit
-from quantkit.importers import read_model
-from quantkit.runtime import Session
+from quantkit.backends.importing import read_model
+from quantkit.graph.session import Session
 
 
 def run(param, feeds, outputs):

@@ -4,10 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantkit.api import calibrate, compare, export, gate, inspect, load, observe_shard
+    from quantkit.api import Run, calibrate, compare, export, gate, inspect, load, observe_shard
     from quantkit.errors import QuantkitError
     from quantkit.recipe import Recipe
-    from quantkit.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,7 +23,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `quantkit --help` does not wait for onnxruntime.
-_HOMES = {"QuantkitError": "errors", "Recipe": "recipe", "Run": "run"}
+_HOMES = {"QuantkitError": "errors", "Recipe": "recipe"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,33 +1,52 @@
-"""The public functions. Each raises `QuantkitError` on bad input."""
+"""The public functions, and `Run`. Each function raises `QuantkitError` on bad input.
+
+A function imports its pipeline when it is called, so that `load` and `gate` need no onnxruntime.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from quantkit.analysis.inspection import Inspection
-from quantkit.cluster import cluster
+from quantkit.analysis.records.inspection import Inspection
 from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
-from quantkit.exports.folder import is_run
-from quantkit.exports.job import Export
-from quantkit.gating.verdict import Verdict, judge
-from quantkit.pipeline import calibration, comparing, exporting, inspecting, observing
-from quantkit.pipeline.starting import start
-from quantkit.recipe import FEEDING_OPTIONS, Limits, Recipe
-from quantkit.recipe.files import read_recipe
-from quantkit.recipe.resolve import found_recipe, resolve
+from quantkit.gating.verdict import Verdict
+from quantkit.recipe import FEEDING_OPTIONS, Recipe
+from quantkit.recipe.resolve import resolve
+from quantkit.recipe.toml_file import read_recipe
 from quantkit.recipe.values import spelling
-from quantkit.report.notebook import Comparison
-from quantkit.run import Run, read_run
-from quantkit.scratch import temporary_folder
-from quantkit.targets.target import load_target
+from quantkit.report.notebook import NotebookComparison, NotebookReport
+from quantkit.report.terminal import as_text, run_view
+from quantkit.run.encodings_file import EncodingsFile
+from quantkit.run.export_file import Export
+from quantkit.run.folder import is_run
+from quantkit.run.stored import StoredRun, read_run
+from quantkit.utils.cluster import cluster
+from quantkit.utils.scratch import temporary_folder
 
 FilePath = str | os.PathLike[str]
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
+
+
+@dataclass(frozen=True, repr=False)
+class Run(StoredRun):
+    """What `calibrate` made. `report` is None after `no_report`."""
+
+    folder: Path
+    recipe: Recipe
+    encodings: EncodingsFile
+    report: NotebookReport | None
+
+    def __repr__(self) -> str:
+        return as_text(run_view(self.report, self.folder))
+
+    def _repr_html_(self) -> str | None:
+        return self.report._repr_html_() if self.report else None
 
 
 def calibrate(
@@ -44,10 +63,12 @@ def calibrate(
     the fields of `Recipe`, and beat those of `recipe`, which defaults to the `quantkit.toml` or
     `[tool.quantkit]` of the current folder.
     """
+    from quantkit.pipeline.calibrate import calibrate
+
     scheduler = _scheduler(options)
     settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
-        calibration.calibrate(settings, datasets, workers, scratch)
+        calibrate(settings, datasets, workers, scratch)
     return load(settings.out)
 
 
@@ -64,21 +85,23 @@ def observe_shard(
 
     `options` are those of the calibration. `out` defaults to a name such as statistics-3-of-8.npz.
     """
+    from quantkit.pipeline.observe import observe_shard
+
     scheduler = _scheduler(options)
     settings, datasets = _settings(
         model, dataset, options.pop("eval_dataset", None), recipe, options
     )
     path = Path(out or f"statistics-{shard.replace('/', '-of-').replace(' ', '')}.npz")
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
-        observing.write_shard(
-            start(settings, load_target(settings.target), datasets, workers, scratch), shard, path
-        )
+        observe_shard(settings, datasets, workers, scratch, shard, path)
     return path
 
 
 def load(folder: FilePath) -> Run:
     """Open a run folder."""
-    return read_run(Path(folder))
+    run = read_run(Path(folder))
+    report = NotebookReport(**dict(run.report)) if run.report else None
+    return Run(run.folder, run.recipe, run.encodings, report)
 
 
 def inspect(
@@ -90,8 +113,10 @@ def inspect(
     max_memory: str | int | None = None,
 ) -> Inspection:
     """Describe a float or a quantized model, and check its shapes without running it."""
+    from quantkit.pipeline.inspect import inspect
+
     options = {"input_shape": input_shape, "outputs": outputs, "max_memory": max_memory}
-    return inspecting.inspect(resolve({"model": model, "target": target, **options}, Recipe()))
+    return inspect(resolve({"model": model, "target": target, **options}, Recipe()))
 
 
 def compare(
@@ -102,12 +127,14 @@ def compare(
     min_sqnr: float = 15,
     recipe: FilePath | Recipe | None = None,
     **options: Any,
-) -> Comparison:
+) -> NotebookComparison:
     """Find where a model parts from another, or from a folder of tensors dumped for one sample.
 
     They part where the SQNR falls under `min_sqnr`. `options` say how samples are fed, and beat
     `recipe`, which defaults to that of a model's run folder, or else of the current folder.
     """
+    from quantkit.pipeline.compare import compare
+
     if unused := sorted(options.keys() - FEEDING_OPTIONS):
         raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
     scheduler = _scheduler(options)
@@ -119,8 +146,8 @@ def compare(
         raise QuantkitError(NO_SAMPLES)
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
         source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
-        found = comparing.compare(settings, Path(second), source, min_sqnr, workers, scratch)
-    return Comparison(**dict(found))
+        found = compare(settings, Path(second), source, min_sqnr, workers, scratch)
+    return NotebookComparison(**dict(found))
 
 
 def gate(
@@ -135,14 +162,10 @@ def gate(
 
     `limits` beat those of `recipe` (by default the current folder's), which beat the run's own.
     """
-    if unknown := sorted(limits.keys() - Limits.model_fields):
-        raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
-    judged = _reloaded(run)
-    earlier = None if baseline is None else _reloaded(baseline)
-    named = _read(recipe) or found_recipe(judged.recipe.model)
-    direct = Recipe(**{key: value for key, value in limits.items() if value is not None})
-    merged = Limits.merged(judged.recipe, named, direct)
-    return judge(judged, merged, earlier, allow_calibration_samples)
+    from quantkit.pipeline.gate import gate
+
+    earlier = None if baseline is None else _folder(baseline)
+    return gate(_folder(run), earlier, _read(recipe), limits, allow_calibration_samples)
 
 
 def export(
@@ -152,10 +175,12 @@ def export(
 
     `out` defaults to a folder named `format` in the run's. `python` has the vendor's package.
     """
-    run, name = _reloaded(run), spelling(format)
+    from quantkit.pipeline.export import export
+
+    stored, name = read_run(_folder(run)), spelling(format)
     with _workspace() as scratch:
-        place = run.folder / name if out is None else Path(out)
-        return exporting.export(run, name, place, None if python is None else Path(python), scratch)
+        place = stored.folder / name if out is None else Path(out)
+        return export(stored, name, place, None if python is None else Path(python), scratch)
 
 
 def _scheduler(options: dict[str, Any]) -> Any:
@@ -182,8 +207,8 @@ def _settings(
     return settings, (samples, in_memory.get("eval_dataset", settings.eval_dataset))
 
 
-def _reloaded(run: Run | FilePath) -> Run:
-    return load(run.folder if isinstance(run, Run) else run)
+def _folder(run: Run | FilePath) -> Path:
+    return run.folder if isinstance(run, Run) else Path(run)
 
 
 def _read(recipe: FilePath | Recipe | None) -> Recipe | None:

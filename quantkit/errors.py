@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class QuantkitError(Exception):
-    """Bad input or usage. The message gives the place, the cause and the mend."""
+    """Bad input or usage. The message gives the place, the cause and the fix."""
 
 
 @contextmanager

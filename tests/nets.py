@@ -17,6 +17,7 @@ from quantkit.graph.shapes import trace
 
 ROOT = Path(__file__).parents[1]
 IMAGE = (1, 3, 12, 12)
+UNEVEN_GAINS = np.geomspace(0.01, 2, 8)
 
 
 class Net:
@@ -164,3 +165,13 @@ def contents(folder):
 def command(*arguments, python=(), cwd=None):
     words = [sys.executable, *python, "-m", "quantkit", *map(str, arguments)]
     return subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
+
+
+def mixed_net(opset=17):
+    net, gains = Net(opset=opset), UNEVEN_GAINS
+    first = net.swish(net.conv(net.x, 3, 8, gains=gains, out="first"))
+    second = net.op("Clip", net.conv(first, 8, 8, group=8, gains=1 / gains), 0.0, 6.0)
+    third = net.conv(net.op("Relu", net.conv(second, 8, 8, group=2)), 8, 8, out="third")
+    pooled = net.op("MaxPool", net.op("Add", third, second), kernel_shape=[6, 6], strides=[6, 6])
+    net.op("MatMul", net.op("Flatten", pooled), net.weights(16, 32).T, out="y")
+    return net

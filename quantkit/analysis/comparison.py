@@ -2,34 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from quantkit.analysis.findings.wording import COLLAPSED_DB, listed
-from quantkit.analysis.records import Finding, Record, TensorLoss
-from quantkit.analysis.runs import Tally
-from quantkit.arrays import Feed
+from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.analysis.findings.wording import COLLAPSED_DB
+from quantkit.analysis.records.common import Finding
+from quantkit.analysis.records.comparison import Comparison, TensorGap
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network, Node
-from quantkit.operators import Kind, kind_of
-from quantkit.sums import merged
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import kind_of
+from quantkit.utils.arrays import Feed
+from quantkit.utils.sums import merged
+from quantkit.utils.units import listed
 
 # What these discard may differ without harm, so a tensor is judged after them.
 DISCARDING = (Kind.CLAMP, Kind.POINTWISE)
-
-
-class TensorGap(TensorLoss):
-    node: str
-    op: str
-
-
-class Comparison(Record):
-    first: str
-    second: str
-    samples: int
-    min_sqnr_db: float  # under this, the two have parted
-    summary: str
-    parting: str | None  # the first tensor at which they do
-    findings: list[Finding]
-    outputs: list[TensorGap]
-    tensors: list[TensorGap]  # all that the two share, in the first model's order
 
 
 def measure_gaps(
@@ -39,11 +25,11 @@ def measure_gaps(
     joins = {node.output for node in network.nodes if node.op == "Concat"}
     by_channel = joins | network.outputs.keys()
 
-    def compare(feed: Feed) -> dict[str, Tally]:
+    def compare(feed: Feed) -> dict[str, ErrorSums]:
         ours, theirs = both(feed)
         # Inner tensors of one name but two shapes have nothing to do with each other.
         names = [n for n in theirs if n in network.outputs or ours[n].shape == theirs[n].shape]
-        return {name: Tally.of(ours[name], theirs[name], name in by_channel) for name in names}
+        return {name: ErrorSums.of(ours[name], theirs[name], name in by_channel) for name in names}
 
     totals = merged(samples.spread(compare, "Comparing"))
     makers = {name: _maker(network, name) for name in network.producer if name in totals}

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from quantkit.analysis.records import TensorLoss, or_lowest
-from quantkit.analysis.report import Grade, TaskLoss
+from quantkit.analysis.records.common import TensorLoss
+from quantkit.analysis.records.report import Grade
+from quantkit.tasks.results import TaskLoss
+from quantkit.utils.records import or_lowest
 
 # A grade needs this SQNR in the worst output, and allows this sure drop of a labelled metric.
 GRADES: dict[Grade, tuple[float, float, str]] = {

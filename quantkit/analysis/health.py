@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed, digest
 from quantkit.data.samples import Samples
+from quantkit.graph.linear import Linear
 from quantkit.graph.network import Network
-from quantkit.observe.statistics import coprime_stride
-from quantkit.runtime import Session
-from quantkit.simulate.linear import Linear
+from quantkit.graph.session import Session
 from quantkit.targets.plan import Plan
+from quantkit.utils.arrays import Array, Feed, coprime_stride, digest
 
 CHECKED, DRIVEN = 128, 4
 

@@ -3,51 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from quantkit.analysis.nodes import float_states, layer_states, state
-from quantkit.analysis.records import NodeState, Record
+from quantkit.analysis.records.common import NodeState
+from quantkit.analysis.records.inspection import Inspection, Port
 from quantkit.data.inputs import image_layouts
 from quantkit.graph.load import is_quantized
 from quantkit.graph.network import Network, Node
-from quantkit.operators import Kind, channel_axes, kind_of, only_moves
-from quantkit.targets.plan import Plan
-
-
-class Port(Record):
-    """A graph input or output."""
-
-    name: str
-    shape: list[int | None] | None
-    layout: str | None
-    type: str | None
-    quantized_type: str | None = None
-    zero_point: int | None = None
-    scale: float | None = None
-
-
-class Inspection(Record):
-    model: str
-    opset: int
-    quantized: bool
-    target: str | None  # whose plan `layers` and `float_nodes` follow; None if quantized already
-    inputs: list[Port]
-    outputs: list[Port]
-    operators: dict[str, int]
-    layers: list[NodeState]
-    float_nodes: list[NodeState]
-    refusals: list[str]  # what the target's toolchain would not take
-    largest_tensor: str | None  # None while dynamic axes leave sizes open
-    largest_tensor_bytes: int | None
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import channel_axes, kind_of, only_moves
 
 
 def describe(
     name: str,
     network: Network,
-    target: str,
-    planned: tuple[Network, Plan] | None,
+    target: str | None,
+    layers: list[NodeState],
+    float_nodes: list[NodeState],
     refusals: list[str],
 ) -> Inspection:
-    """`planned` is the prepared graph with its plan; None for a model that is quantized already."""
-    layers = layer_states(*planned) if planned else _stored_layers(network)
+    """`target` is None for a model that is quantized already."""
     sizes = {name: network.tensors[name].nbytes for name in (*network.inputs, *network.producer)}
     is_static = all(network.tensors[name].sizes is not None for name in network.inputs)
     largest = max(sizes, key=sizes.__getitem__) if is_static else None
@@ -55,16 +28,12 @@ def describe(
         model=name,
         opset=network.opset,
         quantized=is_quantized(network),
-        target=target if planned else None,
+        target=target,
         inputs=[_port(network, name, _quantizer_after(network, name)) for name in network.inputs],
-        outputs=[
-            _port(network, name, _quantizer_before(network, name)) for name in network.outputs
-        ],
+        outputs=[_port(network, name, quantizer_before(network, name)) for name in network.outputs],
         operators=dict(Counter(node.op for node in network.nodes).most_common()),
         layers=layers,
-        float_nodes=float_states(planned[0], planned[1])
-        if planned
-        else [n for n in layers if n.float_reason],
+        float_nodes=float_nodes,
         refusals=refusals,
         largest_tensor=largest,
         largest_tensor_bytes=sizes[largest] if largest else None,
@@ -86,8 +55,8 @@ def _port(network: Network, name: str, quantizer: Node | None) -> Port:
     if quantizer is None or scale is None or scale.size != 1:
         return port
     zero = network.constants.get(quantizer.input(2))
-    codes = quantizer.output if quantizer.op == "QuantizeLinear" else quantizer.inputs[0]
-    found = {"quantized_type": str(network.tensors[codes].dtype), "scale": scale.item()}
+    integers = quantizer.output if quantizer.op == "QuantizeLinear" else quantizer.inputs[0]
+    found = {"quantized_type": str(network.tensors[integers].dtype), "scale": scale.item()}
     return port.model_copy(update=found | {"zero_point": 0 if zero is None else int(zero.item())})
 
 
@@ -116,7 +85,7 @@ def _quantizer_after(network: Network, name: str) -> Node | None:
     return next(filter(_is_quantizer, readers), None)
 
 
-def _quantizer_before(network: Network, name: str) -> Node | None:
+def quantizer_before(network: Network, name: str) -> Node | None:
     while (
         (node := network.producer.get(name))
         and _keeps_values(network, node)
@@ -124,14 +93,3 @@ def _quantizer_before(network: Network, name: str) -> Node | None:
     ):
         name = node.inputs[0]
     return node if node and _is_quantizer(node) else None
-
-
-def _stored_layers(network: Network) -> list[NodeState]:
-    layers = []
-    for node in network.nodes:
-        if node.op in ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"):
-            layers.append(state(node, None))
-        elif kind_of(node) is Kind.LAYER:
-            rounded = all(_quantizer_before(network, name) for name in node.inputs[:2])
-            layers.append(state(node, None if rounded else "its data or weight is not quantized"))
-    return layers

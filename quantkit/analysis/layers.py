@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.analysis.nodes import layer_states
-from quantkit.analysis.probing import Probe, Prober
-from quantkit.analysis.records import NodeState
-from quantkit.analysis.report import LayerLoss, ValueHistogram
-from quantkit.arithmetic import Encoding, Encodings
-from quantkit.arrays import Array
-from quantkit.data.ration import Ration
+from quantkit.analysis.error_attribution import ErrorAttribution, QuantizationError
+from quantkit.analysis.records.common import NodeState
+from quantkit.analysis.records.report import LayerLoss, ValueHistogram
+from quantkit.data.budget import SampleBudget
 from quantkit.data.samples import Samples
+from quantkit.graph.linear import Linear
 from quantkit.graph.network import Network
-from quantkit.observe.statistics import Statistics
-from quantkit.operators import Kind, kind_of
-from quantkit.simulate.linear import Linear
-from quantkit.sums import merged
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import kind_of
+from quantkit.observers.statistics import Statistics
+from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.targets.plan import Plan
+from quantkit.utils.arrays import Array
+from quantkit.utils.sums import merged
 
-RATION = Ration(2**26, 4, 16)
+SAMPLE_BUDGET = SampleBudget(2**26, 4, 16)
 HISTOGRAMS, BINS = 8, 96
 
 
@@ -32,16 +32,21 @@ def analyse_layers(
     encodings: Encodings,
     seen: Mapping[str, Statistics],
     samples: Samples,
+    layers: Sequence[NodeState],
 ) -> tuple[list[LayerLoss], list[LayerLoss]]:
     """The rows of the graph's inputs, and those of its layers."""
-    samples = RATION.of(samples.shuffled(), (network.tensors[name].size for name in plan.sources))
-    probes = merged(samples.map(Prober(network, plan, encodings, seen).probe, "Analysing layers"))
+    samples = SAMPLE_BUDGET.of(
+        samples.shuffled(), (network.tensors[name].size for name in plan.sources)
+    )
+    probes = merged(
+        samples.map(ErrorAttribution(network, plan, encodings, seen).probe, "Analysing layers")
+    )
 
     owned = _owned_tensors(network, plan)
     weights = {layer.node.output: layer.weight for layer in plan.layers if layer.weight in probes}
     inputs = [name for name in network.inputs if owned[name]]
     states = [NodeState(name=name, op="input", output=name, float_reason=None) for name in inputs]
-    states += layer_states(network, plan)
+    states += layers
     effects = {name: probes[weight].effect for name, weight in weights.items()}
     for state in states:
         activations = sum(probes[name].effect for name in owned[state.output])
@@ -83,12 +88,15 @@ def _owned_tensors(network: Network, plan: Plan) -> Mapping[str, list[str]]:
 
 
 def _activation_figures(
-    own: Sequence[Probe], costliest: Probe, encoding: Encoding, samples: Samples
+    own: Sequence[QuantizationError],
+    costliest: QuantizationError,
+    encoding: Encoding,
+    samples: Samples,
 ) -> dict[str, float | None]:
     """What precedes an activation is clipped by design, so local figures are of the last tensor."""
     last, statistics = own[-1], costliest.statistics
     assert statistics
-    ends = encoding.encode(np.array([statistics.low, statistics.high])).astype(int)
+    ends = encoding.quantize(np.array([statistics.low, statistics.high])).astype(int)
     return {
         "activation_effect_db": _decibels(sum(probe.effect for probe in own), samples),
         "clipping_effect_db": _decibels(sum(probe.clipping_effect for probe in own), samples),
@@ -117,11 +125,11 @@ def _weight_spread(network: Network, output: str) -> float | None:
     return _spread(np.abs(linear.matrices(network.constants[node.inputs[1]])).max(axis=-1).ravel())
 
 
-def _histogram(name: str, probe: Probe, encoding: Encoding) -> ValueHistogram | None:
+def _histogram(name: str, probe: QuantizationError, encoding: Encoding) -> ValueHistogram | None:
     seen = probe.statistics.distribution() if probe.statistics else None
     if seen is None or not (seen.values.size and 0 < seen.high - seen.low < math.inf):
         return None
-    edges, below = np.linspace(seen.low, seen.high, BINS + 1), np.cumsum(seen.weights)
+    edges, below = np.linspace(seen.low, seen.high, BINS + 1), np.cumsum(seen.mass)
     counts = np.diff(np.interp(edges[1:], seen.values, below), prepend=0).round(2)
     span = (encoding.low, encoding.high)
     return ValueHistogram(

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.analysis.report import Answer, Moment, OutputLoss, SampleLoss, TaskLoss
-from quantkit.analysis.runs import Tally
-from quantkit.analysis.tasks.scoring import Scoring
-from quantkit.arithmetic import Encoding
-from quantkit.arrays import Feed, numeric
+from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.analysis.records.report import OutputLoss, SampleLoss, TimeSlice
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
-from quantkit.difference import Difference
-from quantkit.simulate.looping import Runner
+from quantkit.quant.encoding import Encoding
+from quantkit.simulate.runner import Runner
+from quantkit.tasks.results import Answer, TaskLoss
+from quantkit.tasks.scoring import Scoring
+from quantkit.utils.arrays import Feed, numeric
+from quantkit.utils.difference import Difference
 
 WORST_SAMPLES = 4
 MOST_MOMENTS = 50
@@ -28,7 +29,7 @@ class Measured:
     outputs: list[OutputLoss]
     task: TaskLoss | None
     worst_samples: list[SampleLoss]
-    over_time: list[Moment]
+    over_time: list[TimeSlice]
 
 
 def measure_outputs(
@@ -42,28 +43,30 @@ def measure_outputs(
 
     task = scoring.task if scoring else None
 
-    def compare(feed: Feed) -> tuple[dict[str, Tally], dict[str, int], list[Any]]:
+    def compare(feed: Feed) -> tuple[dict[str, ErrorSums], dict[str, int], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         return (
-            {name: Tally.of(a, actual[name]) for name, a in numeric(expected).items()},
+            {name: ErrorSums.of(a, actual[name]) for name, a in numeric(expected).items()},
             {name: encoding.clipped(expected[name]) for name, encoding in rounded.items()},
             [task.answer(outputs) for outputs in (expected, actual)] if task else [],
         )
 
-    totals: dict[str, Tally] = defaultdict(Tally)
+    totals: dict[str, ErrorSums] = defaultdict(ErrorSums)
     clipped: Counter[str] = Counter()
     last = max(sample.step for sample in samples.items)
     span = 1 + last // MOST_MOMENTS
     moments: dict[tuple[str, int], Difference] = defaultdict(Difference)
     worst: list[tuple[float, int, Sequence[Any]]] = []
-    for index, (tallies, counts, answers) in enumerate(samples.spread(compare, "Measuring")):
+    for index, (all_sums, counts, answers) in enumerate(samples.spread(compare, "Measuring")):
         clipped.update(counts)
-        for name, tally in tallies.items():
-            totals[name] += tally
-            moments[name, samples.items[index].step // span * span] += tally.whole
+        for name, sums in all_sums.items():
+            totals[name] += sums
+            moments[name, samples.items[index].step // span * span] += sums.whole
         if scoring:
             scoring.add(samples.items[index], *answers)
-        sqnr = np.mean([np.nan_to_num(t.whole.sqnr_db, nan=-np.inf) for t in tallies.values()] or 0)
+        sqnr = np.mean(
+            [np.nan_to_num(t.whole.sqnr_db, nan=-np.inf) for t in all_sums.values()] or 0
+        )
         worst = heapq.nsmallest(WORST_SAMPLES, [*worst, (float(sqnr), index, answers)])
     outputs = [
         OutputLoss(
@@ -76,7 +79,7 @@ def measure_outputs(
     ]
     shown = [_sample_loss(samples.items[i], sqnr, answers, scoring) for sqnr, i, answers in worst]
     over_time = [
-        Moment(
+        TimeSlice(
             output=name,
             first_step=first,
             last_step=min(first + span - 1, last),

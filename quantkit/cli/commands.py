@@ -8,6 +8,8 @@ import typer
 import quantkit
 from quantkit.cli.flags import ALL, recipe_flags
 from quantkit.recipe import FEEDING_OPTIONS, Limits
+from quantkit.recipe.registry import BACKENDS
+from quantkit.utils.units import either
 
 app = typer.Typer(
     add_completion=False,
@@ -146,8 +148,8 @@ def gate(
     **options: Any,
 ) -> None:
     """Pass or fail a run against limits, for CI."""
+    from quantkit.report.ci import unjudged, write_checks
     from quantkit.report.terminal import checks_view, show
-    from quantkit.report.verdicts import unjudged, write_checks
 
     try:
         verdict = quantkit.gate(
@@ -173,7 +175,7 @@ def gate(
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     *,
-    format: Annotated[str, typer.Option(metavar="NAME", help="rknn, ncnn or paddle-lite.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help=f"{either(BACKENDS)}.")],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: FORMAT in the run folder.")
     ] = None,

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.arrays import Array
-from quantkit.data.arrays import open_arrays
+from quantkit.data.array_files import open_arrays
 from quantkit.errors import QuantkitError, located
+from quantkit.utils.arrays import Array
 
 # RKNN's accuracy analysis writes these beside `golden`, which holds the float model's.
 SUBFOLDERS = ("runtime", "simulator")

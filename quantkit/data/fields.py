@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
 
-from quantkit.data import arrays, images
+from quantkit.data import array_files, images
 
-SUFFIXES = images.SUFFIXES | arrays.SUFFIXES
+SUFFIXES = images.SUFFIXES | array_files.SUFFIXES
 SEPARATORS = "\t,;| "
 LONGEST_PREAMBLE = 3  # lines: a title, a spreadsheet's `sep=;`, and a header
 FILE_HEADING = re.compile(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.files import module_file
+from quantkit.utils.text_files import module_file
 
 
 @cache

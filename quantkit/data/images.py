@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from quantkit import capacity
-from quantkit.arrays import Array
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.recipe import Preprocessing
+from quantkit.utils import capacity
+from quantkit.utils.arrays import Array
 
 # Pillow's other formats are rare, and some of them start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")

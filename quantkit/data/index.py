@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from quantkit import capacity
-from quantkit.arrays import Array, Feed, fits
-from quantkit.data import arrays
+from quantkit.data import array_files
 from quantkit.data.functions import load_function
 from quantkit.data.inputs import Input
 from quantkit.data.listing import Entry, read_entries
-from quantkit.data.sample import Part, Sample
+from quantkit.data.sample import InputSource, Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.parallel import progress
-from quantkit.scratch import spill
+from quantkit.utils import capacity
+from quantkit.utils.arrays import Array, Feed, fits
+from quantkit.utils.parallel import progress
+from quantkit.utils.scratch import spill
 
 Dataset = Path | Iterable[Any]
 Reader = Callable[[], Iterable[Sample]]
@@ -103,7 +103,7 @@ class Indexer:
             )
         content = dict(item) if isinstance(item, Mapping) else item
         with located(name):
-            found = [arrays.pick(content, i, len(self._inputs) == 1) for i in self._inputs]
+            found = [array_files.pick(content, i, len(self._inputs) == 1) for i in self._inputs]
             parts = [self._copied(i, array) for i, array in zip(self._inputs, found, strict=True)]
             return _rows(Sample(name, name, parts))
 
@@ -119,33 +119,35 @@ class Indexer:
             )
             return _rows(Sample(name, entry.files[0].name, parts, label=entry.label))
 
-    def _part(self, target: Input, file: Path, alone: bool) -> Part:
+    def _part(self, target: Input, file: Path, alone: bool) -> InputSource:
         file = self._home / file  # A worker elsewhere has another current folder.
         location = str(file)
         if target.name in self._functions:
-            return Part(target, location, self._functions[target.name], alone=alone)
-        if file.suffix.lower() not in arrays.SUFFIXES:
+            return InputSource(target, location, self._functions[target.name], alone=alone)
+        if file.suffix.lower() not in array_files.SUFFIXES:
             if not alone:
                 raise QuantkitError(
                     f"the model has {len(self._inputs)} inputs. Give a file for each on the line."
                 )
-            return Part(target, location)
-        content = arrays.open_arrays(file)
-        array = arrays.pick(content, target, alone)
-        arrangement = arrays.arrange(array.shape, target)
-        if arrangement.count > 1 and isinstance(content, dict):
+            return InputSource(target, location)
+        content = array_files.open_arrays(file)
+        array = array_files.pick(content, target, alone)
+        array_layout = array_files.find_layout(array.shape, target)
+        if array_layout.count > 1 and isinstance(content, dict):
             return self._copied(target, array)
-        return Part(target, location, arrangement=arrangement, alone=alone)
+        return InputSource(target, location, array_layout=array_layout, alone=alone)
 
-    def _copied(self, target: Input, array: Array) -> Part:
+    def _copied(self, target: Input, array: Array) -> InputSource:
         if array.dtype.hasobject:
             raise QuantkitError("it is not an array of numbers. Give arrays, feeds or paths.")
         spill(file := next(self._copies), array)
-        return Part(target, str(file), arrangement=arrays.arrange(array.shape, target))
+        return InputSource(
+            target, str(file), array_layout=array_files.find_layout(array.shape, target)
+        )
 
 
 def _rows(sample: Sample) -> Iterator[Sample]:
-    counts = {part.arrangement.count if part.arrangement else 1 for part in sample.parts}
+    counts = {part.array_layout.count if part.array_layout else 1 for part in sample.parts}
     if len(counts) > 1:
         raise QuantkitError(
             f"its inputs hold different numbers of samples, {sorted(counts)}. Make them equal."
@@ -164,12 +166,12 @@ def _rows(sample: Sample) -> Iterator[Sample]:
 def _in_one_layout(samples: list[Sample]) -> list[Sample]:
     """Where arrays of varying length are stored transposed, a square one among them is too."""
     for index, first in enumerate(samples[0].parts):
-        orders = {a.order for sample in samples if (a := sample.parts[index].arrangement)}
+        orders = {a.order for sample in samples if (a := sample.parts[index].array_layout)}
         for position, sample in enumerate(samples if len(orders) > 1 else ()):
-            if own := (part := sample.parts[index]).arrangement:
+            if own := (part := sample.parts[index]).array_layout:
                 turned = replace(own, order=max(orders))
                 if first.target.shape and fits(turned.shape, first.target.shape):
                     parts = list(sample.parts)
-                    parts[index] = replace(part, arrangement=turned)
+                    parts[index] = replace(part, array_layout=turned)
                     samples[position] = replace(sample, parts=parts)
     return samples

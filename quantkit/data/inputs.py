@@ -1,16 +1,18 @@
 """One model input, as the samples must be fitted to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
-from quantkit.arrays import Array, Shape
 from quantkit.errors import QuantkitError
 from quantkit.recipe import Preprocessing
-from quantkit.units import shape_text
+from quantkit.utils.arrays import Array, Shape
+from quantkit.utils.units import shape_text
 
 CHANNEL_COUNTS = (1, 3, 4)
+DEFAULT_MEAN, DEFAULT_STD = 0.0, 255.0  # for images
 
 
 def image_layouts(shape: Shape | None) -> list[str]:
@@ -51,7 +53,7 @@ class Input:
         mean, std = self.options.mean, self.options.std
         if self.options.layout and len(self.options.layout) != len(self.shape or ()):
             raise QuantkitError(
-                f"{self} cannot have the layout {self.layout}. Mend --layout or --input-shape."
+                f"{self} cannot have the layout {self.layout}. Fix --layout or --input-shape."
             )
         if (mean is None) != (std is None):
             raise QuantkitError("--mean and --std go together. Give both, or neither.")
@@ -85,12 +87,19 @@ class Input:
         if self.options.mean is None and self.dtype.kind != "f":
             return pixels
         shape = [-1 if letter == "c" else 1 for letter in self.layout]
-        mean = np.array(self.options.mean or 0, np.float32).reshape(shape)
-        std = np.array(self.options.std or 255, np.float32).reshape(shape)
+        mean = np.array(self.options.mean or DEFAULT_MEAN, np.float32).reshape(shape)
+        std = np.array(self.options.std or DEFAULT_STD, np.float32).reshape(shape)
         values = pixels.astype(np.float32, order="C")
         values -= mean
         values /= std
         return values
+
+    def with_image_defaults(self) -> Self:
+        """With the mean and std that are applied to images if the user gives none."""
+        if self.options.mean is not None or self.dtype.kind != "f":
+            return self
+        defaults = {"mean": (DEFAULT_MEAN,), "std": (DEFAULT_STD,)}
+        return replace(self, options=self.options.model_copy(update=defaults))
 
     def pixel_range(self) -> tuple[float, float]:
         """The least and the greatest value that any image can give."""
@@ -112,5 +121,5 @@ class Input:
                 raise QuantkitError(f"its values do not fit {self}, which is {self.dtype}.")
         elif not np.isfinite([cast.min(initial=0), cast.max(initial=0)]).all():
             what = "NaN" if np.isnan(cast).any() else "an infinite value"
-            raise QuantkitError(f"it holds {what}. Mend the sample, or take it off the list.")
+            raise QuantkitError(f"it holds {what}. Fix the sample, or take it off the list.")
         return cast

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit import capacity
 from quantkit.data.fields import (
     LONGEST_PREAMBLE,
     SUFFIXES,
@@ -17,9 +16,10 @@ from quantkit.data.fields import (
     splittings,
     unquoted,
 )
-from quantkit.data.paths import Finder
+from quantkit.data.paths import FileFinder
 from quantkit.errors import QuantkitError, located
-from quantkit.files import read_lines
+from quantkit.utils import capacity
+from quantkit.utils.text_files import read_lines
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +38,10 @@ def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) 
     """`any_suffix`: folders hold files for the user's own function, of whatever type."""
     suffixes, count = () if any_suffix else SUFFIXES, 0
     if source.is_file() and not is_sample_name(source.name):
-        entries = _ListReader(Finder([source.parent, Path()], suffixes), inputs).read(source)
+        entries = _ListReader(FileFinder([source.parent, Path()], suffixes), inputs).read(source)
     else:
         with located(source):
-            if (files := Finder([Path()], suffixes).files(str(source))) is None:
+            if (files := FileFinder([Path()], suffixes).files(str(source))) is None:
                 raise QuantkitError("no such list or folder. Check the path.")
         entries = (Entry((file,)) for file in files)
     for count, entry in enumerate(entries, 1):
@@ -52,7 +52,7 @@ def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) 
 
 
 class _ListReader:
-    def __init__(self, finder: Finder, inputs: Sequence[str]) -> None:
+    def __init__(self, finder: FileFinder, inputs: Sequence[str]) -> None:
         self._finder, self._inputs = finder, inputs
         self._columns: list[str] = []
 

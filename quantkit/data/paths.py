@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from quantkit import capacity
+from quantkit.utils import capacity
 
 
-class Finder:
+class FileFinder:
     """`suffixes` are those that count in a folder or a glob; if there are none, all do."""
 
     def __init__(self, homes: Sequence[Path], suffixes: Collection[str]) -> None:

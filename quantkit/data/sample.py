@@ -1,28 +1,33 @@
 """One sample: where it is stored, and how it becomes a feed."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from quantkit.arrays import Array, Feed
-from quantkit.data import arrays
+from quantkit.data import array_files
+from quantkit.data.augmentation import augment
 from quantkit.data.images import Placement, load_image, place_image, thumbnail
 from quantkit.data.inputs import Input
-from quantkit.data.variants import varied
 from quantkit.errors import QuantkitError, located
+from quantkit.utils.arrays import Array, Feed, digest
+from quantkit.utils.hashing import files_digest
+
+DIGEST_LENGTH = 20  # hexadecimal digits
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class InputSource:
     """Where one input's values come from: an image, an array, or the user's function."""
 
     target: Input
     location: str  # a Path is five times the size, which tells in a long list
     function: Callable[[Path], Any] | None = None
-    arrangement: arrays.Arrangement | None = None
+    array_layout: array_files.ArrayLayout | None = None
     alone: bool = True  # no other input reads this file
+    is_state: bool = False  # computed by a streaming model, and so not part of the user's data
 
     @property
     def file(self) -> Path:
@@ -30,7 +35,7 @@ class Part:
 
     @property
     def is_image(self) -> bool:
-        return self.function is None and self.arrangement is None
+        return self.function is None and self.array_layout is None
 
     @property
     def holds_pixels(self) -> bool:
@@ -43,12 +48,12 @@ class Part:
 class Sample:
     name: str  # for messages, such as `dataset.txt:3: cat.jpg`
     short_name: str  # for reports, which must not depend on where the files lie
-    parts: Sequence[Part]
+    parts: Sequence[InputSource]
     row: int = 0
     label: str | None = None
     position: tuple[int, int] = (0, 1)  # in the list, and its length, skipped samples included
     step: int = 0  # in its sequence, for a streaming model
-    variant: int = 0  # 0 is the sample as it is
+    augmentation: int = 0  # 0 is the sample as it is
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -60,7 +65,7 @@ class Sample:
         return (self._image or self.parts[0]).file
 
     @property
-    def _image(self) -> Part | None:
+    def _image(self) -> InputSource | None:
         return next((part for part in self.parts if part.is_image), None)
 
     def placement(self) -> Placement | None:
@@ -68,6 +73,19 @@ class Sample:
 
     def thumbnail(self) -> bytes | None:
         return thumbnail(self._image.file) if self._image else None
+
+    def digest(self) -> str:
+        """Identifies the sample by its content, whatever its name and its preprocessing."""
+        found = hashlib.sha256()
+        with located(self.name):
+            for part in (part for part in self.parts if not part.is_state):
+                if part.array_layout:
+                    content = array_files.open_arrays(part.file)
+                    array = array_files.pick(content, part.target, part.alone)
+                    found.update(digest({"": part.array_layout.sample(array, self.row)}))
+                else:
+                    found.update(files_digest([part.file]).encode())
+        return found.hexdigest()[:DIGEST_LENGTH]
 
     def load(self) -> Feed:
         read = cache(_read)  # Several inputs may come from one file.
@@ -80,25 +98,27 @@ class Sample:
             return {name: array.shape for name, array in self.load().items()}
         with located(self.name):
             return {
-                part.target.name: part.arrangement.shape
-                if part.arrangement
+                part.target.name: part.array_layout.shape
+                if part.array_layout
                 else part.target.image_shape()
                 for part in self.parts
             }
 
-    def _load(self, part: Part, read: Callable[..., Array | Feed]) -> Array:
+    def _load(self, part: InputSource, read: Callable[..., Array | Feed]) -> Array:
         if part.is_image:
             image = load_image(part.file, part.target)
-            if self.variant:
-                image = varied(image, part.target.layout or "", (self.position[0], self.variant))
+            if self.augmentation:
+                image = augment(
+                    image, part.target.layout or "", (self.position[0], self.augmentation)
+                )
             return part.target.cast(image)
-        array = arrays.pick(read(part.file, part.function), part.target, part.alone)
-        arrangement = part.arrangement or arrays.arrange(array.shape, part.target)
-        if part.function and arrangement.count > 1:
+        array = array_files.pick(read(part.file, part.function), part.target, part.alone)
+        array_layout = part.array_layout or array_files.find_layout(array.shape, part.target)
+        if part.function and array_layout.count > 1:
             raise QuantkitError(
-                f"--preprocess gave {arrangement.count} samples of {part.target}. Return one."
+                f"--preprocess gave {array_layout.count} samples of {part.target}. Return one."
             )
-        values = arrangement.sample(array, self.row if arrangement.count > 1 else 0)
+        values = array_layout.sample(array, self.row if array_layout.count > 1 else 0)
         if part.holds_pixels and values.dtype.kind in "biuf":
             values = part.target.normalize(values)
         return part.target.cast(values)
@@ -106,11 +126,17 @@ class Sample:
 
 def _read(file: Path, function: Callable[[Path], Any] | None) -> Array | Feed:
     if function is None:
-        return arrays.open_arrays(file)
+        return array_files.open_arrays(file)
     try:
         content: Array | Feed = function(file)
     except Exception as error:  # The user's function may raise anything.
         raise QuantkitError(
-            f"--preprocess raised {type(error).__name__}: {error}. Mend the function or the file."
+            f"--preprocess raised {type(error).__name__}: {error}. Fix the function or the file."
         ) from error
     return content
+
+
+def with_resolved_defaults(inputs: Sequence[Input], samples: Iterable[Sample]) -> list[Input]:
+    """The inputs, with the default mean and std on those that these samples feed with images."""
+    images = {part.target.name for sample in samples for part in sample.parts if part.is_image}
+    return [each.with_image_defaults() if each.name in images else each for each in inputs]

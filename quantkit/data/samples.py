@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from typing_extensions import Self
 
-from quantkit.arrays import Feed
 from quantkit.data.sample import Sample
 from quantkit.errors import located
-from quantkit.parallel import Executor, in_parallel, progress
+from quantkit.utils.arrays import Feed
+from quantkit.utils.parallel import Executor, in_parallel, progress
 
 Result = TypeVar("Result")
 Sum = TypeVar("Sum")
@@ -50,6 +51,10 @@ class Samples:
     def _executor(self) -> Executor:
         return self.cluster or partial(in_parallel, threads=self.threads)
 
+    def digests(self) -> list[str]:
+        found = in_parallel(Sample.digest, self.items, self.threads)
+        return list(progress(found, "Hashing", len(self), "sample"))
+
     def in_sequence(self) -> Self:
         """To be run one after another, here."""
         return replace(self, threads=1, cluster=None)
@@ -66,10 +71,10 @@ class Samples:
         """So that the first few stand for all, even in a list that is sorted by class."""
         return replace(self, items=[self.items[i] for i in self._shuffle()])
 
-    def with_variants(self, count: int) -> Self:
+    def augmented(self, count: int) -> Self:
         """The samples, and after them `count` varied copies of each that is an image."""
         images = [item for item in self.items if any(part.is_image for part in item.parts)]
-        copies = [replace(item, variant=n + 1) for n in range(count) for item in images]
+        copies = [replace(item, augmentation=n + 1) for n in range(count) for item in images]
         return replace(self, items=[*self.items, *copies])
 
     def first(self, count: int) -> Self:

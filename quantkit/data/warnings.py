@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quantkit.data import arrays
+from quantkit.data import array_files
 from quantkit.data.sample import Sample
 
 # Pixels reach well past this, and normalized values stay well under it.
@@ -19,9 +19,9 @@ def preprocessing_warnings(sample: Sample) -> Iterator[str]:
             )
         if part.is_image and options.resize_short and options.resize != "center-crop":
             yield f"--resize-short does nothing with --resize {options.resize}."
-        if part.arrangement and part.holds_pixels:
-            array = arrays.pick(arrays.open_arrays(part.file), target, part.alone)
-            values = part.arrangement.sample(array, sample.row)
+        if part.array_layout and part.holds_pixels:
+            array = array_files.pick(array_files.open_arrays(part.file), target, part.alone)
+            values = part.array_layout.sample(array, sample.row)
             if values.dtype.kind == "f" and (values.min() < 0 or 0 < values.max() < PIXEL_LEVEL):
                 yield (
                     f"{sample.name} looks normalized already ({values.min():.3g} to "

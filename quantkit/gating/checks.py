@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
-from quantkit.analysis.records import Check, or_lowest
-from quantkit.analysis.report import MetricLoss, OutputLoss, Report
+from quantkit.analysis.records.common import Check
+from quantkit.analysis.records.report import OutputLoss, Report
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.recipe import Limits
-from quantkit.units import size_text
+from quantkit.tasks.results import MetricLoss
+from quantkit.utils.records import or_lowest
+from quantkit.utils.units import size_text
 
 # Two equally good runs differ by about this much, as their roundings fall.
 BASELINE_SLACK_DB = 0.5

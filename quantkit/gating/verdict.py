@@ -1,12 +1,13 @@
 """Judge a run folder."""
 
-from quantkit.analysis.records import Check, Record
-from quantkit.analysis.report import Report
+from quantkit.analysis.records.common import Check
+from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError, located
-from quantkit.exports.folder import model_digest
 from quantkit.gating.checks import check_baseline, check_limits
 from quantkit.recipe import Limits
-from quantkit.run import Run
+from quantkit.run.folder import model_digest
+from quantkit.run.stored import StoredRun
+from quantkit.utils.records import Record
 
 
 class Verdict(Record):
@@ -19,8 +20,8 @@ class Verdict(Record):
         return self.passed
 
 
-def judge(
-    run: Run, limits: Limits, baseline: Run | None, allow_calibration_samples: bool
+def decide(
+    run: StoredRun, limits: Limits, baseline: StoredRun | None, allow_calibration_samples: bool
 ) -> Verdict:
     report = _trusted(run, allow_calibration_samples)
     earlier = _trusted(baseline, allow_calibration_samples) if baseline else None
@@ -34,7 +35,7 @@ def judge(
     return Verdict(passed=all(check.passed for check in checks), checks=checks)
 
 
-def _trusted(run: Run, allow_calibration_samples: bool) -> Report:
+def _trusted(run: StoredRun, allow_calibration_samples: bool) -> Report:
     with located(run.folder):
         if run.report is None:
             raise QuantkitError("has no report. Calibrate without --no-report.")

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from quantkit.arrays import Feed, Shape, fits
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.network import Network, Node, Tensor
 from quantkit.graph.shapes import declared_shape, trace
+from quantkit.utils.arrays import Feed, Shape, fits
 
 
 def cut(network: Network, outputs: Sequence[str]) -> Network:
@@ -32,13 +32,13 @@ def pin_shapes(network: Network, shapes: Mapping[str, Shape]) -> Network:
     return _declare_outputs(replace(network, inputs=inputs))
 
 
-def mend_declarations(network: Network, real: Feed) -> Network:
+def fix_declarations(network: Network, real: Feed) -> Network:
     """Where an input's or output's declared shape is missing or untrue, declare its rank alone.
 
     onnxruntime puts up with both, but ONNX's checker does not. `real` is from one true run.
     """
 
-    def mended(name: str, declared: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    def fixed(name: str, declared: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
         if not isinstance(array := real.get(name), np.ndarray):
             return declared
         shape = declared_shape(declared)
@@ -48,8 +48,8 @@ def mend_declarations(network: Network, real: Feed) -> Network:
 
     return replace(
         network,
-        inputs={name: mended(name, value) for name, value in network.inputs.items()},
-        outputs={name: mended(name, value) for name, value in network.outputs.items()},
+        inputs={name: fixed(name, value) for name, value in network.inputs.items()},
+        outputs={name: fixed(name, value) for name, value in network.outputs.items()},
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.arrays import Array
 from quantkit.graph.network import LARGEST_PARAMETER, Network, Tensor
 from quantkit.graph.opsets import with_oldest_ir
+from quantkit.utils.arrays import Array
 
 # Layers whose output channels are on axis 1, and that take their bias as an input.
 BIASED_LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -92,10 +92,10 @@ class Editor:
 
 def editable(network: Network) -> ir.Model:
     """The weights are shared with the network, not copied."""
-    model = ir.from_proto(network.to_proto(apart=network.weights))
-    for _ in network.weights:
+    model = ir.from_proto(network.to_proto(apart=network.large_constants))
+    for _ in network.large_constants:
         value = model.graph.inputs.pop()
-        value.const_value = ir.Tensor(network.weights[str(value.name)], name=value.name)
+        value.const_value = ir.Tensor(network.large_constants[str(value.name)], name=value.name)
         model.graph.register_initializer(value)
     return model
 

@@ -5,15 +5,13 @@ An equalized tensor keeps its name, but holds its old values times its factors.
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
-import onnx
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from quantkit.arrays import Array
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import Network
+from quantkit.utils.arrays import Array
 
 KEY = "quantkit.equalization.v1"
 
@@ -55,10 +53,4 @@ def with_factors(network: Network, factors: Mapping[str, Array]) -> Network:
         return network
     total = stored_factors(network)
     total |= {name: values * total.get(name, 1) for name, values in factors.items()}
-    header = onnx.ModelProto()
-    header.CopyFrom(network.header)
-    metadata = {item.key: item.value for item in header.metadata_props}
-    onnx.helper.set_model_props(
-        header, metadata | {KEY: _STORED.dump_json(scalings(total)).decode()}
-    )
-    return replace(network, header=header)
+    return network.with_metadata(KEY, _STORED.dump_json(scalings(total)).decode())

@@ -9,10 +9,10 @@ from onnx import numpy_helper
 from onnx_ir.passes import common
 
 from quantkit.errors import QuantkitError, located
+from quantkit.graph.external_data import external_data_files, take_external_weights
 from quantkit.graph.nesting import check_extent
 from quantkit.graph.network import MOST_INLINE_BYTES, Network
 from quantkit.graph.opsets import runnable, with_oldest_ir
-from quantkit.graph.side_files import side_files, take_side_weights
 
 
 def load_network(path: Path) -> Network:
@@ -42,7 +42,7 @@ def is_quantized(network: Network) -> bool:
 
 def stored_files(path: Path) -> list[Path]:
     """The model's file, and the side files that hold its weights."""
-    return [path, *sorted(side_files(_message(path), path))]
+    return [path, *sorted(external_data_files(_message(path), path))]
 
 
 def _message(path: Path) -> onnx.ModelProto:
@@ -52,7 +52,7 @@ def _message(path: Path) -> onnx.ModelProto:
 def _read(path: Path) -> Network:
     proto = _message(path)
     check_extent(proto)
-    apart = take_side_weights(proto, path)
+    apart = take_external_weights(proto, path)
     proto.graph.initializer.extend(map(_dense, proto.graph.sparse_initializer))
     model = ir.from_proto(proto)
     common.InlinePass()(model)

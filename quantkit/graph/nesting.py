@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 
-from quantkit import capacity
+from quantkit.utils import capacity
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

@@ -1,17 +1,17 @@
 """A read-only view of an ONNX graph, keyed by tensor name."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from typing_extensions import Self
 
-from quantkit.arrays import Array, Shape
+from quantkit.utils.arrays import Array, Shape
 
 SHAPE_READERS = ("Shape", "Size")
 # Constants with more elements are weights, never an operator's parameters.
@@ -83,6 +83,27 @@ class Node:
         values = {item.name: helper.get_attribute_value(item) for item in self.proto.attribute}
         return {key: v.decode() if isinstance(v, bytes) else v for key, v in values.items()}
 
+    def changed(
+        self,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        name: str | None = None,
+        **attributes: Any,
+    ) -> "Node":
+        """A copy with other inputs, outputs, name or attribute values."""
+        proto = onnx.NodeProto()
+        proto.CopyFrom(self.proto)
+        if inputs is not None:
+            proto.input[:] = inputs
+        if outputs is not None:
+            proto.output[:] = outputs
+        if name is not None:
+            proto.name = name
+        del proto.attribute[:]
+        proto.attribute.extend(a for a in self.proto.attribute if a.name not in attributes)
+        proto.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
+        return Node(proto)
+
     def __str__(self) -> str:
         return f"{self.op} {self.name!r}"
 
@@ -95,8 +116,17 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
 
 
+class _Readers(dict[str, list[Node]]):
+    """Gives no readers for an unknown tensor. A defaultdict would also add the tensor."""
+
+    def __missing__(self, name: str) -> list[Node]:
+        return []
+
+
 @dataclass(frozen=True)
 class Network:
+    """An ONNX graph that is never changed. Every pass and method returns a new one."""
+
     header: onnx.ModelProto  # the model without its graph
     nodes: Sequence[Node]  # each after the nodes that it reads
     constants: Mapping[str, Array]
@@ -142,7 +172,7 @@ class Network:
         return model
 
     @cached_property
-    def weights(self) -> dict[str, Array]:
+    def large_constants(self) -> dict[str, Array]:
         """The large numeric constants."""
         return {
             name: array
@@ -164,10 +194,10 @@ class Network:
     @cached_property
     def readers(self) -> Mapping[str, list[Node]]:
         """The nodes that read each tensor's values, not merely its shape."""
-        readers = defaultdict(list)
+        readers = _Readers()
         for node in self.nodes:
             for name in () if node.op in SHAPE_READERS else node.reads:
-                readers[name].append(node)
+                readers.setdefault(name, []).append(node)
         return readers
 
     @cached_property
@@ -187,6 +217,16 @@ class Network:
         """The tensor that this one is a Cast of, or else itself."""
         node = self.producer.get(name)
         return node.inputs[0] if node and node.op == "Cast" else name
+
+    def with_header(self, **fields: Any) -> Self:
+        """The same graph, with other values for these fields of the ONNX model."""
+        own = {entry.name: value for entry, value in self.header.ListFields()}
+        return replace(self, header=onnx.ModelProto(**own | fields))
+
+    def with_metadata(self, key: str, value: str) -> Self:
+        metadata = {item.key: item.value for item in self.header.metadata_props} | {key: value}
+        entries = [onnx.StringStringEntryProto(key=k, value=v) for k, v in metadata.items()]
+        return self.with_header(metadata_props=entries)
 
     def exposing(self, names: Iterable[str]) -> Self:
         """The same graph, with these tensors as its outputs."""

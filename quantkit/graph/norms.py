@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quantkit.graph.network import Network, Node
 
-OPERATORS = ("LayerNormalization", "RMSNormalization")
+NORM_OPERATORS = ("LayerNormalization", "RMSNormalization")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Norm:
 
 def find_norms(network: Network) -> Iterator[Norm]:
     for node in network.nodes:
-        if node.op in OPERATORS:
+        if node.op in NORM_OPERATORS:
             yield _opened(
                 network, Norm((node,), node.inputs[0], tuple(filter(None, node.inputs[1:])))
             )

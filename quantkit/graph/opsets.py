@@ -8,7 +8,7 @@ from onnx import helper
 from quantkit.errors import QuantkitError
 from quantkit.graph.nesting import all_nodes
 from quantkit.graph.network import Network
-from quantkit.runtime import Session
+from quantkit.graph.session import Session
 
 OLDEST_RUNNABLE = 7
 # From here on, Clip, Pad and Resize take their parameters as inputs, as the passes expect.
@@ -20,8 +20,13 @@ OLDEST_IR = 4
 def with_oldest_ir(network: Network) -> Network:
     """Marked with the oldest IR version that can hold it: old toolchains refuse newer marks."""
     needed = helper.find_min_ir_version_for(network.header.opset_import, ignore_unknown=True)
-    network.header.ir_version = max(needed, OLDEST_IR)
-    return network
+    return network.with_header(ir_version=max(needed, OLDEST_IR))
+
+
+def with_ir_at_most(network: Network, version: int | None) -> Network:
+    if version is None or network.header.ir_version <= version:
+        return network
+    return network.with_header(ir_version=version)
 
 
 def runnable(network: Network) -> Network:
@@ -39,7 +44,9 @@ def converted(network: Network, opset: int) -> Network:
     if (old := network.opset) == opset:
         return network
     try:
-        model = onnx.version_converter.convert_version(network.to_proto(network.weights), opset)
+        model = onnx.version_converter.convert_version(
+            network.to_proto(network.large_constants), opset
+        )
     except Exception as error:  # The converter raises errors of several kinds.
         raise QuantkitError(
             f"the model cannot be converted from opset {old} to {opset}: "
@@ -53,7 +60,7 @@ def converted(network: Network, opset: int) -> Network:
             node.attribute.extend(
                 helper.make_attribute(*pair) for pair in old_way.items() if pair[0] not in given
             )
-    return with_oldest_ir(Network.of(model, network.weights))
+    return with_oldest_ir(Network.of(model, network.large_constants))
 
 
 def _can_run(opset: int) -> bool:

@@ -8,7 +8,9 @@ from functools import partial
 from quantkit.errors import QuantkitError
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.editor import Editor
+from quantkit.graph.equivalence import UNCHANGED_DB, EquivalenceCheck, Rewrite
 from quantkit.graph.network import Network
+from quantkit.graph.passes.canonicalize_gemm import canonicalize_gemm
 from quantkit.graph.passes.convert_opset import convert_opset
 from quantkit.graph.passes.divide_as_multiply import divide_as_multiply
 from quantkit.graph.passes.fold_batch_norm import fold_batch_norm
@@ -17,17 +19,15 @@ from quantkit.graph.passes.fold_constants import fold_constants
 from quantkit.graph.passes.fold_into_matmul import fold_into_matmul
 from quantkit.graph.passes.fold_into_next import fold_into_next
 from quantkit.graph.passes.fold_pad import fold_pad
-from quantkit.graph.passes.free_names import free_names
 from quantkit.graph.passes.fuse_hard_swish import fuse_hard_swish
 from quantkit.graph.passes.hoist_over_moves import hoist_over_moves
 from quantkit.graph.passes.inline_branches import inline_branches
 from quantkit.graph.passes.lower_opset import lower_opset
-from quantkit.graph.passes.own_parameters import own_parameters
-from quantkit.graph.passes.plain_gemm import plain_gemm
 from quantkit.graph.passes.remove_dead_code import remove_dead_code
 from quantkit.graph.passes.remove_identities import remove_identities
+from quantkit.graph.passes.rename_reserved import rename_reserved
+from quantkit.graph.passes.unshare_parameters import unshare_parameters
 from quantkit.graph.passes.widen_floats import widen_floats
-from quantkit.graph.proof import UNCHANGED_DB, Rewrite, Witness
 from quantkit.graph.shapes import trace
 
 Pass = Callable[[Editor], Iterator[str]]
@@ -36,7 +36,7 @@ Passes = tuple[tuple[str, Pass], ...]
 PASSES: Passes = (
     ("remove identities", remove_identities),
     ("fold Pad into Conv", fold_pad),
-    ("write fully connected layers as Gemm", plain_gemm),
+    ("write fully connected layers as Gemm", canonicalize_gemm),
     ("write Div as Mul", divide_as_multiply),
     ("fuse hard-swish", fuse_hard_swish),
     ("fold bias and scale", fold_bias_and_scale),
@@ -56,13 +56,15 @@ log = logging.getLogger(__name__)
 class Preparation:
     """`network` is the graph that gets quantized, and `rewrites` what was done to reach it."""
 
-    def __init__(self, network: Network, opset: int, witness: Witness, passes: Passes) -> None:
-        self.network, self.witness = trace(network, {}), witness
+    def __init__(
+        self, network: Network, opset: int, equivalence: EquivalenceCheck, passes: Passes
+    ) -> None:
+        self.network, self.equivalence = trace(network, {}), equivalence
         self.rewrites: list[Rewrite] = []
         self._editor, self._opset = Editor(self.network), opset
         self._apply("remove dead code", remove_dead_code)
         if self._apply("compute in float32", widen_floats, least_db=WIDENED_DB):
-            self.witness = Witness.of(self.network, witness.feeds)
+            self.equivalence = EquivalenceCheck.of(self.network, equivalence.feeds)
         self._apply("convert the opset", partial(convert_opset, opset=opset), needed=True)
         self._apply("fold constants", fold_constants)
         while self._apply("inline the If branches that are always taken", inline_branches):
@@ -70,8 +72,8 @@ class Preparation:
         for name, run in passes:
             self._apply(name, run)
         self._apply("lower the opset", partial(lower_opset, opset=opset), needed=True)
-        self._apply("give layers their own parameters", own_parameters, needed=True)
-        self._apply("rename tensors whose names are needed", free_names, needed=True)
+        self._apply("give layers their own parameters", unshare_parameters, needed=True)
+        self._apply("rename tensors whose names are needed", rename_reserved, needed=True)
 
     def _apply(
         self, name: str, run: Pass, needed: bool = False, least_db: float = UNCHANGED_DB
@@ -79,7 +81,7 @@ class Preparation:
         if not (changed := list(run(self._editor))):
             return False
         candidate = without_dead_code(self._editor.result())
-        self.rewrites.append(rewrite := self.witness.check(name, changed, candidate, least_db))
+        self.rewrites.append(rewrite := self.equivalence.check(name, changed, candidate, least_db))
         if rewrite.kept:
             self.network = _with_shapes(candidate, self.network, run is widen_floats)
         elif needed:

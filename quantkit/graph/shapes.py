@@ -12,17 +12,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from quantkit.arrays import Array, Feed, Shape, numeric
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import SHAPE_READERS, Network, Node, Tensor
-from quantkit.runtime import Session
-from quantkit.units import shape_text, size_text
+from quantkit.graph.session import Session
+from quantkit.utils.arrays import Array, Feed, Shape, numeric
+from quantkit.utils.units import shape_text, size_text
 
 # A constant may grow to this many elements (an anchor grid, say) and still be worth storing.
 LARGEST_GROWN_CONSTANT = 2**20
 LARGEST_SHAPE_OPERAND = 64
 NEVER_EVALUATED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "Loop")
-MEND = "Check --input-shape and the shape of the samples."
+FIX = "Check --input-shape and the shape of the samples."
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
@@ -33,7 +33,7 @@ def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
 
 def trace(network: Network, shapes: Mapping[str, Shape], max_bytes: float = math.inf) -> Network:
     """The network with its `tensors` filled in, for inputs of these shapes."""
-    return replace(network, tensors=Walk(network, shapes, max_bytes).tensors)
+    return replace(network, tensors=ShapeInference(network, shapes, max_bytes).tensors)
 
 
 def trace_with_ranks(network: Network, shapes: Mapping[str, Shape], feed: Feed) -> Network:
@@ -43,10 +43,10 @@ def trace_with_ranks(network: Network, shapes: Mapping[str, Shape], feed: Feed) 
         return traced
     real = numeric(Session(network.exposing(lost), optimize=False).run(feed))
     hints = {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in real.items()}
-    return replace(network, tensors=Walk(network, shapes, hints=hints).tensors)
+    return replace(network, tensors=ShapeInference(network, shapes, hints=hints).tensors)
 
 
-class Walk:
+class ShapeInference:
     """`tensors` has every tensor; `values` those that follow from constants and shapes alone."""
 
     def __init__(
@@ -184,4 +184,4 @@ class Walk:
     def _misfit(self, node: Node, cause: str) -> QuantkitError:
         data = [name for name in node.reads if name not in self.values] or node.reads
         shapes = " and ".join(shape_text(self.tensors[name].shape) for name in data)
-        return QuantkitError(f"{node} cannot take {shapes}: {cause.rstrip('.')}. {MEND}")
+        return QuantkitError(f"{node} cannot take {shapes}: {cause.rstrip('.')}. {FIX}")

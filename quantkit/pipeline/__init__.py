@@ -1,1 +1,1 @@
-"""The order of the steps. Only this room knows of all the others."""
+"""One file for each command. Each reads as the list of its stages."""

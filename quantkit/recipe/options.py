@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+from typing_extensions import Self
 
 from quantkit.errors import QuantkitError, suggestion
+from quantkit.recipe.registry import OBSERVERS, STEPS, TASKS
 from quantkit.recipe.values import (
     Commas,
     Names,
@@ -18,14 +20,15 @@ from quantkit.recipe.values import (
     Shapes,
     Size,
     Word,
+    one_of,
 )
+from quantkit.utils.units import either
 
 Layout = Literal["nchw", "nhwc", "chw", "hwc"]
 Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "pad-right"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "opencv"]
-Observer = Literal["auto", "minmax", "percentile", "mse", "entropy"]
 Effort = Literal["fast", "balanced", "max"]
-Step = Annotated[Literal["equalize", "ranges", "refit"], Word]
+OBSERVER_NAMES = ("auto", *OBSERVERS)
 
 
 def _option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
@@ -68,6 +71,17 @@ class Preprocessing(Settings):
     preprocess: str | Callable[[Path], Any] | None = _option(
         None, "MODULE:FUNCTION", "Your own function from a sample's path to its array or feed."
     )
+
+    @property
+    def function_name(self) -> str | None:
+        """The name of the `preprocess` function, without its file, which may move."""
+        if isinstance(self.preprocess, str):
+            return self.preprocess.rpartition(":")[2]
+        return (
+            getattr(self.preprocess, "__name__", type(self.preprocess).__name__)
+            if self.preprocess
+            else None
+        )
 
 
 class TensorOptions(Settings):
@@ -135,16 +149,16 @@ class Recipe(Limits, Preprocessing):
     opset: int | None = _option(
         None, "N", "The opset to write. Default: the model's, within the target's limits.", ge=11
     )
-    observer: Annotated[Observer, Word] = _option(
-        "auto", "NAME", "How ranges are chosen: auto, minmax, percentile, mse or entropy."
+    observer: Annotated[str, Word, one_of(OBSERVER_NAMES)] = _option(
+        "auto", "NAME", f"How ranges are chosen: {either(OBSERVER_NAMES)}."
     )
     effort: Annotated[Effort, Word] = _option(
         "balanced",
         "LEVEL",
         "fast: ranges only. balanced: also equalize and refit. max: search too.",
     )
-    skip_steps: Annotated[tuple[Step, ...], Commas] = _option(
-        (), "A,B", "Leave out any of the steps equalize, ranges and refit."
+    skip_steps: Annotated[tuple[Annotated[str, Word, one_of(STEPS)], ...], Commas] = _option(
+        (), "A,B", f"Steps to leave out: {either(STEPS)}."
     )
     keep_float: Patterns = _option(
         (), "PATTERN", "Nodes or tensors to leave in float, with * and ?; may be repeated."
@@ -159,7 +173,7 @@ class Recipe(Limits, Preprocessing):
     task: str | Callable[[Any, Any], float] | None = _option(
         None,
         "NAME",
-        "classification, yolov5, yolov8, nanodet, segmentation, embedding, or module:function.",
+        f"{either([*TASKS, 'module:function'])}.",
     )
     labels: Path | None = _option(
         None, "PATH", "The task's ground truth. Default: the float model's answers."

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.recipe.files import find_recipe, read_recipe
 from quantkit.recipe.options import Recipe
+from quantkit.recipe.toml_file import find_recipe, read_recipe
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,13 @@
 """Option values as people type them: `1,3,640,640`, `4GiB`, `Center_Crop`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from os import PathLike
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, FiniteFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, FiniteFloat, PositiveInt
+
+from quantkit.utils.units import either
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -76,3 +78,12 @@ Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 PerOutput = Annotated[dict[str, FiniteFloat], BeforeValidator(_per_output)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Size = Annotated[PositiveInt, BeforeValidator(_size)]
+
+
+def one_of(choices: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"it should be {either(map(repr, choices))}")
+        return value
+
+    return AfterValidator(check)

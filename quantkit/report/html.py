@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from quantkit.analysis.comparison import Comparison
-from quantkit.analysis.report import Report
+from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.records.report import Report
 from quantkit.report import phrases, plots
-from quantkit.units import size_text
+from quantkit.utils.units import size_text
 
 
 @cache

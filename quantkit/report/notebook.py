@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from quantkit.analysis import comparison, report
-from quantkit.analysis.records import Record
+from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.report import terminal
+from quantkit.utils.records import Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,7 +28,7 @@ class Tables(Record):
         return {name: value for name, value in self if isinstance(value, list)}
 
 
-class Report(Tables, report.Report):
+class NotebookReport(Tables, Report):
     def plot_depth(self) -> "Figure":
         """The error along the graph's depth, and where it arises."""
         from quantkit.report.plots import depth_plot
@@ -78,7 +79,7 @@ class Report(Tables, report.Report):
         return framed(report_page(self), 640)
 
 
-class Comparison(Tables, comparison.Comparison):
+class NotebookComparison(Tables, Comparison):
     def plot_depth(self) -> "Figure":
         """The SQNR of each tensor that the two models share."""
         from quantkit.report.plots import comparison_plot

@@ -3,18 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from quantkit.analysis.records import NodeState, TensorLoss
-from quantkit.analysis.report import (
-    MetricLoss,
-    Moment,
+from quantkit.analysis.records.common import NodeState, TensorLoss
+from quantkit.analysis.records.report import (
     Report,
     RewriteProof,
     SampleCounts,
     StepTrial,
-    TaskLoss,
+    TimeSlice,
 )
-from quantkit.difference import EXACT_DB
-from quantkit.units import count_text
+from quantkit.tasks.results import MetricLoss, TaskLoss
+from quantkit.utils.difference import EXACT_DB
+from quantkit.utils.units import count_text
 
 
 def figure(value: float | None, style: str = ".1f") -> str:
@@ -53,7 +52,7 @@ def trade_off(report: Report) -> str:
     return f"{share}; of {count_text(tries, 'choice')} tried, {verdict} on calibration samples"
 
 
-def over_time(moments: Sequence[Moment]) -> Iterator[str]:
+def over_time(moments: Sequence[TimeSlice]) -> Iterator[str]:
     for name in dict.fromkeys(moment.output for moment in moments):
         first, *_, last = (moment for moment in moments if moment.output == name)
         yield (

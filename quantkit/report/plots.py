@@ -10,9 +10,9 @@ from matplotlib import figure
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from quantkit.analysis.comparison import Comparison
-from quantkit.analysis.report import LayerLoss, Moment, TradeOff, ValueHistogram
-from quantkit.units import printable
+from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.records.report import LayerLoss, TimeSlice, TradeOff, ValueHistogram
+from quantkit.utils.units import printable
 
 INK, WEIGHTS, ACTIVATIONS, FAULT = "#3b4252", "#d98324", "#3f7cac", "#c0392b"
 HIGHEST_DB = 70  # an exact tensor would flatten the rest of the plot
@@ -88,7 +88,7 @@ def trade_off_plot(trade_off: TradeOff) -> Figure:
     return plot
 
 
-def over_time_plot(moments: Sequence[Moment]) -> Figure:
+def over_time_plot(moments: Sequence[TimeSlice]) -> Figure:
     """Each output's SQNR along the sequences."""
     plot = Figure((9, 2.8))
     axes = plot.add_axes((0.08, 0.17, 0.91, 0.8))

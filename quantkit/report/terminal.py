@@ -8,13 +8,13 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from quantkit.analysis.comparison import Comparison
-from quantkit.analysis.inspection import Inspection
-from quantkit.analysis.records import Check, Finding, NodeState, TensorLoss
-from quantkit.analysis.report import Report
+from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
+from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.records.inspection import Inspection
+from quantkit.analysis.records.report import Report
 from quantkit.report import phrases
 from quantkit.report.phrases import figure
-from quantkit.units import count_text, printable, shape_text, size_text
+from quantkit.utils.units import count_text, printable, shape_text, size_text
 
 COLOURS = {"close": "green", "fair": "yellow", "damaged": "red", "ruined": "bold red"}
 NEIGHBOURS = 3  # tensors shown on each side of a parting

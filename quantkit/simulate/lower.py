@@ -11,11 +11,11 @@ import onnx
 from onnx import helper
 
 from quantkit import __version__
-from quantkit.arithmetic import Encoding, Encodings, Stored
-from quantkit.arrays import Feed
 from quantkit.graph.cut import without_dead_code
-from quantkit.graph.names import CODES, ROUNDED, SCALE, UNROUNDED, ZERO_POINT
 from quantkit.graph.network import Network, Node, Tensor
+from quantkit.graph.suffixes import AFTER_QUANTIZE, BEFORE_QUANTIZE, INTEGERS, SCALE, ZERO_POINT
+from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.utils.arrays import Feed
 
 
 def lower(network: Network, encodings: Encodings) -> Network:
@@ -26,34 +26,34 @@ def lower(network: Network, encodings: Encodings) -> Network:
 
     def add_quantizer(name: str, source: str, result: str) -> None:
         constants.update(_parameters(name, rounded[name]))
-        nodes.append(_node("QuantizeLinear", source, name + CODES, name))
-        nodes.append(_node("DequantizeLinear", name + CODES, result, name))
+        nodes.append(_node("QuantizeLinear", source, name + INTEGERS, name))
+        nodes.append(_node("DequantizeLinear", name + INTEGERS, result, name))
 
-    def add_constant(name: str, own: Stored) -> None:
+    def add_constant(name: str, own: QuantizedArray) -> None:
         constants[name + SCALE], constants[name + ZERO_POINT] = own.scale, own.zero_point
-        constants[name + CODES], axis = own.codes, own.axis if own.scale.ndim else None
-        nodes.append(_node("DequantizeLinear", name + CODES, name, name, axis))
+        constants[name + INTEGERS], axis = own.integers, own.axis if own.scale.ndim else None
+        nodes.append(_node("DequantizeLinear", name + INTEGERS, name, name, axis))
 
-    aliases = {name: name + ROUNDED for name in network.inputs if name in rounded}
+    aliases = {name: name + AFTER_QUANTIZE for name in network.inputs if name in rounded}
     for name, alias in aliases.items():
         add_quantizer(name, name, alias)
     for node in network.nodes:
         for name in node.reads:
-            if name in stored and name + CODES not in constants:
+            if name in stored and name + INTEGERS not in constants:
                 add_constant(name, stored[name])
         copy = onnx.NodeProto()
         copy.CopyFrom(node.proto)
         copy.input[:] = [aliases.get(name, name) for name in copy.input]
-        copy.output[:] = [name + UNROUNDED if name in rounded else name for name in copy.output]
+        copy.output[:] = [
+            name + BEFORE_QUANTIZE if name in rounded else name for name in copy.output
+        ]
         nodes.append(copy)
         for name in node.outputs:
             if name in rounded:
-                add_quantizer(name, name + UNROUNDED, name)
+                add_quantizer(name, name + BEFORE_QUANTIZE, name)
 
-    header = onnx.ModelProto()
-    header.CopyFrom(network.header)
-    header.producer_name, header.producer_version = "quantkit", __version__
-    return replace(network, header=header, nodes=list(map(Node, nodes)), constants=constants)
+    signed = network.with_header(producer_name="quantkit", producer_version=__version__)
+    return replace(signed, nodes=list(map(Node, nodes)), constants=constants)
 
 
 def lower_segment(segment: Network, encodings: Encodings) -> Network:
@@ -64,11 +64,11 @@ def lower_segment(segment: Network, encodings: Encodings) -> Network:
     for name, declared in segment.inputs.items():
         if name in rounded:
             constants |= _parameters(name, rounded[name])
-            nodes.append(Node(_node("DequantizeLinear", name + CODES, name, name)))
-            declared = Tensor(np.dtype(rounded[name].dtype)).declared(name + CODES)
+            nodes.append(Node(_node("DequantizeLinear", name + INTEGERS, name, name)))
+            declared = Tensor(np.dtype(rounded[name].dtype)).declared(name + INTEGERS)
         inputs[declared.name] = declared
     lowered = replace(lowered, nodes=[*nodes, *lowered.nodes], constants=constants, inputs=inputs)
-    outputs = (name + CODES if name in rounded else name for name in segment.outputs)
+    outputs = (name + INTEGERS if name in rounded else name for name in segment.outputs)
     return without_dead_code(lowered.exposing(outputs))
 
 

@@ -4,26 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from quantkit.graph.network import Network, Node
-from quantkit.targets.plan import Step
+from quantkit.targets.plan import FusedOp
 
 
 @dataclass(frozen=True)
 class Segment:
     """A layer, with the steps up to the next one."""
 
-    steps: Sequence[Step]
+    fused_ops: Sequence[FusedOp]
     nodes: Sequence[Node]
     outputs: Sequence[str]  # what later segments read of it
     carried: frozenset[str]  # all that later segments read, of this one and earlier ones
 
 
-def segments(network: Network, steps: Sequence[Step]) -> Iterator[Segment]:
-    runs: list[list[Step]] = []
-    for step in steps:
-        if step.layer or not runs:
+def segments(network: Network, fused_ops: Sequence[FusedOp]) -> Iterator[Segment]:
+    runs: list[list[FusedOp]] = []
+    for fused in fused_ops:
+        if fused.layer or not runs:
             runs.append([])
-        runs[-1].append(step)
-    nodes = [[node for step in run for node in step.nodes] for run in runs]
+        runs[-1].append(fused)
+    nodes = [[node for fused in run for node in fused.nodes] for run in runs]
     last_read = {name: i for i, own in enumerate(nodes) for node in own for name in node.reads}
     carried = frozenset(network.inputs)
     for i, (run, own) in enumerate(zip(runs, nodes, strict=True)):

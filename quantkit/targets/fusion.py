@@ -4,28 +4,29 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 
 from quantkit.graph.network import Network, Node
-from quantkit.operators import Kind, is_elementwise, kind_of, weight_axis
-from quantkit.targets.plan import Layer, Step
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import is_elementwise, kind_of, weight_axis
+from quantkit.targets.plan import FusedOp, Layer
 from quantkit.targets.target import Target
 
 LONGEST_ACTIVATION = 12  # nodes
 
 
-def fuse(network: Network, target: Target) -> list[Step]:
+def fuse(network: Network, target: Target) -> list[FusedOp]:
     """Each step stands where its last node stood, so all that it reads comes before it."""
-    steps: dict[Node, Step] = {}
+    fused_ops: dict[Node, FusedOp] = {}
     taken: set[Node] = set()
     order = {node: index for index, node in enumerate(network.nodes)}
     gated = (_gated(network, node, order) for node in network.nodes if node.op in target.gates)
     layers = (_layer(network, node, target, taken) for node in network.nodes)
-    for step in chain(gated, layers, (Step((node,)) for node in network.nodes)):
-        if step and taken.isdisjoint(step.nodes):
-            taken.update(step.nodes)
-            steps[step.nodes[-1]] = step
-    return [steps[node] for node in network.nodes if node in steps]
+    for fused in chain(gated, layers, (FusedOp((node,)) for node in network.nodes)):
+        if fused and taken.isdisjoint(fused.nodes):
+            taken.update(fused.nodes)
+            fused_ops[fused.nodes[-1]] = fused
+    return [fused_ops[node] for node in network.nodes if node in fused_ops]
 
 
-def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]) -> Step | None:
+def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]) -> FusedOp | None:
     if kind_of(node) is not Kind.LAYER or node.inputs[0] in network.constants:
         return None
     if any(name and name not in network.constants for name in node.inputs[1:]):
@@ -37,12 +38,12 @@ def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]
         if other in network.constants and network.constants[other].shape == columns:
             nodes, bias = [node, add], other
     scales = _scale_count(network, node, bias, target)
-    layer = Layer(node, bias, nodes[-1].output, target.grid(target.weights), scales)
+    layer = Layer(node, bias, nodes[-1].output, target.weight_spec, scales)
     after = network.sole_reader(layer.output)
     fuses = after and after not in taken and after.op in target.fused_activations
     if after and fuses and network.live.isdisjoint(after.inputs[1:]):
         nodes.append(after)
-    return Step(tuple(nodes), layer)
+    return FusedOp(tuple(nodes), layer)
 
 
 def _scale_count(network: Network, node: Node, bias: str | None, target: Target) -> int:
@@ -51,15 +52,16 @@ def _scale_count(network: Network, node: Node, bias: str | None, target: Target)
     is_tangled = (node.op == "ConvTranspose" and groups > 1) or (
         node.op == "MatMul" and len(shape) != 2
     )
-    if target.weight_scales == "tensor" or is_tangled:
+    granularity = target.weight_spec.granularity
+    if granularity == "tensor" or is_tangled:
         return 1
     channels = shape[weight_axis(node)]
     if bias and network.constants[bias].shape != (channels,):
         return 1
-    return int(groups if target.weight_scales == "group" and groups > 1 else max(channels, 1))
+    return int(groups if granularity == "group" and groups > 1 else max(channels, 1))
 
 
-def _gated(network: Network, gate: Node, order: Mapping[Node, int]) -> Step | None:
+def _gated(network: Network, gate: Node, order: Mapping[Node, int]) -> FusedOp | None:
     """`x * gate(x)`, with any scalar arithmetic around the gate: Swish, Mish, or either GELU."""
     while (product := network.sole_reader(gate.output)) and is_elementwise(network, product):
         gate = product
@@ -79,7 +81,7 @@ def _gated(network: Network, gate: Node, order: Mapping[Node, int]) -> Step | No
     last = network.sole_reader(product.output)
     if last and last.op == "Mul" and is_elementwise(network, last) and len(nodes) > 2:
         nodes.add(last)  # GELU's half
-    return Step(tuple(sorted(nodes, key=order.__getitem__))) if len(ends) == 1 else None
+    return FusedOp(tuple(sorted(nodes, key=order.__getitem__))) if len(ends) == 1 else None
 
 
 def _is_scalar_arithmetic(network: Network, node: Node) -> bool:

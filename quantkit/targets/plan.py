@@ -4,12 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from quantkit.arithmetic import Grid
 from quantkit.graph.network import Network, Node
-from quantkit.operators import OPERATORS, operands
+from quantkit.graph.operators import OPERATORS
+from quantkit.graph.queries import operands
+from quantkit.quant.spec import UINT8, QuantSpec
+from quantkit.targets.float_reasons import FloatReason
 
 # What must stay in float, with the reason: nodes, and tensors by name.
-Exempt = Mapping[Node | str, str]
+Exempt = Mapping[Node | str, FloatReason]
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,8 @@ class Layer:
     node: Node
     bias: str | None
     output: str  # after the bias, which for a MatMul is an Add of its own
-    grid: Grid = Grid()  # noqa: RUF009 (frozen)
-    scales: int = 1  # of the weight; each is for an equal run of output channels
+    spec: QuantSpec = UINT8
+    scale_count: int = 1  # of the weight; each is for an equal run of output channels
 
     @property
     def data(self) -> str:
@@ -32,12 +34,13 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Step:
+class FusedOp:
     """Nodes that the chip runs as one operator, with no rounding between them."""
 
     nodes: tuple[Node, ...]
     layer: Layer | None = None
-    float_reason: str | None = None
+    float_reason: FloatReason | None = None
+    float_subject: str = ""  # the operator or type that the reason is about
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -57,32 +60,32 @@ class Step:
 
 
 @dataclass(frozen=True)
-class View:
+class Consumer:
     """A rounded tensor as a step outside its group reads it."""
 
     tensor: str
     function: tuple[Node, ...] = ()  # the reader's nodes, if it works on each value alone
 
     @property
-    def weighed_at(self) -> str:
+    def measured_at(self) -> str:
         """Where the error in this tensor is measured."""
         return self.function[-1].output if self.function else self.tensor
 
 
 @dataclass(frozen=True)
-class Group:
+class EncodingGroup:
     """Tensors with one encoding."""
 
     tensors: tuple[str, ...]
     sources: tuple[str, ...]  # those whose values make up all the others'
-    views: tuple[View, ...]
+    consumers: tuple[Consumer, ...]
     constants: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None  # for a result, such as a probability, that has any
-    grid: Grid = Grid()  # noqa: RUF009 (frozen)
+    spec: QuantSpec = UINT8
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlanOptions:
     """What a plan must follow, besides the target's rules."""
 
     exempt: Exempt = field(default_factory=dict)
@@ -96,31 +99,27 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Plan:
-    steps: Sequence[Step]  # every node, in an order that can be run
-    groups: Sequence[Group]
+    fused_ops: Sequence[FusedOp]  # every node, in an order that can be run
+    groups: Sequence[EncodingGroup]
     results: Sequence[str]  # the graph's outputs, or what a float tail decodes them from
     before_results: Collection[str]  # the results, and all that they depend on
-    rounds_all: bool = True  # or only what layers read
+    quantizes_all: bool = True  # or only what layers read
     skipped: Collection[str] = ()  # rounded in the file, but not by the target's compiler
 
     @property
     def layers(self) -> list[Layer]:
-        return [step.layer for step in self.steps if step.layer and not step.float_reason]
+        return [fused.layer for fused in self.fused_ops if fused.layer and not fused.float_reason]
 
     @property
     def sources(self) -> list[str]:
         return [name for group in self.groups for name in group.sources]
 
     @property
-    def viewed(self) -> list[str]:
-        return list(dict.fromkeys(view.tensor for group in self.groups for view in group.views))
+    def consumed(self) -> list[str]:
+        return list(
+            dict.fromkeys(consumer.tensor for group in self.groups for consumer in group.consumers)
+        )
 
     @property
     def observed(self) -> list[str]:
-        return list(dict.fromkeys(self.sources + self.viewed))
-
-    @property
-    def float_reasons(self) -> Mapping[Node, str]:
-        return {
-            n: step.float_reason for step in self.steps if step.float_reason for n in step.nodes
-        }
+        return list(dict.fromkeys(self.sources + self.consumed))

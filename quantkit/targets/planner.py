@@ -5,53 +5,61 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.arithmetic import Grid
-from quantkit.float_operators import NORMALIZES
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import SHAPE_READERS, Network
-from quantkit.operators import feeding_layers
-from quantkit.targets.floats import ISLAND, PROMOTED, mark_floats
+from quantkit.graph.queries import feeding_layers
+from quantkit.targets.float_fallback import mark_floats
+from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.fusion import fuse
-from quantkit.targets.plan import Plan, Step, Wishes
+from quantkit.targets.plan import FusedOp, Plan, PlanOptions
 from quantkit.targets.sharing import share
 from quantkit.targets.target import Target
 
 
-def make_plan(network: Network, target: Target, wishes: Wishes) -> Plan:
-    steps = mark_floats(network, fuse(network, target), target, wishes)
-    steps = [_with_wide_weight(step, wishes) for step in steps]
-    results = _results(network, steps)
+def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Plan:
+    fused_ops = mark_floats(network, fuse(network, target), target, plan_options)
+    fused_ops = [_with_wide_weight(fused, plan_options) for fused in fused_ops]
+    results = _results(network, fused_ops)
     before = without_dead_code(network.exposing(results)).producer
-    groups = share(network, steps, target, wishes)
-    skipped = _skipped(network, steps, target)
-    return Plan(steps, groups, results, before, target.rounds == "all", skipped)
+    groups = share(network, fused_ops, target, plan_options)
+    skipped = _skipped(network, fused_ops, target)
+    return Plan(fused_ops, groups, results, before, target.rounds == "all", skipped)
 
 
-def _with_wide_weight(step: Step, wishes: Wishes) -> Step:
-    if not (step.layer and step.layer.weight in wishes.promoted_to("int16")):
-        return step
-    return replace(step, layer=replace(step.layer, grid=Grid("int16", step.layer.grid.symmetric)))
+def _with_wide_weight(fused: FusedOp, plan_options: PlanOptions) -> FusedOp:
+    if not (fused.layer and fused.layer.weight in plan_options.promoted_to("int16")):
+        return fused
+    return replace(fused, layer=replace(fused.layer, spec=fused.layer.spec.as_int16()))
 
 
-def _skipped(network: Network, steps: Sequence[Step], target: Target) -> list[str]:
+def _skipped(network: Network, fused_ops: Sequence[FusedOp], target: Target) -> list[str]:
     """The result of a layer, for each step that the compiler fuses into that layer."""
-    rounded = [step for step in steps if not step.float_reason]
-    results = {s.layer.output for s in rounded if s.layer} & {n for s in rounded for n in s.outputs}
+    quantized = [fused for fused in fused_ops if not fused.float_reason]
+    results = {s.layer.output for s in quantized if s.layer} & {
+        n for s in quantized for n in s.outputs
+    }
     skipped = []
-    for step in (step for step in rounded if step.nodes[0].op in target.skips_rounding_before):
-        own = (n for n in step.nodes[0].inputs if n in results and n not in network.outputs)
-        skipped += [name for name in own if set(network.readers[name]) <= set(step.nodes)][:1]
+    for fused in (
+        fused for fused in quantized if fused.nodes[0].op in target.skips_rounding_before
+    ):
+        own = (n for n in fused.nodes[0].inputs if n in results and n not in network.outputs)
+        skipped += [name for name in own if set(network.readers[name]) <= set(fused.nodes)][:1]
     return skipped
 
 
-def _results(network: Network, steps: Sequence[Step]) -> list[str]:
+def _results(network: Network, fused_ops: Sequence[FusedOp]) -> list[str]:
     """A decoded output mixes pixels with scores, so its error would speak of the pixels alone."""
     feeding, results = feeding_layers(network), dict.fromkeys(network.outputs)
-    for step in reversed(steps):
-        node = step.nodes[0]
-        decodes = step.float_reason not in (None, NORMALIZES, PROMOTED, ISLAND)
-        is_tail = decodes and not step.layer and feeding.isdisjoint(step.outputs)
-        if is_tail and node.op not in SHAPE_READERS and results.keys() & step.outputs:
+    for fused in reversed(fused_ops):
+        node = fused.nodes[0]
+        decodes = fused.float_reason not in (
+            None,
+            FloatReason.NORMALIZATION,
+            FloatReason.PROMOTED,
+            FloatReason.FLOAT_NEIGHBOURS,
+        )
+        is_tail = decodes and not fused.layer and feeding.isdisjoint(fused.outputs)
+        if is_tail and node.op not in SHAPE_READERS and results.keys() & fused.outputs:
             data = [n for n in node.reads if n in network.live and n in network.producer]
-            results = {n: None for n in (*results, *data) if n not in step.outputs}
+            results = {n: None for n in (*results, *data) if n not in fused.outputs}
     return [n for n in results if n in network.live and network.tensors[n].dtype == np.float32]

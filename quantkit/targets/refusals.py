@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from quantkit.graph.network import Network
 from quantkit.targets.target import Target
-from quantkit.units import shape_text
+from quantkit.utils.units import shape_text
 
 
 def refusals(network: Network, target: Target) -> Iterator[str]:

@@ -2,85 +2,91 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from quantkit.arithmetic import Grid
-from quantkit.disjoint import DisjointSets
 from quantkit.graph.network import SHAPE_READERS, Network
-from quantkit.operators import (
-    OPERATORS,
-    Kind,
-    feeding_layers,
-    is_elementwise,
-    kind_of,
-    only_moves,
-)
-from quantkit.targets.plan import Group, Step, View, Wishes
+from quantkit.graph.operators import OPERATORS, Kind
+from quantkit.graph.queries import feeding_layers, is_elementwise, kind_of, only_moves
+from quantkit.targets.plan import Consumer, EncodingGroup, FusedOp, PlanOptions
 from quantkit.targets.target import Target
+from quantkit.utils.disjoint_sets import DisjointSets
 
 
-def share(network: Network, steps: Sequence[Step], target: Target, wishes: Wishes) -> list[Group]:
-    grid = target.grid(target.activations)
+def share(
+    network: Network, fused_ops: Sequence[FusedOp], target: Target, plan_options: PlanOptions
+) -> list[EncodingGroup]:
+    spec = target.activation_spec
     if target.rounds == "layer-inputs":
-        read = dict.fromkeys(s.layer.data for s in steps if s.layer and not s.float_reason)
-        return [Group((name,), (name,), (View(name),), grid=grid) for name in read]
+        read = dict.fromkeys(s.layer.data for s in fused_ops if s.layer and not s.float_reason)
+        return [EncodingGroup((name,), (name,), (Consumer(name),), spec=spec) for name in read]
     sets: DisjointSets[str] = DisjointSets()
     derived: set[str] = set()
-    unrounded, wide = wishes.promoted_to("float"), wishes.promoted_to("int16")
-    for step in (step for step in steps if not step.float_reason):
-        node = step.nodes[0]
-        inputs = step.data(network)
-        sets.add(*inputs, *(name for name in step.outputs if name not in unrounded))
-        if node.op in target.sharing or (
-            only_moves(network, node) and node.op not in target.rescaling
+    fixed: dict[str, tuple[float, int]] = {}  # encodings that the target prescribes
+    unrounded, wide = plan_options.promoted_to("float"), plan_options.promoted_to("int16")
+    for fused in (fused for fused in fused_ops if not fused.float_reason):
+        node = fused.nodes[0]
+        inputs = fused.data(network)
+        sets.add(*inputs, *(name for name in fused.outputs if name not in unrounded))
+        moves = only_moves(network, node) and node.op not in target.rescaling
+        if len(fused.nodes) == 1 and node.op in target.fixed_encodings:
+            fixed[node.output] = target.fixed_encodings[node.op]
+        elif len({fixed.get(name) for name in inputs}) > 1:
+            continue  # A fixed encoding cannot also hold the other inputs, so this op rescales.
+        elif node.op in target.sharing or moves:
+            sets.join(*inputs, *fused.outputs)
+            fixed |= {name: fixed[inputs[0]] for name in fused.outputs if inputs[0] in fixed}
+            derived.update(fused.outputs)
+        elif (
+            kind_of(node) is Kind.CLAMP
+            and inputs[0] not in fixed
+            and _can_clamp_early(network, inputs[0], derived)
         ):
-            sets.join(*inputs, *step.outputs)
-            derived.update(step.outputs)
-        elif kind_of(node) is Kind.CLAMP and _can_clamp_early(network, inputs[0], derived):
             # The range does the clamp's work, so rounding before it costs nothing.
             sets.join(inputs[0], node.output)
             derived.add(inputs[0])
-    for state, result in wishes.feedback.items():  # On the chip, a state stays in codes.
+    for state, result in plan_options.feedback.items():  # On the chip, a state stays in codes.
         if sets.together(state, state) and sets.together(result, result):
             sets.join(state, result)
-    feeding, views = feeding_layers(network), _views(network, steps, sets)
+    feeding, consumers = feeding_layers(network), _consumers(network, fused_ops, sets)
     groups = []
     for members in sets.groups():
         tensors = tuple(name for name in members if name not in network.constants)
         constants = tuple(name for name in members if name in network.constants)
         sources = tuple(name for name in tensors if name not in derived)
         is_result = any(name in network.outputs or name not in feeding for name in tensors)
-        seen = tuple(view for name in tensors for view in views[name])
+        seen = tuple(consumer for name in tensors for consumer in consumers[name])
+        own = replace(spec, fixed=next((fixed[name] for name in tensors if name in fixed), None))
         groups.append(
-            Group(
+            EncodingGroup(
                 tensors,
                 sources,
                 seen,
                 constants,
                 _bounds(network, sources, is_result),
-                grid if wide.isdisjoint(members) else Grid("int16", grid.symmetric),
+                own if wide.isdisjoint(members) else own.as_int16(),
             )
         )
     return groups
 
 
-def _views(
-    network: Network, steps: Sequence[Step], sets: DisjointSets[str]
-) -> dict[str, list[View]]:
-    views: dict[str, dict[View, None]] = defaultdict(dict)
+def _consumers(
+    network: Network, fused_ops: Sequence[FusedOp], sets: DisjointSets[str]
+) -> dict[str, list[Consumer]]:
+    consumers: dict[str, dict[Consumer, None]] = defaultdict(dict)
     for name in network.outputs:
-        views[name][View(name)] = None
-    for step in steps:
-        first = step.nodes[0]
-        passes = kind_of(first) in (Kind.MOVE, Kind.CLAMP) and not step.float_reason
+        consumers[name][Consumer(name)] = None
+    for fused in fused_ops:
+        first = fused.nodes[0]
+        passes = kind_of(first) in (Kind.MOVE, Kind.CLAMP) and not fused.float_reason
         if first.op in SHAPE_READERS or (passes and sets.together(first.inputs[0], first.output)):
             continue
-        is_function = step.is_function or is_elementwise(network, first)
-        function = step.nodes if is_function and not step.float_reason else ()
+        is_function = fused.is_function or is_elementwise(network, first)
+        function = fused.nodes if is_function and not fused.float_reason else ()
         for name in first.reads:
-            views[name][View(name, function)] = None
-    return defaultdict(list, {name: list(found) for name, found in views.items()})
+            consumers[name][Consumer(name, function)] = None
+    return defaultdict(list, {name: list(found) for name, found in consumers.items()})
 
 
 def _can_clamp_early(network: Network, name: str, derived: set[str]) -> bool:

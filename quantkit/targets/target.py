@@ -2,23 +2,28 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
+from typing_extensions import Self
 
-from quantkit.arithmetic import Grid
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.files import read_toml
-from quantkit.float_operators import FLOAT_OPERATORS
-from quantkit.operators import OPERATORS
+from quantkit.graph.operators import OPERATORS
+from quantkit.quant.spec import Granularity, QuantSpec
+from quantkit.recipe.registry import BACKENDS
+from quantkit.recipe.values import one_of
+from quantkit.targets.float_operators import FLOAT_OPERATORS
+from quantkit.utils.text_files import read_toml
 
 BUILT_IN = {
     path.stem: path
-    for path in sorted(Path(__file__).parent.glob("*.toml"), key=lambda path: path.stem)
+    for path in sorted(
+        Path(__file__).with_name("builtin").glob("*.toml"), key=lambda path: path.stem
+    )
 }
 CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
 PER_CHANNEL_OPSET = 13
-Codes = Literal["uint8", "int8", "uint8-symmetric", "int8-symmetric"]
+Integers = Literal["uint8", "int8", "uint8-symmetric", "int8-symmetric"]
 
 
 class Target(BaseModel):
@@ -29,11 +34,13 @@ class Target(BaseModel):
     version: Literal[1] = 1
     name: str
     description: str = ""
-    activations: Codes = "uint8"
-    weights: Codes = "uint8"
-    weight_scales: Literal["tensor", "channel", "group"] = "tensor"
+    activations: Integers = "uint8"
+    weights: Integers = "uint8"
+    weight_scales: Granularity = "tensor"
     max_scale_ratio: float | None = Field(None, ge=1)
     avoid_middle_zero_point: bool = False
+    power_of_two_scales: bool = False
+    fixed_encodings: dict[str, tuple[PositiveFloat, int]] = {}
     rounds: Literal["all", "layer-inputs"] = "all"
     fused_activations: tuple[str, ...] = ()
     gates: tuple[str, ...] = ()
@@ -47,20 +54,21 @@ class Target(BaseModel):
     static_shapes: bool = False
     max_opset: int | None = Field(None, ge=11)
     max_ir: int | None = Field(None, ge=4)
-    export: Literal["rknn", "ncnn", "paddle-lite"] | None = None
+    export: Annotated[str, one_of(BACKENDS)] | None = None
     platform: str = ""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        rounded = (
+        quantized = (
             *self.fused_activations,
             *self.gates,
+            *self.fixed_encodings,
             *self.rescaling,
             *self.sharing,
             *self.skips_rounding_before,
         )
         for ops, known in (
-            (rounded, [*OPERATORS]),
+            (quantized, [*OPERATORS]),
             (self.unsupported, [*OPERATORS, *CONVOLUTIONS]),
             (self.refused, [*OPERATORS, *FLOAT_OPERATORS]),
         ):
@@ -70,12 +78,32 @@ class Target(BaseModel):
             raise ValueError(f"several scales a weight need a max_opset of {PER_CHANNEL_OPSET}")
         if self.avoid_middle_zero_point and "symmetric" in self.activations + self.weights:
             raise ValueError("symmetric codes cannot avoid the middle zero point")
+        spec = self.activation_spec
+        for op, (_, zero_point) in self.fixed_encodings.items():
+            if not spec.qmin <= zero_point <= spec.qmax:
+                raise ValueError(f"the zero point for {op} does not fit {self.activations}")
         return self
 
-    def grid(self, codes: Codes) -> Grid:
-        dtype: Any = codes.removesuffix("-symmetric")
-        return Grid(
-            dtype, dtype != codes, self.avoid_middle_zero_point, self.max_scale_ratio or math.inf
+    @property
+    def activation_spec(self) -> QuantSpec:
+        return self.grid(self.activations)
+
+    @property
+    def weight_spec(self) -> QuantSpec:
+        return self._spec(self.weights, self.weight_scales)
+
+    def grid(self, codes: Integers) -> QuantSpec:
+        """The per-tensor spec for these integers. The name is part of the released API."""
+        return self._spec(codes, "tensor")
+
+    def _spec(self, integers: Integers, granularity: Granularity) -> QuantSpec:
+        return QuantSpec(
+            signed=integers.startswith("int"),
+            symmetric=integers.endswith("-symmetric"),
+            granularity=granularity,
+            avoid_middle_zero_point=self.avoid_middle_zero_point,
+            max_scale_ratio=self.max_scale_ratio or math.inf,
+            power_of_two=self.power_of_two_scales,
         )
 
 

@@ -179,7 +179,9 @@ def _walk(value, path, found):
     if isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             _walk(item, f"{path}[]", found)
-    elif type(value).__module__.startswith("quantkit") and not isinstance(value, quantkit.Recipe):
+    elif isinstance(value, str | quantkit.Recipe):
+        return
+    elif type(value).__module__.startswith("quantkit"):
         for name in (name for name in dir(value) if name[0] != "_" and name not in NOT_OURS):
             item = getattr(value, name)
             found[f"{path}.{name}"] = parameters(item) if callable(item) else "value"

@@ -2,8 +2,8 @@
 
 from quantkit.analysis.findings import graph, samples
 from quantkit.analysis.health import SampleHealth
-from quantkit.analysis.records import Finding
-from quantkit.analysis.report import Report
+from quantkit.analysis.records.common import Finding
+from quantkit.analysis.records.report import Report
 
 
 def find(report: Report, health: SampleHealth) -> list[Finding]:

@@ -3,17 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from quantkit.analysis.findings.wording import (
-    COLLAPSED_DB,
-    MOST_NAMED,
-    costliest,
-    keep_float,
-    listed,
-    more_effort,
-)
-from quantkit.analysis.records import Finding, or_lowest
-from quantkit.analysis.report import Report
-from quantkit.targets.floats import BY_DESIGN
+from quantkit.analysis.findings.wording import COLLAPSED_DB, costliest, keep_float, more_effort
+from quantkit.analysis.records.common import Finding
+from quantkit.analysis.records.report import Report
+from quantkit.targets.float_reasons import BY_DESIGN
+from quantkit.utils.records import or_lowest
+from quantkit.utils.units import MOST_NAMED, listed
 
 HARMFUL_DB = 25  # an effect under this is worth a finding
 UNEVEN = 8
@@ -99,7 +94,7 @@ def lost_outputs(report: Report) -> Iterator[Finding]:
 
 
 def left_in_float(report: Report) -> Iterator[Finding]:
-    causes = [n for n in report.float_nodes if n.feeds_layers and n.float_reason not in BY_DESIGN]
+    causes = [n for n in report.float_nodes if n.feeds_layers and n.float_kind not in BY_DESIGN]
     if causes:
         ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in causes).most_common())
         yield Finding(

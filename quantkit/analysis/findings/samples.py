@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
-from quantkit.analysis.findings.wording import listed
 from quantkit.analysis.health import SampleHealth
-from quantkit.analysis.records import Finding
-from quantkit.analysis.report import Report
+from quantkit.analysis.records.common import Finding
+from quantkit.analysis.records.report import Report
+from quantkit.utils.units import listed
 
 FEWEST_SAMPLES = 16
 POOR_SHARE = 0.05

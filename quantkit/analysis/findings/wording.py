@@ -4,16 +4,10 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from quantkit.analysis.report import LayerLoss
+from quantkit.analysis.records.report import LayerLoss
+from quantkit.utils.units import MOST_NAMED
 
 COLLAPSED_DB = 3
-MOST_NAMED = 3
-
-
-def listed(names: Iterable[str]) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - MOST_NAMED} more" if len(quoted) > MOST_NAMED else ""
-    return ", ".join(quoted[:MOST_NAMED]) + more
 
 
 def keep_float(names: Iterable[str]) -> str:

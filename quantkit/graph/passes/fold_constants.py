@@ -7,11 +7,11 @@ constants that would grow large, keep their nodes.
 from collections.abc import Iterator
 
 from quantkit.graph.editor import Editor
-from quantkit.graph.shapes import Walk
+from quantkit.graph.shapes import ShapeInference
 
 
 def fold_constants(editor: Editor) -> Iterator[str]:
-    known = Walk(editor.network, {}).values
+    known = ShapeInference(editor.network, {}).values
     for node in reversed(list(editor.model.graph)):
         if any(value.name not in known or value.is_graph_output() for value in node.outputs):
             continue

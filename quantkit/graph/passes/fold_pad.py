@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.arrays import Array
 from quantkit.graph.editor import Editor, constant, has_input, is_op, operand
+from quantkit.utils.arrays import Array
 
 
 def fold_pad(editor: Editor) -> Iterator[str]:

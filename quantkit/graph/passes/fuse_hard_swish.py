@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.arrays import Array
 from quantkit.graph.editor import Editor, constant, is_op, operand, sole_reader, with_constant
+from quantkit.utils.arrays import Array
 
 
 def fuse_hard_swish(editor: Editor) -> Iterator[str]:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.arrays import Array
 from quantkit.graph.editor import (
     Editor,
     constant,
@@ -20,6 +19,7 @@ from quantkit.graph.editor import (
     sole_reader,
     with_constant,
 )
+from quantkit.utils.arrays import Array
 
 MOVES = ("Squeeze", "Unsqueeze", "Transpose")
 ACTIVATIONS = ("Relu", "LeakyRelu", "Clip")

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.editor import Editor
-from quantkit.operators import Kind, kind_of
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import kind_of
 
 FLOAT = ir.DataType.FLOAT
 OTHER_FLOATS = (np.float16, np.float64)

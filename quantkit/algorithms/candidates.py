@@ -1,0 +1,100 @@
+"""The quantized models that compete, and the float models that they are made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from quantkit.algorithms.efforts import EffortBudget
+from quantkit.algorithms.reconstruction.reconstruct import Workspace
+from quantkit.data.budget import SampleBudget
+from quantkit.data.samples import Samples
+from quantkit.graph.network import Network
+from quantkit.observers.choose import choose
+from quantkit.observers.collect import observe
+from quantkit.observers.derived import DerivedStatistics
+from quantkit.observers.range_options import RangeOptions
+from quantkit.observers.statistics import Statistics
+from quantkit.quant.encoding import Encodings
+from quantkit.sensitivity.fisher import fisher_sensitivity
+from quantkit.sensitivity.sensitivity import Sensitivity
+from quantkit.targets.plan import Plan
+from quantkit.targets.target import Target
+from quantkit.utils.arrays import Array
+
+MOST_REOBSERVED = 256  # samples
+
+
+@dataclass(frozen=True)
+class SearchContext:
+    """What is the same for all candidates."""
+
+    target: Target
+    range_options: RangeOptions
+    fitting: Samples
+    validation: Samples  # no candidate is fitted to these
+    effort: EffortBudget
+    workspace: Workspace
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    """A float graph, maybe equalized, with its plan and its statistics on the fitting samples."""
+
+    context: SearchContext
+    network: Network
+    plan: Plan
+    statistics: Mapping[str, Statistics]
+    factors: Mapping[str, Array] = field(default_factory=dict)  # of equalization
+    known_sensitivity: Sensitivity | None = None
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity:
+        samples = self.samples(self.context.effort.sensitivity_samples)
+        return self.known_sensitivity or self.measure_sensitivity(samples)
+
+    def measure_sensitivity(self, samples: Samples) -> Sensitivity:
+        return fisher_sensitivity(self.network, self.plan, self.statistics, samples)
+
+    def samples(self, budget: SampleBudget) -> Samples:
+        """As many fitting samples, and augmented copies, as the budget allows for this graph."""
+        sizes = (self.network.tensors[name].size for name in self.plan.sources)
+        return budget.of(self.context.fitting.augmented(self.context.effort.augmentations), sizes)
+
+    def scaled(self, network: Network, factors: Mapping[str, Array]) -> "FloatModel":
+        """The model after equalization. Only the scaled tensors are observed again."""
+        derived = DerivedStatistics(network, self.plan)
+        few = self.context.fitting.first(MOST_REOBSERVED)
+        found = observe(network, [name for name in derived.measured if name in factors], few)
+        for name, own in found.items():
+            found[name] = own.standing_for(self.statistics[name], factors[name])
+        statistics = derived.completed({**self.statistics, **found})
+        return FloatModel(self.context, network, self.plan, statistics, factors)
+
+    def quantized(self, clip_penalty: float | None = None) -> "Candidate":
+        """Weights are rounded to nearest. With a `clip_penalty`, ranges follow the sensitivity."""
+        options = self.context.range_options
+        if clip_penalty is not None:
+            options = replace(
+                options, by_value=self.sensitivity.by_value, clip_penalty=clip_penalty
+            )
+        encodings = choose(self.network, self.plan, self.statistics, options)
+        return Candidate(self, encodings, self.statistics, clip_penalty)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A quantized model: a float model and its encodings."""
+
+    model: FloatModel
+    encodings: Encodings
+    statistics: Mapping[str, Statistics]  # from which its ranges were chosen
+    clip_penalty: float | None = None  # set if its ranges follow the sensitivity
+    is_reconstructed: bool = False
+
+    @property
+    def network(self) -> Network:
+        return self.model.network
+
+    @property
+    def plan(self) -> Plan:
+        return self.model.plan

@@ -1,0 +1,40 @@
+"""How much work each effort may spend."""
+
+from dataclasses import dataclass
+
+from quantkit.algorithms.reconstruction.layer_fit import ReconstructionConfig
+from quantkit.data.budget import SampleBudget
+
+ROUGH_SAMPLES = 16  # are enough to weigh whole channels
+
+
+@dataclass(frozen=True)
+class EffortBudget:
+    validation_samples: int  # at most, of an eighth of the samples
+    sensitivity_samples: SampleBudget
+    reconstruction_samples: SampleBudget
+    reconstruction: ReconstructionConfig
+    augmentations: int = 0  # of each image
+    other_clip_penalties: tuple[float, ...] = ()  # each is tried with a refit of its own
+
+
+EFFORTS = {
+    "balanced": EffortBudget(
+        validation_samples=16,
+        sensitivity_samples=SampleBudget(2**28, 24, 64),
+        reconstruction_samples=SampleBudget(2**29, 24, 128),
+        reconstruction=ReconstructionConfig(
+            rows=2**14, tries=32, tried_weights=2**17, own_hessians=2**18
+        ),
+    ),
+    "max": EffortBudget(
+        validation_samples=64,
+        sensitivity_samples=SampleBudget(2**31, 24, 512),
+        reconstruction_samples=SampleBudget(2**31, 24, 512),
+        reconstruction=ReconstructionConfig(
+            rows=2**16, tries=96, tried_weights=2**20, own_hessians=2**21
+        ),
+        augmentations=3,
+        other_clip_penalties=(1, 8),
+    ),
+}

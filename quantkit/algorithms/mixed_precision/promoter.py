@@ -1,0 +1,81 @@
+"""Mixed precision: promote what the recipe lists, or else search for what to promote."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantkit.algorithms.candidates import Candidate
+from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
+from quantkit.algorithms.mixed_precision.noise_estimate import estimate_noise
+from quantkit.algorithms.mixed_precision.promotion_order import PromotionOrder, SearchPoint
+from quantkit.algorithms.mixed_precision.search import Promotion, search_promotions
+from quantkit.algorithms.reconstruction.step import reconstructed
+from quantkit.errors import QuantkitError, suggestion
+from quantkit.observers.collect import observe
+from quantkit.recipe import Recipe
+from quantkit.targets.plan import PlanOptions
+from quantkit.targets.planner import make_plan
+from quantkit.targets.target import Target
+
+log = logging.getLogger(__name__)
+
+
+def check_promotion(recipe: Recipe, target: Target) -> None:
+    if not recipe.mixed_precision:
+        if recipe.promoted:
+            raise QuantkitError("the recipe lists what is `promoted`. Give --mixed-precision too.")
+    elif recipe.mixed_precision not in target.promotions:
+        raise QuantkitError(
+            f"{target.name} cannot promote to {recipe.mixed_precision}. "
+            f"Give --mixed-precision {' or '.join(target.promotions)}, or another target."
+        )
+    elif recipe.promoted is None and not (
+        recipe.min_sqnr or recipe.min_cosine or recipe.max_drop is not None
+    ):
+        raise QuantkitError("--mixed-precision needs --min-sqnr, --min-cosine or --max-drop.")
+
+
+@dataclass(frozen=True)
+class Promoter:
+    """Makes candidates like `start`, but with some tensors in higher precision."""
+
+    start: Candidate
+    plan_options: PlanOptions
+
+    def choose(self, recipe: Recipe, evaluator: LimitEvaluator) -> Promotion:
+        if recipe.promoted is not None:
+            self._check_names(recipe.promoted)
+            return Promotion(recipe.promoted, self.promote(recipe.promoted))
+        promotion = search_promotions(self._search_points(recipe), self.promote, evaluator)
+        if promotion.trade_off and not promotion.trade_off.met:
+            log.warning("No promotion that was tried meets the limits. The best is written.")
+        return promotion
+
+    def promote(self, names: Sequence[str]) -> Candidate:
+        if not names:
+            return self.start
+        old, context = self.start.model, self.start.model.context
+        options = replace(self.plan_options, promoted=frozenset(names))
+        plan = make_plan(old.network, context.target, options)
+        missing = [name for name in plan.observed if name not in old.statistics]
+        statistics = {**old.statistics, **observe(old.network, missing, context.fitting)}
+        model = replace(old, plan=plan, statistics=statistics, known_sensitivity=old.sensitivity)
+        candidate = model.quantized(self.start.clip_penalty)
+        return reconstructed(candidate) if self.start.is_reconstructed else candidate
+
+    def _search_points(self, recipe: Recipe) -> list[SearchPoint]:
+        model, to_float = self.start.model, self.plan_options.promotion == "float"
+        noise = estimate_noise(model.network, model.plan, self.start.encodings, model.sensitivity)
+        float_results = model.context.target.float_results or not to_float
+        order = PromotionOrder(model.network, model.plan, noise, to_float, float_results)
+        first, *others = order.points()
+        most = recipe.max_float_layers if to_float else None
+        return [first, *(point for point in others if most is None or point.layers <= most)]
+
+    def _check_names(self, names: Sequence[str]) -> None:
+        network = self.start.network
+        known = [*network.inputs, *network.producer, *network.constants]
+        for name in set(names).difference(known):
+            raise QuantkitError(
+                f"`promoted` lists {name!r}, which is no tensor.{suggestion(name, known)}"
+            )

@@ -1,0 +1,130 @@
+"""Refit each layer in order, on what the quantized layers before it really give.
+
+Two streams of the samples, float and quantized, advance one segment at a time, so the work grows
+linearly with the depth.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkit.algorithms.reconstruction.layer_fit import LayerFit, ReconstructionConfig
+from quantkit.algorithms.reconstruction.moments import Rows
+from quantkit.data.samples import Samples
+from quantkit.graph.linear import Linear
+from quantkit.graph.network import Network, Node
+from quantkit.graph.queries import is_elementwise
+from quantkit.graph.session import Session
+from quantkit.graph.suffixes import INTEGERS
+from quantkit.quant.encoding import Encodings
+from quantkit.sensitivity.sensitivity import Sensitivity
+from quantkit.simulate.activation_store import ActivationStore
+from quantkit.simulate.lower import lower_segment
+from quantkit.simulate.segments import Segment, segments
+from quantkit.targets.plan import Plan
+from quantkit.utils.parallel import in_parallel, progress
+
+LEAST_FOR_A_LAYER = 2**25
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    memory: int
+    scratch: Path  # for what does not fit in it
+
+
+def reconstruct(
+    network: Network,
+    plan: Plan,
+    encodings: Encodings,
+    sensitivity: Sensitivity,
+    samples: Samples,
+    config: ReconstructionConfig,
+    workspace: Workspace,
+) -> Encodings:
+    """`sensitivity` is of these samples, or of the first of them."""
+    streams = _Streams(network, encodings, samples, workspace)
+    activations = _activations(network, plan)
+    cut = list(segments(network, plan.fused_ops))
+    fitted = Encodings()
+    for segment in progress(cut, "Refitting", len(cut), "layer"):
+        fused, fit = segment.fused_ops[0], None
+        if (layer := fused.layer) and not fused.float_reason and Linear.of(network, layer.node):
+            activation = activations.get(layer.output, ())
+            fit = LayerFit(network, layer, activation, encodings, sensitivity, config)
+            if not fit.limit_memory(max(workspace.memory / 2, LEAST_FOR_A_LAYER)):
+                log.warning("%s is too wide to refit within --max-memory.", layer.node)
+                fit = None
+        rows = streams.advance_floats(segment, fit)
+        new = fit.solve(rows, samples.threads) if fit else Encodings()
+        streams.advance_quantized(segment, new)
+        fitted |= new
+    return encodings | fitted
+
+
+def _activations(network: Network, plan: Plan) -> dict[str, Sequence[Node]]:
+    """For each layer's output, the function of one value that alone reads it, if there is one."""
+    found: dict[str, Sequence[Node]] = {}
+    for group in plan.groups:
+        if len(group.tensors) == len(group.consumers) == 1:
+            found[group.tensors[0]] = group.consumers[0].function
+    for fused in plan.fused_ops:
+        last = fused.nodes[-1]
+        if fused.layer and fused.layer.output != last.output and is_elementwise(network, last):
+            found[fused.layer.output] = [last]
+    return found
+
+
+class _Streams:
+    def __init__(
+        self, network: Network, encodings: Encodings, samples: Samples, workspace: Workspace
+    ) -> None:
+        self._network, self._encodings = network, encodings
+        self._count, self._threads = len(samples), samples.threads
+        # The other half of the memory is for the sessions, the rows and the Gram matrices.
+        self._floats = ActivationStore(self._count, workspace.memory * 0.4, workspace.scratch)
+        self._quantized = ActivationStore(self._count, workspace.memory * 0.1, workspace.scratch)
+        rounded = encodings.only(network.inputs).tensors
+        for sample, feed in enumerate(samples.map(lambda feed: feed, "Loading")):
+            self._floats.put(sample, feed)
+            integers = {name + INTEGERS: e.quantize(feed[name]) for name, e in rounded.items()}
+            self._quantized.put(
+                sample, integers | {n: a for n, a in feed.items() if n not in rounded}
+            )
+
+    def advance_floats(self, segment: Segment, fit: LayerFit | None) -> list[Rows]:
+        """On the way, gather the rows for the segment's layer."""
+        layer = segment.fused_ops[0].layer if fit else None
+        exposed = dict.fromkeys([*segment.outputs, *([layer.output] if layer else [])])
+        if not exposed:
+            return []
+        session = Session(self._network.segment(segment.nodes, exposed))
+
+        def advance(sample: int) -> Rows | None:
+            made = session.run(self._floats.get(sample, session.inputs))
+            self._floats.keep_only(sample, segment.carried)
+            self._floats.put(sample, {name: made[name] for name in segment.outputs})
+            if not (fit and layer):
+                return None
+            [integers] = self._quantized.get(sample, [layer.data + INTEGERS]).values()
+            return fit.gather(sample, -(-fit.rows // self._count), integers, made[layer.output])
+
+        return [rows for rows in in_parallel(advance, range(self._count), self._threads) if rows]
+
+    def advance_quantized(self, segment: Segment, fitted: Encodings) -> None:
+        if not segment.outputs:
+            return
+        part = self._network.segment(segment.nodes, segment.outputs)
+        own = self._encodings.only([*part.inputs, *part.constants, *part.producer]) | fitted
+        session = Session(lower_segment(part, own))
+        carried = segment.carried | {name + INTEGERS for name in segment.carried}
+
+        def advance(sample: int) -> None:
+            made = session.run(self._quantized.get(sample, session.inputs))
+            self._quantized.keep_only(sample, carried)
+            self._quantized.put(sample, made)
+
+        list(in_parallel(advance, range(self._count), self._threads))

@@ -1,0 +1,26 @@
+"""The record of what was tried, which the report shows as its steps."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+FEWEST_SAMPLES_TO_SELECT = 4  # two to fit, and two to validate
+
+
+class TrialNote(Enum):
+    SKIPPED = auto()
+    TOO_FEW_SAMPLES = auto()
+    NO_FREE_CHANNEL = auto()
+    NOT_EQUIVALENT = auto()
+    NEEDS_AUTO_OBSERVER = auto()
+    FLOAT_WEIGHTS = auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate, with the validation score before and after it. No scores: it was not run."""
+
+    step: str
+    kept: bool = False
+    before_db: float | None = None
+    after_db: float | None = None
+    note: TrialNote | None = None

@@ -1,0 +1,1 @@
+"""One folder for each vendor toolchain, with its importer, exporter, checks and scripts."""

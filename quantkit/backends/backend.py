@@ -1,0 +1,31 @@
+"""What a backend provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkit.backends.export_job import ExportJob, ExportResult
+from quantkit.graph.network import Network
+
+InputShapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Importer:
+    """Reads a vendor's model format as an ONNX graph."""
+
+    accepts: Callable[[Path], bool]
+    # From the path, the shapes of --input-shape, and whether the weights' values are needed.
+    read: Callable[[Path, InputShapes, bool], Network]
+    source_files: Callable[[Path], list[Path]]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A vendor's toolchain. `recipe/registry.py` lists them."""
+
+    export: Callable[[ExportJob], ExportResult]
+    importer: Importer | None = None
+    # If set, the export of an imported model is the user's own files with new weights. The graph
+    # is then not rewritten, and the run folder keeps copies of the files under these names.
+    source_copies: tuple[str, ...] = ()

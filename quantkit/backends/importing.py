@@ -1,0 +1,37 @@
+"""Read a model of any format as an ONNX graph."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from quantkit.backends.backend import Backend, Importer, InputShapes
+from quantkit.graph.load import load_network, stored_files
+from quantkit.graph.network import Network
+from quantkit.recipe.registry import BACKENDS, resolve_entry
+from quantkit.targets.target import Target
+
+ONNX = Importer(Path.is_file, lambda path, shapes, needs_weights: load_network(path), stored_files)
+
+
+def read_model(path: Path, shapes: InputShapes, needs_weights: bool = True) -> Network:
+    """`shapes` are those of --input-shape, for the formats whose runtimes take any size."""
+    return _importer(path).read(path, shapes, needs_weights)
+
+
+def source_files(path: Path) -> list[Path]:
+    """All the files in which the model is stored."""
+    return _importer(path).source_files(path)
+
+
+def source_copies(path: Path, target: Target) -> dict[str, Path]:
+    """The user's files that the target's export will need, by their names in the run folder."""
+    backend: Backend | None = resolve_entry(BACKENDS[target.export]) if target.export else None
+    if not (backend and backend.source_copies and backend.importer is _importer(path)):
+        return {}
+    return dict(zip(backend.source_copies, source_files(path), strict=True))
+
+
+def _importer(path: Path) -> Importer:
+    importers: Iterable[Importer | None] = (
+        resolve_entry(entry).importer for entry in BACKENDS.values()
+    )
+    return next((each for each in importers if each and each.accepts(path)), ONNX)

@@ -1,0 +1,1 @@
+"""A converter to ONNX for each type of ncnn layer."""

@@ -1,0 +1,6 @@
+"""Rockchip's RKNN toolkits."""
+
+from quantkit.backends.backend import Backend
+from quantkit.backends.rknn.export import export_rknn
+
+BACKEND = Backend(export_rknn)

@@ -1,0 +1,131 @@
+"""Read .npy and .npz files, and work out how many samples an array holds."""
+
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from quantkit.data.inputs import Input
+from quantkit.errors import QuantkitError
+from quantkit.utils import capacity
+from quantkit.utils.arrays import Array, Feed, Shape, fits
+from quantkit.utils.units import shape_text
+
+SUFFIXES = {".npy", ".npz"}
+# numpy parses a header with `ast`, which Python 3.11 cannot do on two threads at once.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        with _ONE_AT_A_TIME:
+            yield
+    except FileNotFoundError as error:
+        raise QuantkitError(f"no such file: {error.filename}. Check the path.") from error
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        TokenError,
+    ) as error:
+        raise QuantkitError(
+            "it is damaged, or not an array of numbers. Save it again with numpy.save."
+        ) from error
+
+
+def open_arrays(path: Path) -> Array | Feed:
+    """An .npy is mapped, so that only the rows in use are read."""
+    with _reading():
+        content = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return content
+        with content:
+            capacity.NPZ_ARRAYS.check(len(members := content.zip.infolist()))
+            capacity.NPZ_BYTES.check(sum(member.file_size for member in members))
+            return dict(content)
+
+
+def pick(content: Array | Feed, target: Input, alone: bool) -> Array:
+    """The input's own array. `alone`: no other input takes its array from this content."""
+    if not isinstance(content, dict):
+        if not alone:
+            raise QuantkitError(
+                "it gives one array, but the model has several inputs. "
+                "Give a file for each input, or one .npz keyed by input name."
+            )
+        return np.asarray(content)
+    if target.name in content:
+        return np.asarray(content[target.name])
+    if alone and len(content) == 1:
+        return np.asarray(next(iter(content.values())))
+    raise QuantkitError(
+        f"it has no array for {target}, only {list(content)}. Key the arrays by input name."
+    )
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    """How an array falls into samples of an input."""
+
+    stored: tuple[int, ...]  # the samples, then the axes of one
+    order: tuple[int, ...]  # the transposition that puts one into the input's layout
+
+    @property
+    def count(self) -> int:
+        return self.stored[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored[1 + axis] for axis in self.order)
+
+    def sample(self, array: Array, row: int) -> Array:
+        return np.array(array.reshape(self.stored)[row]).transpose(self.order)
+
+
+_shared = lru_cache(ArrayLayout)  # The samples of a long list are mostly alike.
+
+
+def find_layout(shape: tuple[int, ...], target: Input) -> ArrayLayout:
+    wanted = target.shape if target.shape is not None else shape
+    orders = [tuple(range(len(wanted)))]
+    if layout := target.layout:
+        plain = layout.replace("c", "")
+        other = plain + "c" if layout[-1] != "c" else plain.replace("h", "ch")
+        orders.append(tuple(other.index(letter) for letter in layout))
+    elif (last := len(wanted) - 1) > 1:  # The channels, stored last or stored first.
+        orders += [(0, last, *range(1, last)), (0, *range(2, last + 1), 1)]
+    for order in orders:
+        as_stored = tuple(wanted[order.index(axis)] for axis in range(len(order)))
+        if 0 not in shape[:1] and (stored := _as_samples(shape, as_stored)):
+            return _shared(stored, order)
+    if layout and target.axis("c") == 1 and len(shape) == 2:
+        grey = tuple(dict(zip("hw", shape, strict=True)).get(letter, 1) for letter in layout)
+        if fits(grey, wanted):
+            return _shared((1, *grey), orders[0])
+    raise QuantkitError(
+        f"its shape {shape_text(shape)} does not fit {target}. "
+        "Save it in that shape, or fix --input-shape."
+    )
+
+
+def _as_samples(shape: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:
+    batch = wanted[0] if wanted else None
+    if fits(shape, wanted):
+        return (1, *shape)
+    if batch in (1, None) and fits((1, *shape), wanted):
+        return (1, 1, *shape)
+    if batch and shape and shape[0] % batch == 0 and fits((batch, *shape[1:]), wanted):
+        return (shape[0] // batch, batch, *shape[1:])
+    return shape if shape and fits(shape[1:], wanted) else None

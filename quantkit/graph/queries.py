@@ -1,0 +1,66 @@
+"""Questions about a network's nodes and tensors that the operator table answers."""
+
+from quantkit.graph.network import Network, Node
+from quantkit.graph.norms import find_norms
+from quantkit.graph.operators import KEEPING_AXES, OPERATORS, InputRole, Kind
+
+
+def kind_of(node: Node) -> Kind | None:
+    return OPERATORS[node.op].kind if node.op in OPERATORS else None
+
+
+def operands(node: Node) -> list[str]:
+    """The inputs that an 8-bit kernel reads as integers."""
+    role = OPERATORS[node.op].role
+    return [
+        name for i, name in enumerate(node.inputs) if name and role(i) is not InputRole.PARAMETER
+    ]
+
+
+def weight_axis(node: Node) -> int:
+    return 0 if node.attributes.get("transB") else OPERATORS[node.op].weight_axis
+
+
+def only_moves(network: Network, node: Node) -> bool:
+    """Whether each output value is one of the input's values, or zero."""
+    if node.op == "Resize":
+        return bool(node.attributes.get("mode", "nearest") == "nearest")
+    if node.op == "Pad" and (fill := node.input(2)):
+        return fill in network.constants and not network.constants[fill].any()
+    return kind_of(node) is Kind.MOVE
+
+
+def is_elementwise(network: Network, node: Node) -> bool:
+    """Whether the node applies one and the same function to each value of one tensor."""
+    others = [network.constants.get(name) for name in node.reads if name not in network.live]
+    is_scalar = all(value is not None and value.size == 1 for value in others)
+    is_scalar &= node.op != "BatchNormalization"  # It needs a channel axis.
+    kinds = (Kind.POINTWISE, Kind.CLAMP, Kind.ARITHMETIC)
+    return kind_of(node) in kinds and is_scalar and len(node.reads) - len(others) == 1
+
+
+def channel_axes(network: Network) -> dict[str, int]:
+    """The axis of each tensor's channels, where a layer or a normalization makes that plain."""
+    axes: dict[str, int] = {}
+    normalized = {norm.output for norm in find_norms(network)}
+    for node in network.nodes:
+        kind, shape = kind_of(node), network.tensors[node.output].shape
+        if kind is Kind.LAYER and node.inputs[1] in network.constants and shape:
+            axes[node.output] = len(shape) - 1 if node.op == "MatMul" else 1
+        elif node.output in normalized and shape and shape[-1]:
+            axes[node.output] = len(shape) - 1
+        elif kind and shape:
+            keeps_axes = kind is not Kind.MOVE or node.op in KEEPING_AXES
+            for name in node.inputs:
+                if keeps_axes and name in axes and network.tensors[name].rank == len(shape):
+                    axes[node.output] = axes[name]
+    return axes
+
+
+def feeding_layers(network: Network) -> set[str]:
+    """The tensors that some layer reads, directly or not."""
+    feeding: set[str] = set()
+    for node in reversed(network.nodes):
+        if kind_of(node) is Kind.LAYER or feeding.intersection(node.outputs):
+            feeding.update(node.reads)
+    return feeding

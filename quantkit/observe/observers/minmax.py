@@ -1,7 +1,0 @@
-"""The whole range seen."""
-
-from quantkit.observe.distribution import Distribution, Range
-
-
-def minmax(seen: Distribution) -> Range:
-    return seen.low, seen.high

@@ -1,0 +1,114 @@
+"""From statistics to an encoding for every tensor of a plan."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from quantkit.graph.evaluate import function_of
+from quantkit.graph.network import Network
+from quantkit.observers.align import MOST_ALIGNED_BITS, aligned
+from quantkit.observers.distribution import Distribution, Range
+from quantkit.observers.methods.auto import ConsumerInput, least_consumer_error
+from quantkit.observers.range_options import RangeOptions
+from quantkit.observers.statistics import Statistics
+from quantkit.quant.encoding import Encoding, Encodings
+from quantkit.quant.spec import QuantSpec
+from quantkit.recipe.registry import OBSERVERS, resolve_entry
+from quantkit.simulate.round_to_nearest import round_to_nearest
+from quantkit.targets.plan import Consumer, EncodingGroup, Plan
+
+Observer = Callable[[Distribution, QuantSpec], Range]
+
+
+def choose(
+    network: Network, plan: Plan, statistics: Mapping[str, Statistics], options: RangeOptions
+) -> Encodings:
+    """Activations by the observer; weights over their whole range, rounded to nearest."""
+    chooser = _Chooser(network, statistics, options)
+    makers = {
+        consumer.measured_at: consumer
+        for group in plan.groups
+        for consumer in group.consumers
+        if consumer.function
+    }
+    specs = {name: group.spec for group in plan.groups for name in group.tensors}
+    tensors: dict[str, Encoding] = {}
+    for group in plan.groups:
+        tensors |= dict.fromkeys((*group.tensors, *group.constants), chooser.encoding(group))
+    for group in plan.groups:
+        is_free = chooser.is_free(group) and group.spec.is_unconstrained
+        if is_free and makers.keys() >= set(group.sources):
+            consumers = [makers[name] for name in group.sources]
+            tables = [
+                (tensors[v.tensor], r)
+                for v, r in zip(consumers, chooser.consumer_inputs(consumers), strict=True)
+            ]
+            if all(specs[v.tensor].bits == group.spec.bits <= MOST_ALIGNED_BITS for v in consumers):
+                encoding = aligned(
+                    tensors[group.tensors[0]], tables, options.clip_penalty, group.spec
+                )
+                tensors |= dict.fromkeys(group.tensors, encoding)
+    encodings = Encodings(
+        {name: tensors[name] for group in plan.groups for name in group.tensors},
+        {n: tensors[n].stored(network.constants[n]) for g in plan.groups for n in g.constants},
+    )
+    stored = dict(encodings.constants)
+    for layer in plan.layers:
+        stored |= round_to_nearest(network, layer, tensors[layer.data]).constants
+    return replace(encodings, constants=stored)
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    network: Network
+    statistics: Mapping[str, Statistics]
+    options: RangeOptions
+
+    def is_free(self, group: EncodingGroup) -> bool:
+        """Whether nothing but the error of `auto` decides this group's range."""
+        bound = group.bounds or group.constants or self.options.given.keys() & group.tensors
+        return self.options.observer == "auto" and bool(group.sources) and not bound
+
+    def encoding(self, group: EncodingGroup) -> Encoding:
+        options = self.options
+        for name in options.given.keys() & group.tensors:
+            return group.spec.encoding(*options.given[name])
+        ends = [0.0]
+        for values in (self.network.constants[name] for name in group.constants):
+            ends += [values.min(initial=0), values.max(initial=0)]
+        if options.observer != "auto":
+            if group.sources:
+                observer: Observer = resolve_entry(OBSERVERS[options.observer])
+                seen = Distribution.join([self.statistics[n].distribution() for n in group.sources])
+                ends += observer(seen, group.spec) if seen.low < seen.high else ()
+        elif group.bounds:
+            ends += group.bounds
+        elif pixels := options.pixels.keys() & group.sources:
+            ends += [end for name in pixels for end in options.pixels[name]]
+            for consumer in group.consumers if len(group.sources) > len(pixels) else ():
+                ends += [
+                    self.statistics[consumer.tensor].low,
+                    self.statistics[consumer.tensor].high,
+                ]
+            return group.spec.encoding(min(ends), max(ends), cover=True)
+        elif group.consumers:
+            consumer_inputs = self.consumer_inputs(list(group.consumers))
+            ends += least_consumer_error(consumer_inputs, options.clip_penalty, group.spec)
+            for consumer, consumer_input in zip(group.consumers, consumer_inputs, strict=True):
+                # Clipped top logits tie, and the answer is lost: leave room for unseen ones.
+                if any(node.op == "Softmax" for node in self.network.readers[consumer.tensor]):
+                    ends.append(consumer_input.seen.high)
+        return group.spec.encoding(min(ends), max(ends))
+
+    def consumer_inputs(self, consumers: list[Consumer]) -> list[ConsumerInput]:
+        """Weighed values and plain counts cannot be compared, so all are weighed or none is."""
+        by_value, consumer_inputs = self.options.by_value, []
+        weighed = all(consumer.measured_at in by_value for consumer in consumers)
+        for consumer in consumers:
+            seen = self.statistics[consumer.tensor].distribution().with_unseen()
+            if weighed:
+                seen = replace(
+                    seen, mass=seen.mass * by_value[consumer.measured_at].at(seen.values)
+                )
+            function = [function_of(self.network, consumer.function)] if consumer.function else []
+            consumer_inputs.append(ConsumerInput(seen, *function))
+        return consumer_inputs

@@ -1,0 +1,92 @@
+"""Statistics as a file: an .npz of plain arrays, with a JSON header."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from quantkit.data.array_files import open_arrays
+from quantkit.errors import QuantkitError
+from quantkit.observers.histogram import BINS, Histogram
+from quantkit.observers.statistics import Statistics
+from quantkit.utils.arrays import Array
+from quantkit.utils.scratch import clear_abandoned, scratch_folder
+
+
+class Origin(BaseModel):
+    """Digests of what the statistics were gathered on."""
+
+    model: str
+    preprocessing: str
+    listing: str  # the same on any machine that has these samples
+    stamps: str  # of the files' sizes and times, by which a checkpoint is known to be fresh
+
+
+class _Header(BaseModel):
+    format: Literal["quantkit.statistics"]
+    version: int = 1
+    origin: Origin
+    tensors: list[str]
+
+
+@dataclass(frozen=True)
+class StatisticsFile:
+    origin: Origin
+    positions: frozenset[int]  # of its samples in their list
+    statistics: Mapping[str, Statistics]
+
+
+def write_statistics(path: Path, observed: StatisticsFile) -> None:
+    """Whole or not at all."""
+    header = _Header(
+        format="quantkit.statistics", origin=observed.origin, tensors=list(observed.statistics)
+    )
+    own = list(observed.statistics.values())
+    histograms = [histogram for each in own for histogram in (each.sampled, each.peaks)]
+    arrays: dict[str, Any] = {
+        "header": np.frombuffer(header.model_dump_json().encode(), np.uint8),
+        "positions": np.array(sorted(observed.positions), np.int64),
+        "channels": np.array([len(each.lows) for each in own], np.int64),
+        "extremes": np.hstack([np.zeros((2, 0), np.float32), *([e.lows, e.highs] for e in own)]),
+        "tops": np.array([histogram.top for histogram in histograms], np.int64),
+        "counts": np.array([histogram.counts for histogram in histograms], np.int64),
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        clear_abandoned(path.parent, prefix := f".{path.name}.quantkit-")
+        with scratch_folder(path.parent, prefix) as staging:
+            with (staging / "new").open("wb") as file:
+                np.savez_compressed(file, **arrays)
+                os.fsync(file.fileno())
+            (staging / "new").replace(path)
+    except OSError as error:
+        raise QuantkitError(f"cannot write {path}: {error.strerror}. Fix that.") from error
+
+
+def read_statistics(path: Path) -> StatisticsFile:
+    if not path.is_file():
+        raise QuantkitError(f"{path}: no such file of statistics. Check the path.")
+    try:
+        arrays = dict(open_arrays(path))
+        header = _Header.model_validate_json(arrays["header"].tobytes())
+        statistics = _statistics(header, arrays) if header.version == 1 else None
+        positions = frozenset(arrays["positions"].tolist())
+    except (QuantkitError, ValueError, KeyError, TypeError) as error:
+        raise QuantkitError(f"{path}: is damaged, or is no file of `quantkit observe`.") from error
+    if statistics is None:
+        raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
+    return StatisticsFile(header.origin, positions, statistics)
+
+
+def _statistics(header: _Header, arrays: Mapping[str, Array]) -> dict[str, Statistics]:
+    count = len(header.tensors)
+    extremes = np.split(arrays["extremes"], np.cumsum(arrays["channels"]), axis=1)[:-1]
+    tops, counts = arrays["tops"].reshape(count, 2), arrays["counts"].reshape(count, 2, 2, BINS + 1)
+    return {
+        name: Statistics(*own, *map(Histogram, top.tolist(), pair))
+        for name, own, top, pair in zip(header.tensors, extremes, tops, counts, strict=True)
+    }

@@ -1,0 +1,50 @@
+"""`quantkit calibrate`: from a recipe to a run folder."""
+
+from pathlib import Path
+
+from quantkit.algorithms.mixed_precision.promoter import check_promotion
+from quantkit.data.index import Dataset
+from quantkit.errors import QuantkitError
+from quantkit.pipeline.stages.job import open_job
+from quantkit.pipeline.stages.model import model_path
+from quantkit.pipeline.stages.quantization import quantize
+from quantkit.pipeline.stages.run_files import RunFiles
+from quantkit.pipeline.stages.statistics import checkpoint_of
+from quantkit.recipe import Limits, Recipe
+from quantkit.run import folder
+from quantkit.targets.target import Target, load_target
+from quantkit.utils.atomic_folder import prepare_place
+from quantkit.utils.parallel import Executor
+
+
+def calibrate(
+    recipe: Recipe,
+    datasets: tuple[Dataset, Dataset | None],
+    cluster: Executor | None,
+    scratch: Path,
+) -> None:
+    target = load_target(recipe.target)
+    _check_before_work(recipe, target)
+    job = open_job(recipe, target, datasets, cluster, scratch)
+    reporter = None
+    if not recipe.no_report:
+        from quantkit.pipeline.stages.measurement import Reporter  # Its imports take a while.
+
+        reporter = Reporter(job)
+    scoring = reporter.calibration_scoring if reporter and recipe.max_drop is not None else None
+    quantization = quantize(job, scoring, scratch)
+    files = RunFiles(job, quantization)
+    if reporter:
+        files.add_report(
+            reporter.report(quantization, files.model_size, files.model_digest, files.recipe_text)
+        )
+    folder.write_folder(recipe.out, files.contents)
+    checkpoint_of(recipe).unlink(missing_ok=True)
+
+
+def _check_before_work(recipe: Recipe, target: Target) -> None:
+    folder.check_destination(recipe.out, [model_path(recipe)])
+    prepare_place(recipe.out)
+    if recipe.no_report and recipe.given().keys() & Limits.model_fields:
+        raise QuantkitError("limits are checked against the report. Drop them, or --no-report.")
+    check_promotion(recipe, target)

@@ -1,0 +1,107 @@
+"""`quantkit compare`: a model against another one, or against a folder of dumped tensors."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.analysis.comparison import conclude, measure_gaps
+from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.tensor_probe import TensorProbe, encoding_of, float_tensors
+from quantkit.backends.importing import read_model
+from quantkit.data.dumps import find_dumps, read_dump
+from quantkit.data.index import Dataset, Indexer
+from quantkit.data.samples import Samples
+from quantkit.errors import QuantkitError, located
+from quantkit.graph.network import Network
+from quantkit.graph.shapes import trace
+from quantkit.pipeline.stages.model import describe_inputs, model_path
+from quantkit.pipeline.stages.samples import preflight, thread_count, warn_of_preprocessing
+from quantkit.recipe import Recipe
+from quantkit.utils.arrays import Array, Feed
+from quantkit.utils.parallel import Executor
+
+Both = Callable[[Feed], tuple[Feed, Feed]]
+
+
+def compare(
+    recipe: Recipe,
+    second: Path,
+    dataset: Dataset,
+    least: float,
+    cluster: Executor | None,
+    scratch: Path,
+) -> Comparison:
+    """The recipe's model is the first of the two."""
+    first = model_path(recipe)
+    network = read_model(first, recipe.input_shape)
+    items = Indexer(describe_inputs(network, recipe), scratch).index(dataset)
+    items = items[:1] if second.is_dir() else items
+    network = preflight(network, items, recipe)
+    warn_of_preprocessing(items[0])
+    with located(second):
+        both = _with_dumps(network, second) if second.is_dir() else None
+    both = both or _with_model(network, second, recipe.provider)
+    samples = Samples(items, thread_count(network, recipe), cluster)
+    if not (gaps := measure_gaps(network, both, samples)):
+        raise QuantkitError(_nothing_shared(second))
+    return conclude(network, gaps, (str(first), str(second)), len(samples), least)
+
+
+def _with_model(network: Network, path: Path, provider: str) -> Both:
+    shapes = [network.tensors[name].sizes for name in network.inputs]
+    other = read_model(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
+    if len(other.inputs) != len(network.inputs):
+        raise QuantkitError(
+            f"{path}: has the inputs {list(other.inputs)}, not {list(network.inputs)}. "
+            "Give two forms of one model."
+        )
+    same = other.inputs.keys() == network.inputs.keys()
+    names = dict(zip(other.inputs, other.inputs if same else network.inputs, strict=True))
+    with located(path):
+        shared = set(float_tensors(trace(other, {}))).intersection(own := float_tensors(network))
+    if not shared:
+        raise QuantkitError(_nothing_shared(path))
+    ours = TensorProbe(network, [name for name in own if name in shared], provider=provider)
+    with located(path):
+        theirs = TensorProbe(other, [name for name in own if name in shared])
+
+    def both(feed: Feed) -> tuple[Feed, Feed]:
+        with located(path):
+            found = theirs.read({name: feed[source] for name, source in names.items()})
+        return ours.read(feed), found
+
+    return both
+
+
+def _with_dumps(network: Network, folder: Path) -> Both:
+    """A device runs the equalized graph, so here nothing is undone."""
+    if not (files := find_dumps(folder, float_tensors(network))):
+        raise QuantkitError(
+            "holds no .npy or .txt file named after a tensor of the model. Name the dumps so."
+        )
+    probe = TensorProbe(network, files, undo=False)
+
+    def real_values(name: str, values: Array) -> Array:
+        if values.dtype not in (np.uint8, np.int8):
+            return values
+        if not (encoding := encoding_of(network, name)):
+            raise QuantkitError(
+                f"{files[name]}: holds codes, but the first model has no scale for them. "
+                "Give the quantized model first, or dump floats."
+            )
+        return encoding.dequantize(values.astype(int) + 128 * (values.dtype == np.int8))
+
+    def both(feed: Feed) -> tuple[Feed, Feed]:
+        ours = probe.read(feed)
+        return ours, {
+            n: real_values(n, read_dump(file, ours[n].shape)) for n, file in files.items()
+        }
+
+    return both
+
+
+def _nothing_shared(path: Path) -> str:
+    return (
+        f"{path}: shares no tensor, by name and shape, with the first model. Give two forms of one."
+    )

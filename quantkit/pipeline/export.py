@@ -1,0 +1,81 @@
+"""`quantkit export`: from a run folder to the files of a vendor's toolchain."""
+
+from pathlib import Path
+
+from quantkit.backends.backend import Backend
+from quantkit.backends.export_job import ExportJob
+from quantkit.errors import QuantkitError, suggestion
+from quantkit.graph.load import load_network
+from quantkit.graph.opsets import with_ir_at_most
+from quantkit.graph.shapes import trace
+from quantkit.graph.suffixes import INTEGERS, SCALE, ZERO_POINT
+from quantkit.pipeline.stages.export_samples import inputs_and_feeds
+from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.recipe.registry import BACKENDS, resolve_entry
+from quantkit.run import folder
+from quantkit.run.export_file import Export
+from quantkit.run.stored import StoredRun
+from quantkit.targets.target import BUILT_IN, load_target
+from quantkit.utils.atomic_folder import prepare_place, replacing
+
+
+def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: Path) -> Export:
+    _check_fit(run, name)
+    folder.check_export_destination(out)
+    prepare_place(out)
+    network = load_network(run.folder / folder.FLOAT_MODEL)
+    inputs, feeds = inputs_and_feeds(run, network, scratch)
+    network = trace(network, {key: array.shape for key, array in feeds[0].items()})
+    network = with_ir_at_most(network, run.encodings.target.max_ir)
+    backend: Backend = resolve_entry(BACKENDS[name])
+    with replacing(out) as new:
+        job = ExportJob(
+            run.folder,
+            run.encodings.target,
+            network,
+            _encodings(run),
+            inputs,
+            feeds,
+            python,
+            new,
+            scratch,
+        )
+        checks, notes = backend.export(job)
+        files = sorted(path.name for path in new.iterdir())
+        done = Export(
+            format=name,
+            model_sha256=run.encodings.model_sha256,
+            files=files,
+            checks=checks,
+            notes=notes,
+        )
+        (new / folder.EXPORT).write_text(done.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        folder.check_export_destination(out)
+    return done
+
+
+def _check_fit(run: StoredRun, name: str) -> None:
+    """An export never patches encodings: the report would then describe another model."""
+    if name not in BACKENDS:
+        raise QuantkitError(
+            f"unknown --format {name!r}.{suggestion(name, BACKENDS)} Give {', '.join(BACKENDS)}."
+        )
+    if (target := run.encodings.target).export != name:
+        fitting = [other for other in BUILT_IN if load_target(other).export == name]
+        raise QuantkitError(
+            f"{run.folder} was made for the target {target.name}, whose arithmetic is not that of "
+            f"{name}. Calibrate with --target {' or '.join(fitting)}."
+        )
+    if folder.model_digest(run.folder) != run.encodings.model_sha256:
+        raise QuantkitError(f"{run.model_path} was changed after the run. Calibrate again.")
+
+
+def _encodings(run: StoredRun) -> Encodings:
+    stored, tensors, constants = load_network(run.model_path).constants, {}, {}
+    for name, own in run.encodings.tensors.items():
+        scale, zero = stored[name + SCALE], stored[name + ZERO_POINT]
+        if own.role == "activation":
+            tensors[name] = Encoding(float(scale), int(zero), zero.dtype.name)  # type: ignore[arg-type]
+        else:
+            constants[name] = QuantizedArray(stored[name + INTEGERS], scale, zero, own.axis or 0)
+    return Encodings(tensors, constants)

@@ -1,0 +1,26 @@
+"""`quantkit gate`: check a stored run against limits. It opens no model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import QuantkitError
+from quantkit.gating.verdict import Verdict, decide
+from quantkit.recipe import Limits, Recipe
+from quantkit.recipe.resolve import found_recipe
+from quantkit.run.stored import read_run
+
+
+def gate(
+    folder: Path,
+    baseline: Path | None,
+    recipe: Recipe | None,
+    limits: Mapping[str, Any],
+    allow_calibration_samples: bool,
+) -> Verdict:
+    if unknown := sorted(limits.keys() - Limits.model_fields):
+        raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
+    run, earlier = read_run(folder), read_run(baseline) if baseline else None
+    direct = Recipe(**{key: value for key, value in limits.items() if value is not None})
+    merged = Limits.merged(run.recipe, recipe or found_recipe(run.recipe.model), direct)
+    return decide(run, merged, earlier, allow_calibration_samples)

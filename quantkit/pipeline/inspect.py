@@ -1,0 +1,47 @@
+"""`quantkit inspect`: a model's shapes, and the plan that a target would give it."""
+
+from quantkit.analysis.inspection import describe
+from quantkit.analysis.records.inspection import Inspection
+from quantkit.errors import QuantkitError, located
+from quantkit.graph.equivalence import EquivalenceCheck
+from quantkit.graph.load import is_quantized
+from quantkit.graph.network import Network
+from quantkit.graph.shapes import trace
+from quantkit.pipeline.stages.model import input_shapes, model_path, open_model
+from quantkit.pipeline.stages.preparation import prepared
+from quantkit.recipe import Recipe
+from quantkit.report.node_states import float_states, layer_states, stored_layer_states
+from quantkit.targets.plan import PlanOptions
+from quantkit.targets.planner import make_plan
+from quantkit.targets.refusals import refusals
+from quantkit.targets.target import Target, load_target
+
+
+def inspect(recipe: Recipe) -> Inspection:
+    name, target = model_path(recipe).name, load_target(recipe.target)
+    network = open_model(recipe, needs_weights=False)
+    with located(recipe.model):
+        network = trace(network, input_shapes(network, recipe), recipe.max_memory)
+    if is_quantized(network):
+        layers = stored_layer_states(network)
+        return describe(name, network, None, layers, [n for n in layers if n.float_reason], [])
+    ready, refused = _prepared_or_refused(network, recipe, target)
+    plan = make_plan(ready, target, PlanOptions())
+    layers, floats = layer_states(ready, plan), float_states(ready, plan)
+    return describe(
+        name, network, target.name, layers, floats, [*refused, *refusals(ready, target)]
+    )
+
+
+def _prepared_or_refused(
+    network: Network, recipe: Recipe, target: Target
+) -> tuple[Network, list[str]]:
+    """If the target's opset cannot hold the graph, the graph at its own opset, with the reason."""
+    no_samples = EquivalenceCheck([], [])
+    try:
+        return prepared(network, no_samples, recipe, target).network, []
+    except QuantkitError as error:
+        if not target.max_opset:
+            raise
+        any_opset = target.model_copy(update={"max_opset": None})
+        return prepared(network, no_samples, recipe, any_opset).network, [str(error)]

@@ -1,0 +1,47 @@
+"""`quantkit observe`: write the statistics of one shard of the samples."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from quantkit.data.index import Dataset
+from quantkit.errors import QuantkitError
+from quantkit.observers.collect import observe_rest
+from quantkit.observers.derived import DerivedStatistics
+from quantkit.observers.statistics_file import (
+    read_statistics,
+    write_statistics,
+)
+from quantkit.pipeline.stages.job import open_job
+from quantkit.pipeline.stages.statistics import origin_of, resumed
+from quantkit.recipe import Recipe
+from quantkit.targets.planner import make_plan
+from quantkit.targets.target import load_target
+from quantkit.utils.parallel import Executor
+
+
+def observe_shard(
+    recipe: Recipe,
+    datasets: tuple[Dataset, Dataset | None],
+    cluster: Executor | None,
+    scratch: Path,
+    shard: str,
+    out: Path,
+) -> None:
+    """If `out` holds a part of this same job, the work continues from there."""
+    index, count = _parse_shard(shard)
+    job = open_job(recipe, load_target(recipe.target), datasets, cluster, scratch)
+    everything, network = job.samples.calibration, job.prepared_graph.network
+    samples = replace(everything, items=everything.items[index - 1 :: count])
+    names = DerivedStatistics(network, make_plan(network, job.target, job.plan_options)).measured
+    if out.exists():
+        read_statistics(out)  # Any other file is the user's, and must not be replaced.
+    known = resumed(out, origin_of(job), names, samples)
+    write_statistics(out, observe_rest(network, names, samples, known, out))
+
+
+def _parse_shard(shard: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)
+    if not match or not 0 < int(match[1]) <= int(match[2]):
+        raise QuantkitError(f"--shard {shard}: give one of 1/N to N/N, such as 3/8.")
+    return int(match[1]), int(match[2])

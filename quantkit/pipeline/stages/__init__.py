@@ -1,0 +1,1 @@
+"""The stages that the commands are made of."""

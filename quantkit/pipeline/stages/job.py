@@ -1,0 +1,79 @@
+"""What calibrating and observing both start from: the model, the samples, the prepared graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from quantkit.data.index import Dataset
+from quantkit.data.inputs import Input
+from quantkit.errors import QuantkitError
+from quantkit.graph.equivalence import EquivalenceCheck
+from quantkit.graph.load import is_quantized
+from quantkit.graph.network import Network
+from quantkit.graph.session import find_provider
+from quantkit.pipeline.stages.model import describe_inputs, model_path, open_model
+from quantkit.pipeline.stages.preparation import (
+    PreparedGraph,
+    exemptions,
+    make_equivalence_check,
+    prepared,
+)
+from quantkit.pipeline.stages.samples import (
+    DataSplit,
+    preflight,
+    read_samples,
+    thread_count,
+    warn_of_preprocessing,
+)
+from quantkit.recipe import Recipe
+from quantkit.targets.plan import PlanOptions
+from quantkit.targets.refusals import refusals
+from quantkit.targets.target import Target
+from quantkit.utils.parallel import Executor
+
+
+@dataclass(frozen=True)
+class CalibrationJob:
+    recipe: Recipe
+    target: Target
+    original: Network
+    inputs: Sequence[Input]
+    samples: DataSplit
+    equivalence: EquivalenceCheck
+    warnings: list[str]
+
+    @cached_property
+    def prepared_graph(self) -> PreparedGraph:
+        graph = prepared(self.original, self.equivalence, self.recipe, self.target)
+        for refusal in refusals(graph.network, self.target):
+            raise QuantkitError(f"{self.recipe.model}: {refusal}")
+        return graph
+
+    @cached_property
+    def plan_options(self) -> PlanOptions:
+        recipe, exempt = self.recipe, exemptions(self.prepared_graph.network, self.recipe)
+        return PlanOptions(exempt, recipe.mixed_precision or "float", feedback=recipe.feedback)
+
+
+def open_job(
+    recipe: Recipe,
+    target: Target,
+    datasets: tuple[Dataset, Dataset | None],
+    cluster: Executor | None,
+    scratch: Path,
+) -> CalibrationJob:
+    """`datasets` are those for calibration and for evaluation. `scratch` is an empty folder."""
+    find_provider(recipe.provider)
+    if is_quantized(original := open_model(recipe)):
+        raise QuantkitError(
+            f"{model_path(recipe)} is already quantized. Give the float model instead."
+        )
+    inputs = describe_inputs(original, recipe)
+    samples = read_samples(original, inputs, datasets, recipe, scratch)
+    everything = [*samples.calibration.items, *samples.report.items]
+    original = preflight(original, everything, recipe, target.static_shapes)
+    samples = samples.run_on(thread_count(original, recipe), cluster, recipe.provider)
+    warnings = warn_of_preprocessing(samples.calibration.items[0])
+    equivalence = make_equivalence_check(original, samples.calibration, recipe)
+    return CalibrationJob(recipe, target, original, inputs, samples, equivalence, warnings)

@@ -1,0 +1,138 @@
+"""Measure a finished model, and gather the report."""
+
+from collections.abc import Collection
+from dataclasses import asdict, replace
+
+from quantkit.algorithms.candidates import Candidate
+from quantkit.analysis.findings import find
+from quantkit.analysis.grades import summarize
+from quantkit.analysis.health import check_samples
+from quantkit.analysis.layers import analyse_layers
+from quantkit.analysis.outputs import Measured, measure_outputs
+from quantkit.analysis.records.report import Report, RewriteProof, Sizes
+from quantkit.backends.importing import source_files
+from quantkit.errors import QuantkitError
+from quantkit.gating.checks import check_limits, check_output_names
+from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.model import model_path
+from quantkit.pipeline.stages.quantization import Quantization
+from quantkit.report.node_states import float_states, layer_states
+from quantkit.report.sentences import step_trial
+from quantkit.simulate.lower import lower
+from quantkit.simulate.runner import runner
+from quantkit.targets.multiply_adds import share_in_8_bits
+from quantkit.tasks.choose import guessed_task, named_task
+from quantkit.tasks.scoring import Scoring
+from quantkit.tasks.task import Example
+
+
+class Reporter:
+    """Made before the long work, so that a wrong task, label or limit is refused at once."""
+
+    def __init__(self, job: CalibrationJob) -> None:
+        samples, recipe = job.samples, job.recipe
+        self._job, self._original, self._samples, self._recipe = job, job.original, samples, recipe
+        check_output_names(recipe, job.original.outputs)
+        example = _example(job)
+        task = named_task(recipe.task, example) if recipe.task else guessed_task(example)
+        if task is None and (recipe.labels or recipe.max_drop is not None):
+            option = "--labels" if recipe.labels else "--max-drop"
+            raise QuantkitError(
+                f"{option} needs a task, and the outputs do not tell it. Give --task."
+            )
+        self._task = task
+        self._labels = task.read_labels(recipe.labels, samples.listed) if task else None
+
+    def calibration_scoring(self) -> Scoring:
+        """By the labels if they cover the calibration samples, or else by float's answers."""
+        assert self._task
+        return Scoring(self._task, None if self._samples.source == "eval-dataset" else self._labels)
+
+    def _measure(
+        self, best: Candidate, skipped: Collection[str], scoring: Scoring | None
+    ) -> Measured:
+        known, feedback = best.encodings.tensors, self._recipe.feedback
+        samples = self._samples.report.in_sequence() if feedback else self._samples.report
+        makers = {name: best.network.before_cast(name) for name in best.network.outputs}
+        rounded = {name: known[maker] for name, maker in makers.items() if maker in known}
+        kept = replace(best.encodings, tensors={n: e for n, e in known.items() if n not in skipped})
+        reference = runner(self._original, feedback, samples, is_float=True)
+        quantized = runner(lower(best.network, kept), feedback, samples)
+        return measure_outputs(reference, quantized, rounded, samples, scoring)
+
+    def report(
+        self, quantization: Quantization, size: int, sha256: str, recipe_text: str
+    ) -> Report:
+        """`size` and `sha256` are those of the quantized model's file."""
+        recipe, samples, plan, best = (
+            self._recipe,
+            self._samples,
+            quantization.best.plan,
+            quantization.best,
+        )
+        measured = self._measure(
+            best, (), Scoring(self._task, self._labels) if self._task else None
+        )
+        fused = self._measure(best, plan.skipped, None).outputs if plan.skipped else []
+        inputs, layers = analyse_layers(
+            best.network,
+            plan,
+            best.encodings,
+            best.statistics,
+            samples.report,
+            layer_states(best.network, plan),
+        )
+        grade, summary = summarize(measured.outputs, measured.task)
+        report = Report(
+            model=model_path(recipe).name,
+            model_sha256=sha256,
+            target=self._job.target.name,
+            observer=recipe.observer,
+            effort=recipe.effort,
+            grade=grade,
+            summary=summary,
+            findings=[],
+            checks=[],
+            outputs=measured.outputs,
+            fused_outputs=fused,
+            task=measured.task,
+            samples=samples.counts(),
+            worst_samples=measured.worst_samples,
+            inputs=inputs,
+            layers=layers,
+            float_nodes=float_states(best.network, plan),
+            share_in_8_bits=share_in_8_bits(best.network, plan),
+            trade_off=quantization.trade_off,
+            over_time=measured.over_time,
+            sizes=Sizes(
+                float_bytes=sum(file.stat().st_size for file in source_files(model_path(recipe))),
+                quantized_bytes=size,
+            ),
+            rewrites=[
+                RewriteProof(**asdict(rewrite))
+                for rewrite in (*self._job.prepared_graph.rewrites, *quantization.rewrites)
+            ],
+            steps=[step_trial(trial) for trial in quantization.trials],
+            warnings=self._job.warnings,
+            skipped_samples=list(samples.skipped),
+            recipe=recipe_text,
+        )
+        findings = find(report, check_samples(best.network, plan, samples.calibration))
+        return report.model_copy(
+            update={"findings": findings, "checks": check_limits(report, recipe)}
+        )
+
+
+def _example(job: CalibrationJob) -> Example:
+    feed, results = job.equivalence.feeds[0], job.equivalence.expected[0]
+    image = next((each for each in job.inputs if each.layout), None)
+    layout = (image.layout or "") if image else ""
+    sizes = dict(zip(layout, feed[image.name].shape, strict=True)) if image else {}
+    return Example(
+        outputs={name: array for name, array in results.items() if name in job.original.outputs},
+        layout=layout,
+        image_size=(sizes["w"], sizes["h"]) if sizes else None,
+        anchors=job.recipe.anchors,
+        has_labels=bool(job.recipe.labels) or job.samples.listed[0].label is not None,
+        ends_in_softmax=any(node.op == "Softmax" for node in job.original.nodes[-3:]),
+    )

@@ -1,0 +1,87 @@
+"""Open the user's model as the recipe asks, and describe its inputs to the data room."""
+
+from pathlib import Path
+
+from quantkit.backends.importing import read_model
+from quantkit.data.inputs import Input
+from quantkit.errors import QuantkitError, located, suggestion
+from quantkit.graph.cut import cut
+from quantkit.graph.network import Network, Tensor
+from quantkit.graph.opsets import LOWEST_WRITTEN, newest_runnable
+from quantkit.graph.shapes import declared_shape
+from quantkit.recipe import Recipe
+from quantkit.targets.target import PER_CHANNEL_OPSET, Target
+from quantkit.utils.arrays import Shape, fits
+from quantkit.utils.units import shape_text
+
+INT16_OPSET = 21
+
+
+def model_path(recipe: Recipe) -> Path:
+    assert recipe.model, "a resolved recipe names its model"
+    return recipe.model
+
+
+def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:
+    network = read_model(model_path(recipe), recipe.input_shape, needs_weights)
+    with located(recipe.model):
+        return cut(network, recipe.outputs) if recipe.outputs else network
+
+
+def opset_for(network: Network, recipe: Recipe, target: Target) -> int:
+    least = LOWEST_WRITTEN if target.weight_scales == "tensor" else PER_CHANNEL_OPSET
+    least = INT16_OPSET if recipe.mixed_precision == "int16" else least
+    most = min(target.max_opset or newest_runnable(), newest_runnable())
+    if recipe.opset and not least <= recipe.opset <= most:
+        raise QuantkitError(f"--opset {recipe.opset}: give {least} to {most} for {target.name}.")
+    return recipe.opset or min(max(network.opset, least), most)
+
+
+def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
+    """The shapes of --input-shape, by input name, checked against the model's fixed axes."""
+    shapes: dict[str, Shape] = {}
+    for name, shape in recipe.input_shape.items():
+        if not name and len(network.inputs) > 1:
+            raise QuantkitError(
+                f"--input-shape: the model has the inputs {list(network.inputs)}. "
+                "Name the one that is meant, as in --input-shape NAME=1,3,640,640."
+            )
+        name = name or next(iter(network.inputs))
+        _check_name("--input-shape", name, network)
+        own = declared_shape(network.inputs[name])
+        if own is not None and not fits(shape, own):
+            raise QuantkitError(
+                f"--input-shape {shape_text(shape)} does not fit input {name!r}, which is "
+                f"{shape_text(own)}. Only dynamic axes (?) can be set; export the model again "
+                "for another size."
+            )
+        shapes[name] = shape
+    return shapes
+
+
+def describe_inputs(network: Network, recipe: Recipe) -> list[Input]:
+    for name in recipe.inputs:
+        _check_name("[inputs]", name, network)
+    shapes, inputs = input_shapes(network, recipe), []
+    for name, value in network.inputs.items():
+        if (dtype := Tensor.of(value.type).dtype) is None:
+            raise QuantkitError(f"input {name!r} is not a tensor. Export the model with tensors.")
+        shape, options = shapes.get(name, declared_shape(value)), recipe.preprocessing(name)
+        if len(network.inputs) > 1 and len(options.layout or "") != len(shape or ()):
+            own = recipe.inputs.get(name)  # A general layout is for the inputs that can have it.
+            options = options.model_copy(update={"layout": own.layout if own else None})
+        inputs.append(Input(name, dtype, shape, options))
+        inputs[-1].check()
+    normalized = [target for target in inputs if target.options.mean is not None]
+    if normalized and not any(target.layout for target in normalized):
+        raise QuantkitError(
+            f"--mean and --std are for images, and {normalized[0]} has no certain colour axis. "
+            "Give --input-shape or --layout, or leave them out."
+        )
+    return inputs
+
+
+def _check_name(option: str, name: str, network: Network) -> None:
+    if name not in network.inputs:
+        hint = suggestion(name, network.inputs) or f" Its inputs are {list(network.inputs)}."
+        raise QuantkitError(f"{option}: the model has no input {name!r}.{hint}")

@@ -1,0 +1,76 @@
+"""From the user's model to the float graph that is quantized."""
+
+from dataclasses import dataclass
+
+from quantkit.backends.importing import source_copies
+from quantkit.data.samples import Samples
+from quantkit.errors import located
+from quantkit.graph.cut import fix_declarations, pin_shapes
+from quantkit.graph.equivalence import EquivalenceCheck, Rewrite, watched
+from quantkit.graph.network import Network
+from quantkit.graph.opsets import with_ir_at_most
+from quantkit.graph.passes.add_norm_scales import add_norm_scales
+from quantkit.graph.passes.unshare_inputs import unshare_inputs
+from quantkit.graph.prepare import PASSES, Passes, Preparation
+from quantkit.graph.session import Session
+from quantkit.graph.shapes import trace, trace_with_ranks
+from quantkit.pipeline.stages.model import model_path, opset_for
+from quantkit.recipe import Recipe
+from quantkit.targets.float_fallback import requested
+from quantkit.targets.plan import Exempt
+from quantkit.targets.target import Target
+from quantkit.utils.arrays import numeric
+
+PROOF_SAMPLES = 2
+
+
+def make_equivalence_check(original: Network, samples: Samples, recipe: Recipe) -> EquivalenceCheck:
+    with located(recipe.model):
+        reference = Session(original.exposing(watched(original)), optimize=False)
+    runs = list(samples.split(PROOF_SAMPLES)[0].map(lambda f: (f, reference.run(f)), "Checking"))
+    return EquivalenceCheck([feed for feed, _ in runs], [numeric(outputs) for _, outputs in runs])
+
+
+@dataclass(frozen=True)
+class PreparedGraph:
+    network: Network  # traced at the original's input shapes
+    equivalence: EquivalenceCheck  # for further rewrites
+    rewrites: list[Rewrite]
+
+
+def prepared(
+    traced: Network, equivalence: EquivalenceCheck, recipe: Recipe, target: Target
+) -> PreparedGraph:
+    shapes = {name: s for name in traced.inputs if (s := traced.tensors[name].shape) is not None}
+    network, rewrites = traced, []
+    if equivalence.feeds:
+        network = fix_declarations(network, equivalence.feeds[0] | equivalence.expected[0])
+    if recipe.outputs:
+        note = "the model as cut is what all figures compare with"
+        rewrites.append(Rewrite("cut at --outputs", recipe.outputs, note=note))
+    with located(recipe.model):
+        if recipe.static_shapes or (target.static_shapes and shapes.keys() == traced.inputs.keys()):
+            network = pin_shapes(network, shapes)
+            rewrites.append(equivalence.check("pin the input shapes", list(shapes), network))
+        opset = opset_for(network, recipe, target)
+        done = Preparation(network, opset, equivalence, _passes(recipe, target))
+    if equivalence.feeds:
+        network = trace_with_ranks(done.network, shapes, equivalence.feeds[0])
+    else:
+        network = trace(done.network, shapes)
+    network = with_ir_at_most(network, target.max_ir)
+    return PreparedGraph(network, done.equivalence, rewrites + done.rewrites)
+
+
+def _passes(recipe: Recipe, target: Target) -> Passes:
+    passes = () if source_copies(model_path(recipe), target) else PASSES
+    if passes and recipe.effort != "fast" and "equalize" not in recipe.skip_steps:
+        passes += (("open the normalizations to equalization", add_norm_scales),)
+    if target.rounds == "layer-inputs":
+        passes += (("give layers their own inputs", unshare_inputs),)
+    return passes
+
+
+def exemptions(network: Network, recipe: Recipe) -> Exempt:
+    by_type = [name for name, options in recipe.tensors.items() if options.type == "float"]
+    return requested(network, [*recipe.keep_float, *by_type])

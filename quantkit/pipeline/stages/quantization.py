@@ -1,0 +1,142 @@
+"""From a prepared float graph to its plan and encodings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantkit.algorithms.candidates import Candidate, FloatModel, SearchContext
+from quantkit.algorithms.efforts import EFFORTS, EffortBudget
+from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
+from quantkit.algorithms.mixed_precision.promoter import Promoter
+from quantkit.algorithms.reconstruction.reconstruct import Workspace
+from quantkit.algorithms.selection import Selection
+from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, Trial, TrialNote
+from quantkit.analysis.records.report import TradeOff
+from quantkit.data.samples import Samples
+from quantkit.graph.equivalence import Rewrite
+from quantkit.graph.network import Network
+from quantkit.observers.choose import choose
+from quantkit.observers.collect import observe
+from quantkit.observers.derived import DerivedStatistics
+from quantkit.observers.distribution import Range
+from quantkit.observers.out_of_range import out_of_range
+from quantkit.observers.range_options import RangeOptions
+from quantkit.observers.statistics import Statistics
+from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.statistics import StatisticsSource
+from quantkit.recipe import Recipe
+from quantkit.targets.plan import Plan, PlanOptions
+from quantkit.targets.planner import make_plan
+from quantkit.tasks.scoring import Scoring
+from quantkit.utils.sums import merged
+
+FEW_OUTPUT_VALUES = 32
+MOST_REMEASURED = 256  # fitting samples on which mixed precision checks the limits too
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The quantized model, and how it was chosen."""
+
+    best: Candidate
+    trials: Sequence[Trial] = ()
+    rewrites: Sequence[Rewrite] = ()
+    promoted: tuple[str, ...] = ()
+    trade_off: TradeOff | None = None
+
+
+def quantize(
+    job: CalibrationJob, scoring: Callable[[], Scoring] | None, scratch: Path
+) -> Quantization:
+    """`scoring` is given if the drop in the task's metric has a limit."""
+    recipe = job.recipe
+    plan_options, fast = _fast_candidate(job, scratch)
+    if not (fast.plan.results and fast.plan.groups):
+        return Quantization(fast)
+    done = Quantization(fast) if recipe.effort == "fast" else _improved(job, fast)
+    if not recipe.mixed_precision:
+        return done
+    evaluator = _limit_evaluator(job, fast.model.context, scoring)
+    found = Promoter(done.best, plan_options).choose(recipe, evaluator)
+    return replace(done, best=found.candidate, promoted=found.promoted, trade_off=found.trade_off)
+
+
+def _fast_candidate(job: CalibrationJob, scratch: Path) -> tuple[PlanOptions, Candidate]:
+    """Ranges from one pass over all calibration samples, and weights rounded to nearest."""
+    recipe, network, samples = job.recipe, job.prepared_graph.network, job.samples.calibration
+    effort, subsets = EFFORTS.get(recipe.effort, EFFORTS["balanced"]), [samples]
+    searches = recipe.effort != "fast" or recipe.mixed_precision
+    if searches and len(samples) >= FEWEST_SAMPLES_TO_SELECT:
+        validation, fitting = samples.split(
+            _validation_count(network, len(samples), effort, recipe)
+        )
+        subsets = [fitting.shuffled(), validation]
+    plan_options, plan, of_fitting, of_all = _plan_and_observe(job, subsets)
+    given = {name: options.range for name, options in recipe.tensors.items() if options.range}
+    ranges = RangeOptions(recipe.observer, _pixel_ranges(network, samples), given)
+    ranges.check(plan)
+    workspace = Workspace(recipe.max_memory, scratch)
+    context = SearchContext(job.target, ranges, subsets[0], subsets[-1], effort, workspace)
+    model = FloatModel(context, network, plan, of_fitting)
+    return plan_options, Candidate(model, choose(network, plan, of_all, ranges), of_all)
+
+
+def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
+    if len(job.samples.calibration) < FEWEST_SAMPLES_TO_SELECT:
+        return Quantization(fast, [Trial("all", note=TrialNote.TOO_FEW_SAMPLES)])
+    selection = Selection(fast, job.prepared_graph.equivalence, job.recipe.skip_steps)
+    selection.run()
+    return Quantization(selection.best, selection.trials, selection.rewrites)
+
+
+def _limit_evaluator(
+    job: CalibrationJob, context: SearchContext, scoring: Callable[[], Scoring] | None
+) -> LimitEvaluator:
+    samples, validation = job.samples.calibration, context.validation
+    if job.recipe.feedback:  # A state builds up over whole sequences.
+        samples = validation = samples.in_sequence()
+    elif validation is not context.fitting:
+        samples = replace(
+            samples, items=[*validation.items, *context.fitting.items[:MOST_REMEASURED]]
+        )
+    return LimitEvaluator(job.prepared_graph.network, job.recipe, samples, len(validation), scoring)
+
+
+def _validation_count(network: Network, samples: int, effort: EffortBudget, recipe: Recipe) -> int:
+    """An eighth of the samples; twice as many if each gives few numbers, or limits must be met."""
+    numbers = sum(network.tensors[name].size for name in network.outputs)
+    times = 2 if 0 < numbers < FEW_OUTPUT_VALUES or recipe.mixed_precision else 1
+    return max(min(samples // 8, effort.validation_samples) * times, FEWEST_SAMPLES_TO_SELECT // 2)
+
+
+def _plan_and_observe(
+    job: CalibrationJob, subsets: Sequence[Samples]
+) -> tuple[PlanOptions, Plan, dict[str, Statistics], dict[str, Statistics]]:
+    """With the statistics of the first slice, and of all. They may change the plan."""
+    network, plan_options, source = (
+        job.prepared_graph.network,
+        job.plan_options,
+        StatisticsSource(job, subsets[0]),
+    )
+    parts: list[dict[str, Statistics]] = [{} for _ in subsets]
+    while True:
+        plan = make_plan(network, job.target, plan_options)
+        derived = DerivedStatistics(network, plan)
+        if names := [name for name in derived.measured if name not in parts[0]]:
+            parts[0] |= source.statistics(names)
+            for part, samples in zip(parts[1:], subsets[1:], strict=True):
+                part |= observe(network, names, samples)
+        everything = derived.completed(merged(parts))
+        if not (more := out_of_range(network, plan, everything)):
+            first = derived.completed(parts[0]) if parts[1:] else everything
+            return plan_options, plan, first, everything
+        plan_options = replace(plan_options, exempt={**plan_options.exempt, **more})
+
+
+def _pixel_ranges(network: Network, samples: Samples) -> dict[str, Range]:
+    """An image may pass a Cast and a Transpose in float before it is rounded."""
+    ranges = samples.pixel_ranges()
+    for node in network.nodes:
+        if node.op in ("Cast", "Transpose", "Identity") and node.inputs[0] in ranges:
+            ranges[node.output] = ranges[node.inputs[0]]
+    return ranges

@@ -1,0 +1,71 @@
+"""The contents of a new run folder."""
+
+import hashlib
+from itertools import chain
+
+import onnx
+
+from quantkit.analysis.records.report import Report
+from quantkit.backends.importing import source_copies
+from quantkit.data.sample import with_resolved_defaults
+from quantkit.graph.external_data import model_files
+from quantkit.graph.factors import with_factors
+from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.model import model_path
+from quantkit.pipeline.stages.quantization import Quantization
+from quantkit.recipe.toml_file import recipe_text
+from quantkit.report.sentences import float_tensor_reasons
+from quantkit.run import folder
+from quantkit.run.encodings_file import encodings_file
+from quantkit.run.samples_file import FedInput, SamplesFile
+from quantkit.simulate.lower import lower
+from quantkit.utils.records import Record
+
+
+class RunFiles:
+    """`contents` has the pieces of each file, by its name."""
+
+    def __init__(self, job: CalibrationJob, quantization: Quantization) -> None:
+        recipe, best = job.recipe, quantization.best
+        network = with_factors(best.network, best.model.factors)
+        model = lower(network, best.encodings)
+        onnx.checker.check_model(model.to_proto(apart=model.large_constants), full_check=True)
+        self.contents = model_files(model, folder.QUANTIZED_MODEL)
+        pieces, digest = list(chain(*self.contents.values())), hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        self.model_size, self.model_digest = sum(map(len, pieces)), digest.hexdigest()
+        if recipe.mixed_precision:
+            recipe = recipe.model_copy(update={"promoted": quantization.promoted})
+        self.recipe_text = recipe_text(recipe, recipe.out.resolve())
+        reasons = float_tensor_reasons(best.plan, best.encodings)
+        self.contents |= model_files(network, folder.FLOAT_MODEL)
+        self.contents[folder.RECIPE] = [self.recipe_text.encode()]
+        self._add_json(folder.SAMPLES, _samples_file(job))
+        self._add_json(
+            folder.ENCODINGS,
+            encodings_file(
+                network, best.plan, best.encodings, job.target, self.model_digest, reasons
+            ),
+        )
+        for name, path in source_copies(model_path(recipe), job.target).items():
+            self.contents[name] = [path.read_bytes()]
+
+    def add_report(self, report: Report) -> None:
+        from quantkit.report.html import report_page  # matplotlib is slow to import.
+
+        self._add_json(folder.REPORT, report)
+        self.contents[folder.REPORT_PAGE] = [report_page(report).encode()]
+
+    def _add_json(self, name: str, record: Record) -> None:
+        self.contents[name] = [record.model_dump_json(indent=1).encode() + b"\n"]
+
+
+def _samples_file(job: CalibrationJob) -> SamplesFile:
+    calibration, report = job.samples.calibration, job.samples.report
+    inputs = with_resolved_defaults(job.inputs, [calibration.items[0], report.items[0]])
+    return SamplesFile(
+        inputs=[FedInput.of(each, job.original.tensors[each.name].sizes or ()) for each in inputs],
+        calibration=calibration.digests(),
+        report=[] if job.recipe.no_report else report.digests(),
+    )

@@ -1,0 +1,82 @@
+"""The samples of a streaming model: steps of sequences, each with the float model's state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.data.array_files import ArrayLayout
+from quantkit.data.inputs import Input
+from quantkit.data.sample import InputSource, Sample
+from quantkit.data.samples import Samples
+from quantkit.errors import QuantkitError, located, suggestion
+from quantkit.graph.network import Network
+from quantkit.graph.session import Session
+from quantkit.recipe import Preprocessing
+from quantkit.utils.parallel import progress
+from quantkit.utils.scratch import spill
+
+
+def check_feedback(network: Network, feedback: Mapping[str, str]) -> None:
+    for name, output in feedback.items():
+        for own, known, side in (
+            (name, network.inputs, "input"),
+            (output, network.outputs, "output"),
+        ):
+            if own not in known:
+                hint = (
+                    suggestion(own, known) or f" Give INPUT=OUTPUT; its {side}s are {list(known)}."
+                )
+                raise QuantkitError(f"--feedback: the model has no {side} {own!r}.{hint}")
+    if feedback and feedback.keys() == network.inputs.keys():
+        raise QuantkitError("--feedback leaves no input for the samples. Name the states alone.")
+
+
+def with_states(
+    samples: Sequence[Sample],
+    network: Network,
+    states: Sequence[Input],
+    feedback: Mapping[str, str],
+    scratch: Path,
+) -> list[Sample]:
+    """A file with several rows is a sequence. If none has, the whole list is one."""
+    session, by_file = Session(network), any(sample.row for sample in samples)
+    zeros = {i.name: np.zeros([size or 1 for size in i.shape or ()], i.dtype) for i in states}
+    result: list[Sample] = []
+    for sample in progress(samples, "Running the sequences", len(samples), "step"):
+        step = sample.row if by_file else len(result)
+        if not step or not result:
+            state = zeros
+        parts = []
+        for index, target in enumerate(states):
+            spill(
+                file := scratch / f"state-{id(samples)}-{len(result)}-{index}.npy",
+                own := state[target.name],
+            )
+            plain = replace(target, options=Preprocessing())
+            parts.append(
+                InputSource(
+                    plain,
+                    str(file),
+                    array_layout=ArrayLayout((1, *own.shape), tuple(range(own.ndim))),
+                    is_state=True,
+                )
+            )
+        feed = sample.load() | state
+        with located(sample.name):
+            outputs = session.run(feed)
+        state = {name: outputs[output] for name, output in feedback.items()}
+        result.append(replace(sample, parts=[*sample.parts, *parts], step=step))
+    return result
+
+
+def split_sequences(samples: Samples, count: int) -> tuple[Samples, Samples]:
+    """About `count` steps in whole sequences, and the rest. A lone sequence gives up its end."""
+    starts = [index for index, sample in enumerate(samples.items) if not sample.step]
+    first = len(samples) - count
+    if len(starts) > 1 and count:
+        first = min(starts[1:], key=lambda start: abs(start - first))
+    begun = samples.items[first].step if count else 0
+    held = [replace(s, step=s.step - begun) for s in samples.items[first:]]
+    return replace(samples, items=held), samples.first(first)

@@ -1,0 +1,146 @@
+"""Statistics that outlive a process: shards, and the checkpoints of a long pass."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from quantkit.backends.importing import source_files
+from quantkit.data.samples import Samples
+from quantkit.errors import QuantkitError
+from quantkit.observers.collect import observe, observe_rest
+from quantkit.observers.statistics import Statistics
+from quantkit.observers.statistics_file import (
+    Origin,
+    StatisticsFile,
+    read_statistics,
+)
+from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.model import model_path
+from quantkit.recipe import Preprocessing, Recipe
+from quantkit.utils.arrays import digest
+from quantkit.utils.hashing import files_digest
+from quantkit.utils.sums import merged
+
+log = logging.getLogger(__name__)
+
+
+def origin_of(job: CalibrationJob) -> Origin:
+    listed = sorted(job.samples.dataset, key=lambda sample: sample.position)
+    stats = (part.file.stat() for sample in listed for part in sample.parts)
+    feeding = [(i.name, i.shape, _feeding(i.options)) for i in job.inputs]
+    return Origin(
+        model=files_digest(source_files(model_path(job.recipe))),
+        preprocessing=_digest([feeding, sorted(job.recipe.feedback.items())]),
+        listing=_digest([*(sample.short_name for sample in listed), digest(listed[0].load())]),
+        stamps=_digest((stat.st_size, stat.st_mtime_ns) for stat in stats),
+    )
+
+
+def checkpoint_of(recipe: Recipe) -> Path:
+    out = recipe.out.resolve()
+    return out.with_name(f".{out.name}.checkpoint.npz")
+
+
+@dataclass
+class StatisticsSource:
+    """Gives the statistics of a calibration's samples, by the least work."""
+
+    job: CalibrationJob
+    fitting: Samples
+
+    def statistics(self, names: Sequence[str]) -> dict[str, Statistics]:
+        """Of the fitting samples, and of all that --statistics holds."""
+        network, files = self.job.prepared_graph.network, self._files
+        stored = [
+            n for n in names if files and all(n in f.statistics for f in files if f.positions)
+        ]
+        others = [name for name in names if name not in set(stored)]
+        if not files:
+            checkpoint = checkpoint_of(self.job.recipe)
+            known = resumed(checkpoint, self._origin, names, self.fitting)
+            return dict(observe_rest(network, names, self.fitting, known, checkpoint).statistics)
+        if others:
+            log.warning("--statistics lacks %d tensors, which are observed here.", len(others))
+        total = merged(
+            [*(f.statistics for f in files), observe(network, stored, self.unseen(self.fitting))]
+        )
+        return {name: total[name] for name in stored if name in total} | observe(
+            network, others, self.fitting
+        )
+
+    def unseen(self, samples: Samples) -> Samples:
+        """Those that no file of --statistics holds."""
+        return replace(samples, items=[s for s in samples.items if s.position[0] not in self._seen])
+
+    @cached_property
+    def _origin(self) -> Origin:
+        return origin_of(self.job)
+
+    @cached_property
+    def _seen(self) -> set[int]:
+        own = [file for file in self._files if file.origin.listing == self._origin.listing]
+        if self._files and not own:  # They stand for the whole dataset.
+            return {sample.position[0] for sample in self.job.samples.dataset}
+        return {position for file in own for position in file.positions}
+
+    @cached_property
+    def _files(self) -> list[StatisticsFile]:
+        files: list[StatisticsFile] = []
+        samples = self.job.samples
+        held = (
+            {s.position[0] for s in samples.report.items} if samples.source == "held-out" else set()
+        )
+        for path in self.job.recipe.statistics:
+            file = read_statistics(path)
+            for key in ("model", "preprocessing"):
+                if getattr(file.origin, key) != getattr(self._origin, key):
+                    raise QuantkitError(
+                        f"{path}: was made with another {key}. Observe again, with these options."
+                    )
+            if any(
+                f.origin.listing == file.origin.listing and f.positions & file.positions
+                for f in files
+            ):
+                raise QuantkitError(
+                    f"{path}: has samples that an earlier file has. Give each shard once."
+                )
+            if held and (file.origin.listing != self._origin.listing or held & file.positions):
+                raise QuantkitError(
+                    f"{path}: may hold samples that the report holds out. "
+                    "Give --holdout 0 or --eval-dataset, or observe with this run's options."
+                )
+            files.append(file)
+        return files
+
+
+def resumed(path: Path, origin: Origin, names: Sequence[str], samples: Samples) -> StatisticsFile:
+    with suppress(QuantkitError):
+        old, wanted = read_statistics(path), {sample.position[0] for sample in samples.items}
+        if old.origin == origin and list(old.statistics) == list(names) and old.positions <= wanted:
+            log.warning(
+                "Going on from %s, which has %d of %d samples.",
+                path,
+                len(old.positions),
+                len(wanted),
+            )
+            return old
+    return StatisticsFile(origin, frozenset(), {})
+
+
+def _feeding(options: Preprocessing) -> dict[str, object]:
+    """Statistics files store a digest of this, so its keys and their order must not change."""
+    return dict(options) | {
+        "preprocess": options.function_name,
+        "pad_value": float(options.pad_value),
+    }
+
+
+def _digest(items: Iterable[object]) -> str:
+    found = hashlib.sha256()
+    for item in items:
+        found.update(ascii(item).encode())
+    return found.hexdigest()

@@ -1,0 +1,85 @@
+"""Affine integer arithmetic: value = (code - zero point) x scale."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from typing_extensions import Self
+
+from quantkit.utils.arrays import Array
+
+IntegerType = Literal["uint8", "int8", "uint16", "int16"]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Of an activation."""
+
+    scale: float
+    zero_point: int
+    dtype: IntegerType = "uint8"
+
+    @property
+    def low(self) -> float:
+        return (np.iinfo(self.dtype).min - self.zero_point) * self.scale
+
+    @property
+    def high(self) -> float:
+        return (np.iinfo(self.dtype).max - self.zero_point) * self.scale
+
+    def quantize(self, values: Array) -> Array:
+        """Round half to even, and saturate. Like QuantizeLinear, this divides in float32."""
+        limits = np.iinfo(self.dtype)
+        with np.errstate(over="ignore"):
+            integers = np.rint(np.asarray(values, np.float32) / np.float32(self.scale))
+        return np.asarray(np.clip(integers + self.zero_point, limits.min, limits.max), self.dtype)
+
+    def dequantize(self, integers: Array) -> Array:
+        return (integers.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
+
+    def fake_quantize(self, values: Array) -> Array:
+        return self.dequantize(self.quantize(values))
+
+    def clipped(self, values: Array) -> int:
+        """How many values are further outside the range than rounding would move them."""
+        margin = self.scale / 2
+        return int(np.count_nonzero((values < self.low - margin) | (values > self.high + margin)))
+
+    def stored(self, values: Array) -> "QuantizedArray":
+        parameters = np.array(self.scale, np.float32), np.array(self.zero_point, self.dtype)
+        return QuantizedArray(self.quantize(values), *parameters)
+
+
+@dataclass(frozen=True)
+class QuantizedArray:
+    """A constant as integers. It has one scale and zero point, or one for each index of `axis`."""
+
+    integers: Array
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+
+    def values(self) -> Array:
+        shape = [-1 if axis == self.axis else 1 for axis in range(self.integers.ndim)]
+        scale, zero = (a.reshape(shape) if a.ndim else a for a in (self.scale, self.zero_point))
+        return np.asarray((self.integers.astype(float) - zero) * scale, np.float32)
+
+
+@dataclass(frozen=True)
+class Encodings:
+    """All that is rounded."""
+
+    tensors: Mapping[str, Encoding] = field(default_factory=dict)
+    constants: Mapping[str, QuantizedArray] = field(default_factory=dict)
+
+    def __or__(self, other: Self) -> Self:
+        return type(self)({**self.tensors, **other.tensors}, {**self.constants, **other.constants})
+
+    def only(self, names: Iterable[str]) -> Self:
+        names = list(names)
+        tensors = {name: self.tensors[name] for name in names if name in self.tensors}
+        return type(self)(tensors, {n: self.constants[n] for n in names if n in self.constants})
+
+    def of_activations(self) -> Self:
+        return type(self)(self.tensors)

@@ -1,0 +1,106 @@
+"""`QuantSpec`: the integers and scales that a target allows for a tensor."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from typing_extensions import Self
+
+from quantkit.quant.encoding import Encoding, IntegerType
+from quantkit.utils.arrays import Array
+
+Granularity = Literal["tensor", "channel", "group"]
+# A bias scale is the product of two scales, and must still be a normal float32.
+SMALLEST_SCALE = 2.0**-60
+
+
+@dataclass(frozen=True)
+class QuantSpec:
+    """Bit width, signedness, symmetry, granularity, and constraints on the scale.
+
+    The default is asymmetric uint8 with one scale for the tensor.
+    """
+
+    bits: int = 8
+    signed: bool = False
+    symmetric: bool = False  # the zero point is the middle level, and the lowest level is unused
+    granularity: Granularity = "tensor"  # what has a scale of its own
+    avoid_middle_zero_point: bool = False  # some compilers take it for a symmetric tensor
+    max_scale_ratio: float = math.inf  # among the channels of one weight
+    power_of_two: bool = False  # the chip rescales by a shift
+    fixed: tuple[float, int] | None = None  # the only scale and zero point that are allowed
+
+    @property
+    def dtype(self) -> IntegerType:
+        """The smallest type that stores the integers."""
+        if self.bits > 8:
+            return "int16" if self.signed else "uint16"
+        return "int8" if self.signed else "uint8"
+
+    @property
+    def levels(self) -> int:
+        return 1 << self.bits
+
+    @property
+    def qmin(self) -> int:
+        return self.symmetric - self.signed * self.levels // 2
+
+    @property
+    def qmax(self) -> int:
+        return self.qmin + self.steps
+
+    @property
+    def steps(self) -> int:
+        """The number of steps from `qmin` to `qmax`."""
+        return self.levels - 1 - self.symmetric
+
+    @property
+    def is_unconstrained(self) -> bool:
+        """Whether the scale and the zero point can both be chosen freely."""
+        return not (self.symmetric or self.power_of_two or self.fixed)
+
+    def as_int16(self) -> Self:
+        """The spec of a tensor that mixed precision promotes to 16 bits."""
+        return type(self)(
+            16, True, self.symmetric, self.granularity, power_of_two=self.power_of_two
+        )
+
+    def step_size(self, lows: Any, highs: Any) -> Array:
+        """The smallest allowed scale for each range. The ranges must contain 0."""
+        spans = 2 * np.maximum(-lows, highs) if self.symmetric else highs - lows
+        return self.allowed_scale(np.asarray(spans / self.steps))
+
+    def allowed_scale(self, scale: Array) -> Array:
+        """The smallest allowed scale that is at least `scale`."""
+        if not self.power_of_two:
+            return scale
+        return np.asarray(np.exp2(np.ceil(np.log2(scale.clip(SMALLEST_SCALE)))))
+
+    def fit(self, lows: ArrayLike, highs: ArrayLike, cover: bool = False) -> tuple[Array, Array]:
+        """The scale and zero point of each range, widened to contain 0. An empty range spans 1.
+
+        Rounding the zero point moves a range a little. With `cover`, that clips nothing.
+        """
+        low, high = np.minimum(lows, 0.0, dtype=float), np.maximum(highs, 0.0, dtype=float)
+        if self.fixed:
+            scale, zero_point = self.fixed
+            return np.full(low.shape, scale, np.float32), np.full(low.shape, zero_point, self.dtype)
+        scales = np.where(low == high, 1 / self.steps, self.step_size(low, high))
+        scales = scales.clip(SMALLEST_SCALE).astype(np.float32).astype(float)
+        middle = (self.steps + 1) // 2
+        below = np.full(scales.shape, middle) if self.symmetric else np.rint(-low / scales)
+        moved = self.avoid_middle_zero_point & (below == middle)
+        below = (below - moved).clip(cover & (low < 0), self.steps - (cover & (high > 0)))
+        needed = np.maximum(-low / below.clip(1), high / (self.steps - below).clip(1))
+        scales = np.where((moved | cover) & (low < high), needed.clip(SMALLEST_SCALE), scales)
+        zero_points = np.asarray(below + self.qmin).astype(self.dtype)
+        return self.allowed_scale(scales).astype(np.float32), zero_points
+
+    def encoding(self, low: float, high: float, cover: bool = False) -> Encoding:
+        scale, zero_point = self.fit(low, high, cover)
+        return Encoding(float(scale), int(zero_point), self.dtype)
+
+
+UINT8 = QuantSpec()

@@ -1,0 +1,63 @@
+"""Which nodes run in 8 bits and which in float, as the report lists them."""
+
+from quantkit.analysis.inspection import quantizer_before
+from quantkit.analysis.records.common import NodeState
+from quantkit.graph.network import Network, Node
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import feeding_layers, kind_of
+from quantkit.report.sentences import float_reason_text
+from quantkit.targets.float_reasons import FloatReason
+from quantkit.targets.multiply_adds import wide_ops
+from quantkit.targets.plan import FusedOp, Plan
+
+INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
+
+
+def layer_states(network: Network, plan: Plan) -> list[NodeState]:
+    wide = wide_ops(network, plan)
+    return [
+        _planned_state(fused.nodes[0], fused, bits=16 if fused in wide else 8)
+        for fused in plan.fused_ops
+        if kind_of(fused.nodes[0]) is Kind.LAYER
+    ]
+
+
+def float_states(network: Network, plan: Plan) -> list[NodeState]:
+    """Shape arithmetic is left out: it touches no data, and a compiler removes it."""
+    feeding = feeding_layers(network)
+    return [
+        _planned_state(node, fused, feeds_layers=node.output in feeding)
+        for fused in plan.fused_ops
+        if fused.float_reason not in (None, FloatReason.SHAPE_ARITHMETIC)
+        for node in fused.nodes
+        if plan.quantizes_all or kind_of(node) is Kind.LAYER
+    ]
+
+
+def stored_layer_states(network: Network) -> list[NodeState]:
+    """The layers of a model that is quantized already, by any tool."""
+
+    def reason(node: Node) -> str | None:
+        if node.op in INTEGER_LAYERS or all(quantizer_before(network, n) for n in node.inputs[:2]):
+            return None
+        return "its data or weight is not quantized"
+
+    return [
+        NodeState(name=node.name, op=node.op, output=node.output, float_reason=reason(node))
+        for node in network.nodes
+        if node.op in INTEGER_LAYERS or kind_of(node) is Kind.LAYER
+    ]
+
+
+def _planned_state(
+    node: Node, fused: FusedOp, bits: int = 8, feeds_layers: bool = True
+) -> NodeState:
+    return NodeState(
+        name=node.name,
+        op=node.op,
+        output=node.output,
+        float_reason=float_reason_text(fused),
+        float_kind=fused.float_reason,
+        bits=bits,
+        feeds_layers=feeds_layers,
+    )

@@ -1,0 +1,76 @@
+"""The sentence for each reason that the planner and the algorithms give as an enum."""
+
+from dataclasses import asdict
+
+from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, Trial, TrialNote
+from quantkit.analysis.records.report import StepTrial
+from quantkit.quant.encoding import Encodings
+from quantkit.targets.float_reasons import FloatReason
+from quantkit.targets.plan import FusedOp, Plan
+
+_FLOAT_REASONS = {
+    FloatReason.REQUESTED: "kept in float on request",
+    FloatReason.PROMOTED: "promoted to float, to meet the limits",
+    FloatReason.DECODING: (
+        "decoding after the last layer, where one scale may not hold both pixels and scores"
+    ),
+    FloatReason.NOT_FINITE: "its values are not finite, or stand in for infinity",
+    FloatReason.SHAPE_ARITHMETIC: "shape arithmetic",
+    FloatReason.COMPUTES_PARAMETER: "it computes another operator's parameter, which must be exact",
+    FloatReason.FLOAT_NEIGHBOURS: "all around it runs in float",
+    FloatReason.MOVES_FLOATS: "it only moves values that are in float",
+    FloatReason.UNSUPPORTED: "the target does not run {} in 8 bits",
+    FloatReason.COMPUTED_WEIGHT: "its weight or bias is computed at run time",
+    FloatReason.ACTIVATION_PRODUCT: "the target runs a product of two activations in float",
+    FloatReason.NOT_FLOAT32: "it works on {}, not float32",
+    FloatReason.INTEGER_OPERATOR: "it works on integers or truth values",
+    FloatReason.TYPE_CONVERSION: "it only converts a type",
+    FloatReason.NORMALIZATION: "a normalization needs more than 8 bits inside",
+    FloatReason.WIDE_RANGE: "its values can span more than 8 bits hold",
+    FloatReason.DISCONTINUOUS: "quantizing its input would make its result jump",
+    FloatReason.COORDINATES: "it works on angles or coordinates, which need more than 8 bits",
+    FloatReason.RECURRENT: "it keeps a state, in which quantization errors would add up",
+    FloatReason.COMPOSITE: "it is several operators in one, with no place to quantize between them",
+    FloatReason.DYNAMIC_INDEXING: "it indexes by other tensors, which NPUs leave to the CPU",
+    FloatReason.CONTROL_FLOW: "control flow is not quantized, nor is what is inside it",
+    FloatReason.NOT_TENSORS: "it works on sequences, optionals or text",
+    FloatReason.GENERATOR: "it makes values of its own",
+    FloatReason.ALREADY_QUANTIZED: "it is quantized already",
+    FloatReason.DEPRECATED: "newer opsets replace it with Resize",
+    FloatReason.UNKNOWN_OPERATOR: "quantkit has no 8-bit rule for {}",
+}
+_TRIAL_NOTES = {
+    TrialNote.SKIPPED: "skipped on request",
+    TrialNote.TOO_FEW_SAMPLES: f"fewer than {FEWEST_SAMPLES_TO_SELECT} samples",
+    TrialNote.NO_FREE_CHANNEL: "no channel can be scaled freely",
+    TrialNote.NOT_EQUIVALENT: "changed the result",
+    TrialNote.NEEDS_AUTO_OBSERVER: "only for --observer auto",
+    TrialNote.FLOAT_WEIGHTS: "weights in float",
+}
+
+
+def float_reason_text(fused: FusedOp) -> str | None:
+    if fused.float_reason is None:
+        return None
+    return _FLOAT_REASONS[fused.float_reason].format(fused.float_subject or "an unknown type")
+
+
+def float_tensor_reasons(plan: Plan, encodings: Encodings) -> dict[str, str]:
+    """For each computed tensor that has no encoding, the reason."""
+
+    def reason(fused: FusedOp) -> str:
+        if plan.quantizes_all:
+            return f"inside one operator with {fused.nodes[-1]}"
+        return "the target quantizes only the inputs of layers"
+
+    return {
+        name: float_reason_text(fused) or reason(fused)
+        for fused in plan.fused_ops
+        for node in fused.nodes
+        for name in node.outputs
+        if name not in encodings.tensors
+    }
+
+
+def step_trial(trial: Trial) -> StepTrial:
+    return StepTrial(**asdict(trial) | {"note": _TRIAL_NOTES[trial.note] if trial.note else ""})

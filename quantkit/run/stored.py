@@ -1,0 +1,61 @@
+"""Read a run folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from quantkit.analysis.records.report import Report
+from quantkit.errors import QuantkitError
+from quantkit.recipe import Recipe
+from quantkit.recipe.toml_file import read_recipe
+from quantkit.run.encodings_file import EncodingsFile
+from quantkit.run.folder import ENCODINGS, QUANTIZED_MODEL, RECIPE, REPORT, SAMPLES
+from quantkit.run.samples_file import SamplesFile
+from quantkit.utils.records import Record
+
+StoredRecord = TypeVar("StoredRecord", bound=Record)
+
+
+@dataclass(frozen=True, repr=False)
+class StoredRun:
+    """The contents of a run folder, without its models."""
+
+    folder: Path
+    recipe: Recipe
+    encodings: EncodingsFile
+    report: Report | None
+
+    @property
+    def model_path(self) -> Path:
+        """The quantized model."""
+        return self.folder / QUANTIZED_MODEL
+
+
+def read_run(folder: Path) -> StoredRun:
+    for name in (ENCODINGS, QUANTIZED_MODEL, RECIPE):
+        if not (folder / name).is_file():
+            raise QuantkitError(
+                f"{folder} is not a run folder: it has no {name}. Give the --out of a run."
+            )
+    return StoredRun(
+        folder,
+        read_recipe(folder / RECIPE),
+        _read_record(folder / ENCODINGS, EncodingsFile),
+        _read_record(folder / REPORT, Report) if (folder / REPORT).exists() else None,
+    )
+
+
+def read_samples_file(folder: Path) -> SamplesFile | None:
+    """None for a run of version 0.1.0."""
+    return _read_record(folder / SAMPLES, SamplesFile) if (folder / SAMPLES).exists() else None
+
+
+def _read_record(path: Path, kind: type[StoredRecord]) -> StoredRecord:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] > kind.model_fields["version"].default:
+            raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
+        return kind.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise QuantkitError(f"{path} is damaged. Calibrate again.") from error

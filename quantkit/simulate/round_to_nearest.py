@@ -1,0 +1,68 @@
+"""A layer's weight and bias as integers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.graph.network import Network
+from quantkit.graph.queries import weight_axis
+from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.targets.plan import Layer
+from quantkit.utils.arrays import Array
+
+# Half of int32's range: the accumulator needs the other half for the products.
+LARGEST_BIAS_CODE = 2.0**30
+
+
+@dataclass(frozen=True)
+class WeightScales:
+    """One scale and zero point for each of a layer's `scales` runs of output channels."""
+
+    layer: Layer
+    data: Encoding
+    scale: Array
+    zero_point: Array
+
+    @classmethod
+    def of(
+        cls, layer: Layer, data: Encoding, lows: Array, highs: Array, bias: Array | None
+    ) -> "WeightScales":
+        """For these ranges, but wider where the bias would overflow int32."""
+        scale, zero_point = layer.spec.fit(lows, highs)
+        if bias is not None:
+            largest = (
+                np.abs(bias).reshape(layer.scale_count, -1).max(axis=1, initial=0).astype(float)
+            )
+            scale = np.maximum(scale, largest / (data.scale * LARGEST_BIAS_CODE))
+        scale = scale.clip(scale.max() / layer.spec.max_scale_ratio)
+        return cls(layer, data, layer.spec.allowed_scale(scale).astype(np.float32), zero_point)
+
+    def stored(self, integers: Array, bias: Array | None) -> Encodings:
+        layer, axis = self.layer, weight_axis(self.layer.node) % max(integers.ndim, 1)
+        scale, zero = (
+            a.repeat(integers.shape[axis] // a.size) if a.size > 1 else a.reshape(())
+            for a in (self.scale, self.zero_point)
+        )
+        constants = {
+            layer.weight: QuantizedArray(integers.astype(layer.spec.dtype), scale, zero, axis)
+        }
+        if layer.bias and bias is not None:
+            scale, limits = np.asarray(scale * np.float32(self.data.scale)), np.iinfo(np.int32)
+            integers = np.rint(bias / scale.astype(float)).clip(limits.min, limits.max)
+            constants[layer.bias] = QuantizedArray(
+                np.asarray(integers, np.int32), scale, np.zeros_like(scale, np.int32)
+            )
+        return Encodings(constants=constants)
+
+
+def round_to_nearest(network: Network, layer: Layer, data: Encoding) -> Encodings:
+    """Over the weight's whole range."""
+    weight, bias = network.constants[layer.weight], network.constants.get(layer.bias or "")
+    turned = np.moveaxis(weight, axis := weight_axis(layer.node), 0)
+    runs, spec = turned.reshape(layer.scale_count, -1), layer.spec
+    scales = WeightScales.of(
+        layer, data, runs.min(axis=1, initial=0), runs.max(axis=1, initial=0), bias
+    )
+    integers = np.rint(runs / scales.scale[:, None]) + scales.zero_point[:, None]
+    integers = integers.clip(spec.qmin, spec.qmax).reshape(turned.shape)
+    return scales.stored(np.moveaxis(integers, 0, axis), bias)

@@ -1,0 +1,47 @@
+"""How much work a plan's steps are, and how much of it is done in 8 bits."""
+
+import math
+
+from quantkit.graph.network import Network
+from quantkit.graph.operators import Kind
+from quantkit.graph.queries import kind_of, weight_axis
+from quantkit.targets.plan import FusedOp, Plan
+
+
+def multiply_adds(network: Network, fused: FusedOp) -> int:
+    """At the traced shapes; an axis of unknown size counts as 1."""
+    node = fused.nodes[0]
+    if kind_of(node) is not Kind.LAYER:
+        return 0
+    weight = [size or 1 for size in network.tensors[node.inputs[1]].shape or (1,)]
+    if node.op == "MatMul":
+        return elements(network, node.output) * weight[-2:][0]
+    if node.op == "ConvTranspose":
+        return elements(network, node.inputs[0]) * math.prod(weight[1:])
+    return elements(network, node.output) * math.prod(weight) // max(weight[weight_axis(node)], 1)
+
+
+def elements(network: Network, name: str) -> int:
+    return math.prod(size or 1 for size in network.tensors[name].shape or ())
+
+
+def wide_ops(network: Network, plan: Plan) -> set[FusedOp]:
+    """Those that are rounded, but read 16 bits."""
+    wide = {name for group in plan.groups if group.spec.bits > 8 for name in group.tensors}
+    return {
+        fused
+        for fused in plan.fused_ops
+        if not fused.float_reason
+        and (wide.intersection(fused.data(network)) or (fused.layer and fused.layer.spec.bits > 8))
+    }
+
+
+def share_in_8_bits(network: Network, plan: Plan) -> float:
+    work, wide = (
+        {fused: multiply_adds(network, fused) for fused in plan.fused_ops},
+        wide_ops(network, plan),
+    )
+    narrow = sum(
+        count for fused, count in work.items() if not fused.float_reason and fused not in wide
+    )
+    return narrow / max(sum(work.values()), 1)

@@ -1,0 +1,41 @@
+"""What a task reports: its metrics, and its answer for one sample."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from quantkit.utils.records import Measurement, Record
+
+
+class MetricLoss(Record):
+    """In points. The drop's interval holds 95% of the paired bootstrap's resamples."""
+
+    name: str
+    float_value: Measurement
+    quantized_value: Measurement
+    drop: Measurement
+    drop_low: Measurement
+    drop_high: Measurement
+
+    @property
+    def drop_text(self) -> str:
+        if self.drop is None or self.drop_low is None or self.drop_high is None:
+            return "not a number"
+        # Adding zero turns -0.0 into 0.0.
+        drop, low, high = (round(x, 2) + 0.0 for x in (self.drop, self.drop_low, self.drop_high))
+        return f"{drop:.2f} (95% interval {low:.2f} to {high:.2f})"
+
+
+class TaskLoss(Record):
+    name: str
+    against: Literal["labels", "float"]
+    metrics: list[MetricLoss]  # the first is the one that --max-drop limits
+
+
+class Box(Record):
+    corners: tuple[float, float, float, float]  # left, top, right, bottom, as shares of the image
+    label: str
+
+
+class Answer(Record):
+    text: str = ""
+    boxes: Sequence[Box] = ()

@@ -1,0 +1,1 @@
+"""What any program needs: files, scratch folders, executors, units and size limits."""

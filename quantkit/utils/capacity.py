@@ -1,0 +1,28 @@
+"""The most that quantkit takes of each thing. docs/limits.md gives the reasons."""
+
+from dataclasses import dataclass
+
+from quantkit.errors import QuantkitError
+
+
+@dataclass(frozen=True)
+class Capacity:
+    most: int
+    unit: str
+    fix: str
+
+    def check(self, count: int, subject: str = "it") -> None:
+        if count > self.most:
+            raise QuantkitError(
+                f"{subject} has more than {self.most:,} {self.unit}, the limit. {self.fix}"
+            )
+
+
+IMAGE_PIXELS = Capacity(160_000_000, "pixels", "Shrink or crop it.")
+NPZ_BYTES = Capacity(4 * 2**30, "bytes when unpacked", "Split it, or save .npy files.")
+NPZ_ARRAYS = Capacity(10_000, "arrays", "Save one array for each input.")
+SAMPLES = Capacity(1_000_000, "samples", "A few hundred varied ones are enough.")
+TEXT_BYTES = Capacity(512 * 2**20, "bytes", "Check the path, or shorten the file.")
+LINES = Capacity(2 * SAMPLES.most, "lines", "Shorten it.")
+GRAPH_NESTING = Capacity(24, "levels of If, Loop or functions", "Export a flatter graph.")
+GRAPH_NODES = Capacity(200_000, "nodes", "Split the model, or keep its loops as Loop.")

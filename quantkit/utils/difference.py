@@ -1,0 +1,65 @@
+"""How far one tensor is from another, as sums that pool over samples."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from typing_extensions import Self
+
+from quantkit.utils.arrays import Array
+
+# Equal tensors have an infinite SQNR, which JSON cannot hold.
+EXACT_DB = 200.0
+BLOCK = 2**15  # values that stay in the cache
+
+
+@dataclass(frozen=True)
+class Difference:
+    signal: float = 0.0
+    noise: float = 0.0
+    energy: float = 0.0  # of the tensor under test
+    worst: float = 0.0
+    count: int = 0
+
+    @classmethod
+    def between(cls, expected: Array, actual: Array) -> Self:
+        """NaN throughout where the two differ in shape, or in a value that is not finite."""
+        if expected.shape != actual.shape:
+            return cls(math.nan, math.nan, math.nan, math.nan, expected.size)
+        a, b = expected.ravel(), actual.ravel()
+        if a.size > BLOCK:
+            blocks = (slice(start, start + BLOCK) for start in range(0, a.size, BLOCK))
+            return sum((cls.between(a[block], b[block]) for block in blocks), cls())
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        if not math.isfinite(a @ a + b @ b):
+            finite = np.isfinite(a) & np.isfinite(b)
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return cls(math.nan, math.nan, math.nan, math.nan, a.size)
+            a, b = a[finite], b[finite]
+        error = a - b
+        worst = float(np.abs(error).max(initial=0))
+        return cls(float(a @ a), float(error @ error), float(b @ b), worst, a.size)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            self.signal + other.signal,
+            self.noise + other.noise,
+            self.energy + other.energy,
+            float(np.maximum(self.worst, other.worst)),
+            self.count + other.count,
+        )
+
+    @property
+    def sqnr_db(self) -> float:
+        if self.noise == 0:
+            return EXACT_DB
+        if self.signal == 0:
+            return -EXACT_DB
+        return float(np.clip(10 * math.log10(self.signal / self.noise), -EXACT_DB, EXACT_DB))
+
+    @property
+    def cosine(self) -> float:
+        if self.signal == 0 or self.energy == 0:
+            return float(self.noise == 0)
+        product = (self.signal + self.energy - self.noise) / 2
+        return float(np.clip(product / math.sqrt(self.signal * self.energy), -1, 1))

@@ -1,0 +1,83 @@
+"""Any graph of the table's operators calibrates, runs, and is what its report says."""
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from nets import Net, run_model, sqnr
+
+from quantkit.graph.operators import OPERATORS, Kind
+
+WIDTH = 4
+
+
+def shuffle(net, a, b):
+    groups = net.op("Transpose", net.op("Reshape", a, [1, 2, 2, 6, 6]), perm=[0, 2, 1, 3, 4])
+    return net.op("Reshape", groups, [1, WIDTH, 6, 6])
+
+
+def halves(net, a, b):
+    return net.op(
+        "Concat", net.op("Slice", a, [2], [4], [1]), net.op("Gather", b, [3, 0], axis=1), axis=1
+    )
+
+
+def down_and_up(net, a, b):
+    pooled = net.op("AveragePool", a, kernel_shape=[2, 2], strides=[2, 2])
+    return net.op(
+        "Resize", pooled, "", [1.0, 1, 2, 2], mode=str(net.rng.choice(["nearest", "linear"]))
+    )
+
+
+BLOCKS = [
+    shuffle,
+    halves,
+    down_and_up,
+    lambda net, a, b: net.conv(a, WIDTH, WIDTH, gains=np.geomspace(0.1, 2, WIDTH)),
+    lambda net, a, b: net.conv(a, WIDTH, WIDTH, group=WIDTH),
+    lambda net, a, b: net.op(
+        "ConvTranspose", a, net.weights(WIDTH, 2, 3, 3), group=2, pads=[1] * 4
+    ),
+    lambda net, a, b: net.op("Add", net.op("MatMul", a, net.weights(6, 6)), net.weights(6)),
+    lambda net, a, b: net.op("MatMul", a, b),
+    lambda net, a, b: net.op("Relu", a),
+    lambda net, a, b: net.op("PRelu", a, net.weights(WIDTH, 1, 1)),
+    lambda net, a, b: net.op("Clip", a, -0.5, 1.0),
+    lambda net, a, b: net.swish(a),
+    lambda net, a, b: net.op("Softmax", a, axis=1),
+    lambda net, a, b: net.op("Sub", a, net.op("ReduceMean", b, [1])),
+    lambda net, a, b: net.op("Mul", a, net.op("GlobalAveragePool", b)),
+    lambda net, a, b: net.op("Mul", a, -0.5),
+    lambda net, a, b: net.op("MaxPool", a, kernel_shape=[3, 3], pads=[1] * 4),
+    lambda net, a, b: net.op("Transpose", a, perm=[0, 1, 3, 2]),
+    lambda net, a, b: net.op("Sin", a),
+    lambda net, a, b: net.op("BatchNormalization", a, *net.rng.uniform(0.5, 2, (4, WIDTH))),
+    lambda net, a, b: net.op("Sub", a, net.op("ReduceMax", b, [2])),
+    lambda net, a, b: net.op("Add", a, net.op("ReduceSum", b, [3])),
+    lambda net, a, b: net.op("Trilu", a),
+]
+for op, operator in OPERATORS.items():
+    if operator.kind is Kind.ARITHMETIC:
+        BLOCKS.append(lambda net, a, b, op=op: net.op(op, a, b))
+    elif operator.kind is Kind.POINTWISE and onnx.defs.get_schema(op).max_input == 1:
+        BLOCKS.append(lambda net, a, b, op=op: net.op(op, a))
+block = st.tuples(st.integers(0, len(BLOCKS) - 1), st.integers(0, 3))
+
+
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(block, min_size=1, max_size=8), st.booleans())
+def test_a_random_graph(blocks, two_outputs):
+    net = Net((1, WIDTH, 6, 6), opset=24)
+    made = [net.x, net.conv(net.x, WIDTH, WIDTH)]
+    for index, back in blocks:
+        made.append(BLOCKS[index](net, made[-1], made[max(len(made) - 2 - back, 0)]))
+    outputs, others = made[-1 - two_outputs :], net.feeds(3, seed=2)
+    run = net.calibrate(*outputs, feeds=net.feeds(12), eval_dataset=others, effort="balanced")
+    onnx.checker.check_model(run.model_path, full_check=True)
+    assert not [rewrite for rewrite in run.report.rewrites if rewrite.note]
+    for name, reported in zip(outputs, run.report.outputs, strict=True):
+        pair = (
+            [run_model(m, f, [name]) for f in others] for m in (net.model(*outputs), run.model_path)
+        )
+        assert min(sqnr(*pair), 100) == pytest.approx(min(reported.sqnr_db, 100), abs=0.05)

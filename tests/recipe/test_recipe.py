@@ -1,0 +1,114 @@
+from pathlib import Path
+
+import pytest
+from nets import contents, plain_net, write_images
+
+import quantkit
+from quantkit import QuantkitError, Recipe
+from quantkit.recipe.resolve import resolve
+from quantkit.recipe.toml_file import read_recipe
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "value"),
+    [
+        ("mean", "1, 2;3", (1, 2, 3)),
+        ("mean", "[0.5 1 2]", (0.5, 1, 2)),
+        ("std", 255, (255,)),
+        ("color", "BGR", "bgr"),
+        ("resize", "Center_Crop", "center-crop"),
+        ("input_shape", "1x3x8x8", {"": (1, 3, 8, 8)}),
+        ("input_shape", ["a:0=1,2", "mask_x=3"], {"a:0": (1, 2), "mask_x": (3,)}),
+        ("input_shape", [1, 2], {"": (1, 2)}),
+        ("max_memory", "1.5 GB", 3 * 2**29),
+        ("outputs", "a, b", ("a", "b")),
+    ],
+)
+def test_values_as_people_type_them(key, typed, value):
+    assert getattr(Recipe(**{key: typed}), key) == value
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"obsever": "mse"}, "unknown option 'obsever'. Did you mean 'observer'"),
+        ({"inputs": {"x": {"colour": "bgr"}}}, "'inputs.x.colour'. Did you mean 'color'"),
+        ({"observer": "kl"}, "'observer' cannot be 'kl'.*'entropy'"),
+        ({"input_shape": "1,0,4"}, "'input-shape'.*greater than 0"),
+        ({"max_memory": "lots"}, "such as 512MiB"),
+        ({"mean": "nan"}, "finite"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(QuantkitError, match=message):
+        Recipe(**options)
+
+
+def test_paths_are_relative_to_the_recipe_and_keys_may_be_spelt_either_way():
+    Path("sub").mkdir()
+    Path("sub/r.toml").write_text(
+        'Model = "m.onnx"\neval_dataset = "e"\n[inputs.A-b]\npad-value = 3'
+    )
+    recipe = read_recipe(Path("sub/r.toml"))
+    assert (recipe.model, recipe.eval_dataset) == (Path("sub/m.onnx"), Path("sub/e"))
+    assert recipe.preprocessing("A-b").pad_value == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "head"), [("quantkit.toml", ""), ("pyproject.toml", "[tool.quantkit]")]
+)
+def test_options_beat_the_found_recipe(file, head):
+    Path(file).write_text(f'{head}\nmodel = "a.onnx"\nholdout = 3\ninputs.x.color = "bgr"')
+    recipe = resolve({"color": "rgb"}, None)
+    assert (recipe.model, recipe.holdout) == (Path("a.onnx"), 3)
+    assert recipe.preprocessing("x").color == "rgb"
+
+
+def test_only_a_found_recipe_is_ignored_for_another_model(caplog):
+    Path("quantkit.toml").write_text('model = "a.onnx"\nholdout = 3')
+    assert resolve({"model": "b.onnx"}, read_recipe(Path("quantkit.toml"))).holdout == 3
+    assert not caplog.text
+    assert resolve({"model": "b.onnx"}, None).holdout is None
+    assert "quantkit.toml is ignored" in caplog.text
+
+
+def test_the_only_model_in_the_folder_is_the_default():
+    Path("a.onnx").touch()
+    assert resolve({}, None).model == Path("a.onnx")
+    Path("b.onnx").touch()
+    with pytest.raises(QuantkitError, match=r"a\.onnx, b\.onnx.*--model"):
+        resolve({}, None)
+
+
+def test_a_runs_recipe_reproduces_it_from_anywhere(monkeypatch):
+    write_images()
+    options = {"color": "bgr", "input_shape": "1,3,12,12", "holdout": 1, "keep_float": "y_node"}
+    first = quantkit.calibrate(
+        plain_net().save(), "dataset.txt", out="a", **options
+    ).folder.resolve()
+    monkeypatch.chdir("img")
+    second = quantkit.calibrate(recipe="../a/recipe.toml", out="../b")
+    assert contents(first) == contents(second.folder)
+
+
+def test_an_assumed_mean_is_warned_of_and_not_written_back():
+    write_images()
+    run = quantkit.calibrate(plain_net().save(), "dataset.txt")
+    assert "--mean 0 --std 255 was assumed" in run.report.warnings[0]
+    assert run.recipe.mean is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mean": 1}, "both, or neither"),
+        ({"mean": "1,2", "std": 1}, "3 channels"),
+        ({"mean": 1, "std": 0}, "above 0"),
+        ({"input_shape": "1,3,8,8"}, r"does not fit input 'x', which is \[1,3,12,12\]"),
+        ({"inputs": {"z": {}}}, "no input 'z'"),
+        ({"holdout": 8}, "leaves none"),
+    ],
+)
+def test_options_that_do_not_fit_the_model_are_refused(options, message):
+    with pytest.raises(QuantkitError, match=message):
+        plain_net().calibrate(**options)
