@@ -1,4 +1,4 @@
-"""What a backend provides."""
+"""The interface that each backend implements."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ InputShapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Importer:
-    """Reads a vendor's model format as an ONNX graph."""
+    """The functions that read a vendor's model format as an ONNX graph."""
 
     accepts: Callable[[Path], bool]
-    # From the path, the shapes of --input-shape, and whether the weights' values are needed.
+    # Arguments: the path, the shapes of --input-shape, and whether weight values are needed.
     read: Callable[[Path, InputShapes, bool], Network]
     source_files: Callable[[Path], list[Path]]
 
 
 @dataclass(frozen=True)
 class Backend:
-    """A vendor's toolchain. `recipe/registry.py` lists them."""
+    """The exporter and importer for one vendor's toolchain. `recipe/registry.py` lists them all."""
 
     export: Callable[[ExportJob], ExportResult]
     importer: Importer | None = None

@@ -1,4 +1,4 @@
-"""What a vendor's format is made from, and what it gives back."""
+"""The input of an exporter, and the helpers that exporters share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,20 +25,24 @@ from quantkit.utils.arrays import Feed, numeric
 from quantkit.utils.atomic_folder import write_files
 from quantkit.utils.difference import Difference
 
-# Another order of sums flips a few codes, so a runtime is as far from float as we are, not equal.
-SLACK_DB, CLOSE_DB = 3, 40
+# A different summation order changes a few quantized values, so a runtime's outputs do not equal
+# our simulator's. Its SQNR against float must be within TOLERANCE_DB of the simulator's SQNR, which
+# is capped at CLOSE_DB.
+TOLERANCE_DB, CLOSE_DB = 3, 40
 
 
 @dataclass(frozen=True)
 class ExportJob:
+    """A calibrated run, with the samples and folders that its export needs."""
+
     run: Path
     target: Target
-    network: Network  # in float, traced at the shapes of the first feed
+    network: Network  # the float graph, with the shapes of the first feed
     encodings: Encodings
     inputs: Sequence[Input]
     feeds: Sequence[Feed]  # a few samples, for the checks
-    python: Path | None  # that has the vendor's package
-    folder: Path  # to fill
+    python: Path | None  # the Python that has the vendor's package
+    folder: Path  # where the exporter writes its files
     scratch: Path
 
     @cached_property
@@ -47,18 +51,18 @@ class ExportJob:
 
     @cached_property
     def with_dequantized_weights(self) -> Network:
-        """In float, but with the weights that the integers stand for."""
+        """The float network, with its constants replaced by their dequantized values."""
         values = {name: stored.values() for name, stored in self.encodings.constants.items()}
         return replace(self.network, constants={**self.network.constants, **values})
 
     @property
     def layers(self) -> list[Node]:
-        """Those with integer weights."""
+        """The layers that have quantized weights."""
         layers = (node for node in self.network.nodes if kind_of(node) is Kind.LAYER)
         return [node for node in layers if node.inputs[1] in self.encodings.constants]
 
     def at_fixed_shapes(self, network: Network) -> Network:
-        """Those of the samples, with the shape arithmetic that trips converters folded away."""
+        """Pin the samples' shapes, and fold the shape arithmetic that converters fail on."""
         pinned = pin_shapes(network, {name: array.shape for name, array in self.feeds[0].items()})
         return Preparation(pinned, network.opset, EquivalenceCheck([], []), passes=()).network
 
@@ -66,43 +70,51 @@ class ExportJob:
         session = Session(network, optimize=False)
         return [numeric(session.run(feed)) for feed in self.feeds]
 
-    def send(self, feeds: Sequence[Feed]) -> Path:
-        """For a vendor's script: one array for each input, in order, with the samples stacked."""
+    def save_inputs(self, feeds: Sequence[Feed]) -> Path:
+        """Write the feeds for a vendor's script: one stack of samples per input, in order."""
         file = self.scratch / "inputs.npz"
         np.savez(file, *(np.stack([feed[name] for feed in feeds]) for name in feeds[0]))
         return file
 
-    def received(self) -> list[Feed]:
-        """What a vendor's script made of them."""
+    def load_outputs(self) -> list[Feed]:
+        """Read the outputs that a vendor's script wrote, in the shapes of the network's outputs."""
         with np.load(self.scratch / "outputs.npz") as stored:
             stacks = dict(zip(self.network.outputs, stored.values(), strict=True))
-        ours = self.outputs(self.network)
-        if any(stacks[name][0].size != array.size for name, array in ours[0].items()):
-            raise QuantkitError("the converted model's outputs have other sizes than the run's.")
+        float_outputs = self.outputs(self.network)
+        if any(stacks[name][0].size != array.size for name, array in float_outputs[0].items()):
+            raise QuantkitError("the converted model's outputs differ in size from the run's.")
         return [
-            {n: stacks[n][i].reshape(a.shape) for n, a in own.items()} for i, own in enumerate(ours)
+            {n: stacks[n][i].reshape(a.shape) for n, a in outputs.items()}
+            for i, outputs in enumerate(float_outputs)
         ]
 
-    def as_accurate(self, theirs: Sequence[Feed], runtime: str) -> Check:
-        exact = self.outputs(self.network)
-        found, ours = (worst_db(exact, each) for each in (theirs, self.outputs(self.quantized)))
+    def check_accuracy(self, vendor_outputs: Sequence[Feed], runtime: str) -> Check:
+        """Check that a runtime's outputs are about as close to float as our simulator's."""
+        float_outputs = self.outputs(self.network)
+        vendor_db, simulator_db = (
+            worst_db(float_outputs, outputs)
+            for outputs in (vendor_outputs, self.outputs(self.quantized))
+        )
         return Check(
             name=f"SQNR against float, in {runtime}",
-            passed=found >= min(ours, CLOSE_DB) - SLACK_DB,
-            found=f"{found:.1f} dB",
-            limit=f"our simulator's {ours:.1f} dB, less {SLACK_DB}",
+            passed=vendor_db >= min(simulator_db, CLOSE_DB) - TOLERANCE_DB,
+            found=f"{vendor_db:.1f} dB",
+            limit=f"our simulator's {simulator_db:.1f} dB, minus {TOLERANCE_DB}",
         )
 
 
-ExportResult = tuple[list[Check], list[str]]
+ExportResult = tuple[list[Check], list[str]]  # the checks, and notes for the user
 
 
 def worst_db(expected: Sequence[Feed], actual: Sequence[Feed]) -> float:
+    """Return the lowest SQNR among the outputs, each measured over all samples."""
     pairs = list(zip(expected, actual, strict=True))
-    sums = (
+    differences = (
         sum((Difference.between(a[n], b[n]) for a, b in pairs), Difference()) for n in expected[0]
     )
-    return float(np.nan_to_num([each.sqnr_db for each in sums], nan=-np.inf).min())
+    return float(
+        np.nan_to_num([difference.sqnr_db for difference in differences], nan=-np.inf).min()
+    )
 
 
 def save_model(network: Network, path: Path) -> None:

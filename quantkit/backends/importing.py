@@ -13,17 +13,17 @@ ONNX = Importer(Path.is_file, lambda path, shapes, needs_weights: load_network(p
 
 
 def read_model(path: Path, shapes: InputShapes, needs_weights: bool = True) -> Network:
-    """`shapes` are those of --input-shape, for the formats whose runtimes take any size."""
+    """Read a model. `shapes` come from --input-shape, for formats that accept any input size."""
     return _importer(path).read(path, shapes, needs_weights)
 
 
 def source_files(path: Path) -> list[Path]:
-    """All the files in which the model is stored."""
+    """Return all the files in which the model is stored."""
     return _importer(path).source_files(path)
 
 
 def source_copies(path: Path, target: Target) -> dict[str, Path]:
-    """The user's files that the target's export will need, by their names in the run folder."""
+    """Return the user's files that the target's export needs, by their names in the run folder."""
     backend: Backend | None = resolve_entry(BACKENDS[target.export]) if target.export else None
     if not (backend and backend.source_copies and backend.importer is _importer(path)):
         return {}
@@ -34,4 +34,4 @@ def _importer(path: Path) -> Importer:
     importers: Iterable[Importer | None] = (
         resolve_entry(entry).importer for entry in BACKENDS.values()
     )
-    return next((each for each in importers if each and each.accepts(path)), ONNX)
+    return next((importer for importer in importers if importer and importer.accepts(path)), ONNX)

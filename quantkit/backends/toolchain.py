@@ -1,4 +1,4 @@
-"""Vendors' packages. Each runs in its own process: their needs conflict, and some crash."""
+"""Run each vendor's package in its own process: their dependencies conflict, and some crash."""
 
 import os
 import re
@@ -16,13 +16,16 @@ LOG_LINES = 12
 
 @dataclass(frozen=True)
 class Toolchain:
+    """A vendor's Python package, and how to find, install and run it."""
+
     name: str  # also the `make` goal that sets it up
     module: str
     scripts: Path  # the folder of the scripts that run in the vendor's Python
-    install: str  # the command, for whoever has no Makefile
+    install: str  # how to install it without the Makefile
 
     @property
     def variable(self) -> str:
+        """The environment variable that can name the toolchain's Python."""
         return f"QUANTKIT_{self.name.upper().replace('-', '_')}_PYTHON"
 
     @property
@@ -33,27 +36,31 @@ class Toolchain:
         )
 
     def python(self, given: Path | None = None) -> Path | None:
-        """The one given, or named by the variable, or set up by `make`, or else this one."""
+        """Return the Python that has the package, or None.
+
+        The order of preference is `given`, the environment variable, the environment that `make`
+        set up, and the current Python.
+        """
         if named := given or os.environ.get(self.variable):
-            if not (found := shutil.which(named)):
+            if not (executable := shutil.which(named)):
                 raise QuantkitError(
                     f"{named}: no such program. Give the Python that has {self.module}."
                 )
-            return Path(found).absolute()
-        if (made := Path.home() / ".cache/quantkit" / self.name / "bin/python").is_file():
-            return made
+            return Path(executable).absolute()
+        if (from_make := Path.home() / ".cache/quantkit" / self.name / "bin/python").is_file():
+            return from_make
         return Path(sys.executable) if find_spec(self.module) else None
 
     def run(
         self, script: str | Path, folder: Path, *arguments: object, python: Path | None = None
     ) -> str:
-        """Run one of the `scripts` in the folder, and give its log."""
-        if not (found := self.python(python)):
+        """Run one of the `scripts` with `folder` as the current folder, and return its log."""
+        if not (executable := self.python(python)):
             raise QuantkitError(f"this needs {self.module}. {self.how_to_install}")
-        # -I: no file of the user's or of ours may pass for one of the vendor's modules.
+        # -I stops the user's files and ours from shadowing the vendor's modules.
         try:
             return run_program(
-                [found, "-I", self.scripts / script, *arguments], folder, self.module
+                [executable, "-I", self.scripts / script, *arguments], folder, self.module
             )
         except QuantkitError as error:
             if "ModuleNotFoundError" in str(error):
@@ -62,7 +69,8 @@ class Toolchain:
 
 
 def run_program(command: list[object], folder: Path, title: str) -> str:
-    done = subprocess.run(
+    """Run a program and return its log. On failure, raise an error with the end of the log."""
+    process = subprocess.run(
         list(map(str, command)),
         cwd=folder,
         stdin=subprocess.DEVNULL,
@@ -72,8 +80,10 @@ def run_program(command: list[object], folder: Path, title: str) -> str:
         errors="replace",
         check=False,
     )
-    log = re.sub(r"\x1b\[[0-9;]*m", "", done.stdout)
-    if done.returncode:
+    log = re.sub(r"\x1b\[[0-9;]*m", "", process.stdout)
+    if process.returncode:
         tail = "\n".join(f"  {line[:300]}" for line in log.strip().splitlines()[-LOG_LINES:])
-        raise QuantkitError(f"{title} failed, with status {done.returncode}. Its log ends:\n{tail}")
+        raise QuantkitError(
+            f"{title} failed, with status {process.returncode}. Its log ends:\n{tail}"
+        )
     return log

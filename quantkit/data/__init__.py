@@ -1,1 +1,1 @@
-"""Lists, images and arrays into feeds. Nothing here knows of graphs."""
+"""Convert lists, images and arrays into model feeds. This package does not depend on graphs."""

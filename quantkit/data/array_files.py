@@ -1,4 +1,4 @@
-"""Read .npy and .npz files, and work out how many samples an array holds."""
+"""Read .npy and .npz files, and determine how many samples an array holds."""
 
 import threading
 import zipfile
@@ -20,13 +20,13 @@ from quantkit.utils.units import shape_text
 
 SUFFIXES = {".npy", ".npz"}
 # numpy parses a header with `ast`, which Python 3.11 cannot do on two threads at once.
-_ONE_AT_A_TIME = threading.Lock()
+_READ_LOCK = threading.Lock()
 
 
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
-        with _ONE_AT_A_TIME:
+        with _READ_LOCK:
             yield
     except FileNotFoundError as error:
         raise QuantkitError(f"no such file: {error.filename}. Check the path.") from error
@@ -46,7 +46,7 @@ def _reading() -> Iterator[None]:
 
 
 def open_arrays(path: Path) -> Array | Feed:
-    """An .npy is mapped, so that only the rows in use are read."""
+    """Open an .npy or .npz file. An .npy is memory-mapped, so only the rows in use are read."""
     with _reading():
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
@@ -57,30 +57,33 @@ def open_arrays(path: Path) -> Array | Feed:
             return dict(content)
 
 
-def pick(content: Array | Feed, target: Input, alone: bool) -> Array:
-    """The input's own array. `alone`: no other input takes its array from this content."""
+def pick(content: Array | Feed, model_input: Input, exclusive: bool) -> Array:
+    """Select one input's array from a file's content.
+
+    `exclusive` means that no other input takes its array from this content.
+    """
     if not isinstance(content, dict):
-        if not alone:
+        if not exclusive:
             raise QuantkitError(
                 "it gives one array, but the model has several inputs. "
                 "Give a file for each input, or one .npz keyed by input name."
             )
         return np.asarray(content)
-    if target.name in content:
-        return np.asarray(content[target.name])
-    if alone and len(content) == 1:
+    if model_input.name in content:
+        return np.asarray(content[model_input.name])
+    if exclusive and len(content) == 1:
         return np.asarray(next(iter(content.values())))
     raise QuantkitError(
-        f"it has no array for {target}, only {list(content)}. Key the arrays by input name."
+        f"it has no array for {model_input}, only {list(content)}. Key the arrays by input name."
     )
 
 
 @dataclass(frozen=True)
 class ArrayLayout:
-    """How an array falls into samples of an input."""
+    """The way in which a stored array divides into samples of one input."""
 
-    stored: tuple[int, ...]  # the samples, then the axes of one
-    order: tuple[int, ...]  # the transposition that puts one into the input's layout
+    stored: tuple[int, ...]  # the number of samples, then the shape of one sample
+    order: tuple[int, ...]  # the transposition that puts a sample into the input's layout
 
     @property
     def count(self) -> int:
@@ -94,33 +97,37 @@ class ArrayLayout:
         return np.array(array.reshape(self.stored)[row]).transpose(self.order)
 
 
-_shared = lru_cache(ArrayLayout)  # The samples of a long list are mostly alike.
+_cached_layout = lru_cache(ArrayLayout)  # Most samples of a long list can share one layout.
 
 
-def find_layout(shape: tuple[int, ...], target: Input) -> ArrayLayout:
-    wanted = target.shape if target.shape is not None else shape
+def find_layout(shape: tuple[int, ...], model_input: Input) -> ArrayLayout:
+    """Return the layout in which an array of this shape fits the input, or raise an error."""
+    wanted = model_input.shape if model_input.shape is not None else shape
     orders = [tuple(range(len(wanted)))]
-    if layout := target.layout:
-        plain = layout.replace("c", "")
-        other = plain + "c" if layout[-1] != "c" else plain.replace("h", "ch")
-        orders.append(tuple(other.index(letter) for letter in layout))
-    elif (last := len(wanted) - 1) > 1:  # The channels, stored last or stored first.
+    if layout := model_input.layout:
+        without_channels = layout.replace("c", "")
+        other_layout = (
+            without_channels + "c" if layout[-1] != "c" else without_channels.replace("h", "ch")
+        )
+        orders.append(tuple(other_layout.index(letter) for letter in layout))
+    elif (last := len(wanted) - 1) > 1:  # The channels may be stored last or first.
         orders += [(0, last, *range(1, last)), (0, *range(2, last + 1), 1)]
     for order in orders:
         as_stored = tuple(wanted[order.index(axis)] for axis in range(len(order)))
         if 0 not in shape[:1] and (stored := _as_samples(shape, as_stored)):
-            return _shared(stored, order)
-    if layout and target.axis("c") == 1 and len(shape) == 2:
+            return _cached_layout(stored, order)
+    if layout and model_input.axis("c") == 1 and len(shape) == 2:
         grey = tuple(dict(zip("hw", shape, strict=True)).get(letter, 1) for letter in layout)
         if fits(grey, wanted):
-            return _shared((1, *grey), orders[0])
+            return _cached_layout((1, *grey), orders[0])
     raise QuantkitError(
-        f"its shape {shape_text(shape)} does not fit {target}. "
+        f"its shape {shape_text(shape)} does not fit {model_input}. "
         "Save it in that shape, or fix --input-shape."
     )
 
 
 def _as_samples(shape: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:
+    """Return `shape` as (number of samples, *shape of one), or None if it does not fit."""
     batch = wanted[0] if wanted else None
     if fits(shape, wanted):
         return (1, *shape)

@@ -1,4 +1,4 @@
-"""Tensors of one sample that a device or a vendor's simulator wrote to a folder."""
+"""Read the tensors of one sample that a device or a vendor's simulator wrote to a folder."""
 
 import re
 from collections import defaultdict
@@ -11,24 +11,36 @@ from quantkit.data.array_files import open_arrays
 from quantkit.errors import QuantkitError, located
 from quantkit.utils.arrays import Array
 
-# RKNN's accuracy analysis writes these beside `golden`, which holds the float model's.
+# RKNN's accuracy analysis writes these next to `golden`, which holds the float model's tensors.
 SUBFOLDERS = ("runtime", "simulator")
 
 
 def find_dumps(folder: Path, names: Iterable[str]) -> dict[str, Path]:
-    """A file is named after its tensor, with any punctuation in place of the tensor's own."""
+    """Return the dump file of each tensor that has one.
+
+    A file has the name of its tensor, but the punctuation in the name may differ.
+    """
     folder = next((folder / name for name in SUBFOLDERS if (folder / name).is_dir()), folder)
     files = [file for suffix in (".txt", ".npy") for file in sorted(folder.rglob(f"*{suffix}"))]
-    exact, loose = {file.stem: file for file in files}, {_plain(file.stem): file for file in files}
-    alike = defaultdict(list)
+    exact, loose = (
+        {file.stem: file for file in files},
+        {_normalize_punctuation(file.stem): file for file in files},
+    )
+    names_by_key = defaultdict(list)
     for name in names:
-        alike[_plain(name)].append(name)
-    found = {own[0]: loose[key] for key, own in alike.items() if len(own) == 1 and key in loose}
-    return found | {name: exact[name] for own in alike.values() for name in own if name in exact}
+        names_by_key[_normalize_punctuation(name)].append(name)
+    matches = {
+        group[0]: loose[key]
+        for key, group in names_by_key.items()
+        if len(group) == 1 and key in loose
+    }
+    return matches | {
+        name: exact[name] for group in names_by_key.values() for name in group if name in exact
+    }
 
 
 def read_dump(path: Path, shape: tuple[int, ...]) -> Array:
-    """In the tensor's shape. Channels-last and flat dumps are put right."""
+    """Read a dump in the tensor's shape. Channels-last and flat dumps are converted."""
     with located(path):
         values = np.asarray(open_arrays(path)) if path.suffix == ".npy" else _read_numbers(path)
     if (
@@ -45,7 +57,7 @@ def read_dump(path: Path, shape: tuple[int, ...]) -> Array:
     return values.reshape(shape)
 
 
-def _plain(name: str) -> str:
+def _normalize_punctuation(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_")
 
 

@@ -1,4 +1,4 @@
-"""How a line of a list, or of a labels file, falls into fields."""
+"""Split a line of a sample list or of a labels file into fields."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from quantkit.data import array_files, images
 
 SUFFIXES = images.SUFFIXES | array_files.SUFFIXES
 SEPARATORS = "\t,;| "
-LONGEST_PREAMBLE = 3  # lines: a title, a spreadsheet's `sep=;`, and a header
+LONGEST_PREAMBLE = 3  # lines before the data: a title, a spreadsheet's `sep=;`, and a header
 FILE_HEADING = re.compile(
     r"(file|image|img|input|path|sample|name)s?([ _-]?(name|path|file|id|\d+))?", re.IGNORECASE
 )
@@ -19,8 +19,8 @@ LABEL_HEADING = re.compile(
 
 
 def splittings(text: str) -> Iterator[list[str]]:
-    """The ways in which a line may be split, the likelier first. Empty fields are kept."""
-    for separator in (mark for mark in SEPARATORS if mark in text):
+    """Yield the possible splits of a line, the most likely first. Empty fields are kept."""
+    for separator in (char for char in SEPARATORS if char in text):
         for quote in "\"'":
             row = csv.reader(
                 [text[: csv.field_size_limit()]],
@@ -46,7 +46,10 @@ def could_be_path(text: str) -> bool:
 
 
 def headings(text: str, names: Collection[str] = ()) -> list[str] | None:
-    """The columns, if the line is a header. `names` are other words that may head a file."""
+    """Return the column names if the line is a header, or else None.
+
+    `names` are additional words that may be the heading of a file column.
+    """
     for fields in splittings(text):
         fields = [unquoted(field) for field in fields]
         if any(f in names or FILE_HEADING.fullmatch(f) for f in fields):
@@ -55,8 +58,8 @@ def headings(text: str, names: Collection[str] = ()) -> list[str] | None:
 
 
 def label_among(fields: Sequence[str], columns: Sequence[str], files: Collection[int]) -> str:
-    """The field under a heading such as `label`; or else all that is not a file."""
-    under = [i for i, heading in enumerate(columns) if LABEL_HEADING.fullmatch(heading)]
-    if under and len(fields) == len(columns):
-        return fields[under[0]]
+    """Return the field under a heading such as `label`, or else all fields that are not files."""
+    label_columns = [i for i, heading in enumerate(columns) if LABEL_HEADING.fullmatch(heading)]
+    if label_columns and len(fields) == len(columns):
+        return fields[label_columns[0]]
     return " ".join(field for i, field in enumerate(fields) if field and i not in files)

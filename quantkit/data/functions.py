@@ -1,4 +1,4 @@
-"""Find the user's own function from `module:function` or `file.py:function`."""
+"""Load a user's function from `module:function` or `file.py:function`."""
 
 import importlib
 import runpy

@@ -1,4 +1,4 @@
-"""Decode an image and fit it to an input."""
+"""Decode an image, and resize it to the size of a model input."""
 
 import io
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ Size = tuple[int, int]  # width, height
 
 @dataclass(frozen=True)
 class Placement:
-    """Where an image of `size` lies on the model's input."""
+    """The position and size of a resized image on the model's input (the canvas)."""
 
     size: Size
     canvas: Size
@@ -47,20 +47,21 @@ class Placement:
     corner: Size
 
     def to_image(self, boxes: Array) -> Array:
-        """From corners in the input's pixels to the image's own, and inside it."""
-        shares = (boxes - self.corner * 2) / (self.resized * 2)
-        return np.asarray(shares.clip(0, 1) * (self.size * 2))
+        """Convert box corners from input pixels to image pixels, and clip them to the image."""
+        fractions = (boxes - self.corner * 2) / (self.resized * 2)
+        return np.asarray(fractions.clip(0, 1) * (self.size * 2))
 
 
-def load_image(path: Path, target: Input) -> Array:
-    sizes = dict(zip(target.layout or "", target.image_shape(), strict=True))
-    image = fit(_decode(path, MODES[sizes["c"]]), (sizes["w"], sizes["h"]), target.options)
+def load_image(path: Path, model_input: Input) -> Array:
+    """Decode, resize and normalize an image for this input."""
+    sizes = dict(zip(model_input.layout or "", model_input.image_shape(), strict=True))
+    image = fit(_decode(path, MODES[sizes["c"]]), (sizes["w"], sizes["h"]), model_input.options)
     pixels = np.atleast_3d(np.asarray(image))
-    if target.options.color == "bgr" and sizes["c"] > 1:
+    if model_input.options.color == "bgr" and sizes["c"] > 1:
         pixels = pixels[..., [2, 1, 0, 3][: sizes["c"]]]
     pixels = pixels.transpose(["hwc".index(letter) for letter in sizes if letter != "n"])
-    # A fixed batch is filled with copies, which change no range and no ratio.
-    return target.normalize(np.broadcast_to(pixels, target.image_shape()))
+    # A fixed batch size is filled with copies, which change neither ranges nor error ratios.
+    return model_input.normalize(np.broadcast_to(pixels, model_input.image_shape()))
 
 
 def _decode(path: Path, mode: str) -> Image.Image:
@@ -72,8 +73,9 @@ def _decode(path: Path, mode: str) -> Image.Image:
         pixels = np.asarray(image)
         if pixels.min() < 0 or pixels.max() > 65535 or 0 < pixels.max() < 256:
             raise QuantkitError(
-                f"its wide pixels run from {pixels.min()} to {pixels.max()}, so it is not plain "
-                "what white is. Save it in 8 bits, over the whole of 16 bits, or as .npy."
+                f"it has more than 8 bits per pixel, with values from {pixels.min()} to "
+                f"{pixels.max()}, so its white level is unclear. "
+                "Save it in 8 bits, with the full 16-bit range, or as .npy."
             )
         image = Image.fromarray(np.rint(pixels / np.float32(257)).astype(np.uint8))
     return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
@@ -92,37 +94,40 @@ def open_image(path: Path) -> Iterator[Image.Image]:
             capacity.IMAGE_PIXELS.check(2 * (Image.MAX_IMAGE_PIXELS or 0))
         cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise QuantkitError(
-            f"it cannot be read as an image: {cause}. Replace it, or take it off the list. "
+            f"it cannot be read as an image: {cause}. Replace it, or remove it from the list. "
             "Other data must be saved as .npy or .npz, or read by --preprocess."
         ) from error
 
 
-def place_image(path: Path, target: Input) -> Placement:
-    """Reads the image's header alone."""
+def place_image(path: Path, model_input: Input) -> Placement:
+    """Return the image's placement on the input. Only the image's header is read."""
     with open_image(path) as image:
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        size = (image.height, image.width) if is_turned else image.size
-    return _place(size, (target.axis("w") or 1, target.axis("h") or 1), target.options)
+        is_rotated = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        size = (image.height, image.width) if is_rotated else image.size
+    return _placement(
+        size, (model_input.axis("w") or 1, model_input.axis("h") or 1), model_input.options
+    )
 
 
 def thumbnail(path: Path) -> bytes:
+    """Return a small copy of the image as JPEG bytes."""
     image, content = _decode(path, "RGB"), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     image.save(content, "JPEG", quality=80)
     return content.getvalue()
 
 
-def _place(size: Size, canvas: Size, options: Preprocessing) -> Placement:
-    across, down = canvas[0] / size[0], canvas[1] / size[1]
+def _placement(size: Size, canvas: Size, options: Preprocessing) -> Placement:
+    scale_x, scale_y = canvas[0] / size[0], canvas[1] / size[1]
     match options.resize:
         case "center-crop":
             short = options.resize_short
-            across = down = short / min(size) if short else max(across, down)
+            scale_x = scale_y = short / min(size) if short else max(scale_x, scale_y)
         case "pad-right":
-            across = min(across, down)
+            scale_x = min(scale_x, scale_y)
         case "letterbox" | "letterbox-top-left":
-            across = down = min(across, down)
-    width, height = max(round(size[0] * across), 1), max(round(size[1] * down), 1)
+            scale_x = scale_y = min(scale_x, scale_y)
+    width, height = max(round(size[0] * scale_x), 1), max(round(size[1] * scale_y), 1)
     corner = (0, 0)
     if options.resize in ("center-crop", "letterbox"):
         corner = (int((canvas[0] - width) / 2), int((canvas[1] - height) / 2))
@@ -130,25 +135,26 @@ def _place(size: Size, canvas: Size, options: Preprocessing) -> Placement:
 
 
 def fit(image: Image.Image, canvas: Size, options: Preprocessing) -> Image.Image:
-    at = _place(image.size, canvas, options)
-    capacity.IMAGE_PIXELS.check(at.resized[0] * at.resized[1], "once resized, it")
+    """Resize the image, and crop or pad it to the size of the canvas."""
+    placement = _placement(image.size, canvas, options)
+    capacity.IMAGE_PIXELS.check(placement.resized[0] * placement.resized[1], "once resized, it")
     if options.interpolation == "opencv":
-        resized = _bilinear_without_antialiasing(image, at.resized)
+        resized = _bilinear_without_antialiasing(image, placement.resized)
     else:
-        resized = image.resize(at.resized, Image.Resampling[options.interpolation.upper()])
+        resized = image.resize(placement.resized, Image.Resampling[options.interpolation.upper()])
     fitted = Image.new(image.mode, canvas, (round(options.pad_value),) * len(image.mode))
-    fitted.paste(resized, at.corner)
+    fitted.paste(resized, placement.corner)
     return fitted
 
 
 def _bilinear_without_antialiasing(image: Image.Image, size: Size) -> Image.Image:
-    """OpenCV's INTER_LINEAR: each pixel mixes just the four nearest, however far it shrinks."""
+    """Resize like OpenCV's INTER_LINEAR, which mixes only the four nearest pixels at any scale."""
     pixels = np.asarray(image)
-    for axis, new in enumerate(size[::-1]):
-        old = pixels.shape[axis]
-        places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
-        before = places.astype(int)
-        share = (places - before).reshape((-1,) + (1,) * (pixels.ndim - axis - 1))
-        after = np.minimum(before + 1, old - 1)
-        pixels = pixels.take(before, axis) * (1 - share) + pixels.take(after, axis) * share
+    for axis, new_size in enumerate(size[::-1]):
+        old_size = pixels.shape[axis]
+        positions = ((np.arange(new_size) + 0.5) * old_size / new_size - 0.5).clip(0, old_size - 1)
+        before = positions.astype(int)
+        fraction = (positions - before).reshape((-1,) + (1,) * (pixels.ndim - axis - 1))
+        after = np.minimum(before + 1, old_size - 1)
+        pixels = pixels.take(before, axis) * (1 - fraction) + pixels.take(after, axis) * fraction
     return Image.fromarray((pixels + 0.5).astype(np.uint8))

@@ -1,4 +1,4 @@
-"""Turn a dataset into a list of samples, without keeping any of their values."""
+"""Convert a dataset into a list of samples, without keeping their values in memory."""
 
 import logging
 import os
@@ -29,52 +29,56 @@ log = logging.getLogger(__name__)
 
 
 class Indexer:
-    """Arrays that could not be read twice, or row by row, are copied to `scratch`.
+    """A reader that lists the samples of a dataset.
 
-    With a `screen`, each sample is loaded and given to it, and one that fails is skipped.
+    Arrays that cannot be read twice, or row by row, are copied to `scratch`. If `screen` is given,
+    each sample is loaded and passed to it, and a sample that fails is skipped.
     """
 
     def __init__(
         self, inputs: Sequence[Input], scratch: Path, screen: Callable[[Feed], Any] | None = None
     ) -> None:
-        self._inputs, self._screen, self._home = inputs, screen, Path.cwd()
+        self._inputs, self._screen, self._working_folder = inputs, screen, Path.cwd()
         self._copies = (scratch / f"sample-{id(self)}-{number}.npy" for number in count())
         self._functions: dict[str, Callable[[Path], Any]] = {
-            target.name: load_function(target.options.preprocess)
-            for target in inputs
-            if target.options.preprocess
+            model_input.name: load_function(model_input.options.preprocess)
+            for model_input in inputs
+            if model_input.options.preprocess
         }
         self.skipped: list[str] = []
 
     def index(self, dataset: Dataset) -> list[Sample]:
-        found: list[Sample | str] = []
+        results: list[Sample | str] = []
         for read in progress(self._readers(dataset), "Reading the list", None, "line"):
             try:
-                found += read()
+                results += read()
             except QuantkitError as error:
                 if not self._screen:
                     raise
-                found.append(str(error))
-            capacity.SAMPLES.check(len(found), "the dataset")
+                results.append(str(error))
+            capacity.SAMPLES.check(len(results), "the dataset")
         if self._screen:
-            found = list(map(self._screened, progress(found, "Screening", len(found), "sample")))
+            results = list(
+                map(self._screened, progress(results, "Checking samples", len(results), "sample"))
+            )
         samples = [
-            replace(sample, position=(index, len(found)))
-            for index, sample in enumerate(found)
+            replace(sample, position=(index, len(results)))
+            for index, sample in enumerate(results)
             if isinstance(sample, Sample)
         ]
-        faults = [fault for fault in found if isinstance(fault, str)]
+        errors = [message for message in results if isinstance(message, str)]
         if not samples:
-            cause = f"No sample could be read. The first: {faults[0]}" if faults else ""
+            cause = f"No sample could be read. The first: {errors[0]}" if errors else ""
             raise QuantkitError(cause or "the dataset is empty. Give arrays, feeds or paths.")
-        if faults:
+        if errors:
             log.warning(
-                "Skipped %d of %d samples. The first: %s", len(faults), len(found), faults[0]
+                "Skipped %d of %d samples. The first: %s", len(errors), len(results), errors[0]
             )
-        self.skipped += faults
-        return _in_one_layout(samples)
+        self.skipped += errors
+        return _unify_layouts(samples)
 
     def _screened(self, sample: Sample | str) -> Sample | str:
+        """Return the sample if it loads and passes the screen, or else the error message."""
         try:
             if isinstance(sample, Sample) and self._screen:
                 feed = sample.load()
@@ -95,7 +99,10 @@ class Indexer:
         if isinstance(item, str | os.PathLike):
             return self._from_files(Entry((Path(item),), name))
         if isinstance(item, tuple) and len(item) == len(self._inputs):
-            item = {target.name: array for target, array in zip(self._inputs, item, strict=True)}
+            item = {
+                model_input.name: array
+                for model_input, array in zip(self._inputs, item, strict=True)
+            }
         elif isinstance(item, tuple):
             raise QuantkitError(
                 f"{name} is a tuple of {len(item)}, not one array for each of the model's "
@@ -103,50 +110,57 @@ class Indexer:
             )
         content = dict(item) if isinstance(item, Mapping) else item
         with located(name):
-            found = [array_files.pick(content, i, len(self._inputs) == 1) for i in self._inputs]
-            parts = [self._copied(i, array) for i, array in zip(self._inputs, found, strict=True)]
-            return _rows(Sample(name, name, parts))
+            arrays = [array_files.pick(content, i, len(self._inputs) == 1) for i in self._inputs]
+            parts = [
+                self._copy_to_scratch(i, array)
+                for i, array in zip(self._inputs, arrays, strict=True)
+            ]
+            return _split_rows(Sample(name, name, parts))
 
     def _from_files(self, entry: Entry) -> Iterator[Sample]:
-        if entry.fault:
-            raise QuantkitError(f"{entry.line}: {entry.fault}")
+        if entry.error:
+            raise QuantkitError(f"{entry.line}: {entry.error}")
         name = ": ".join(filter(None, [entry.line, ", ".join(map(str, entry.files))]))
-        alone = len(entry.files) == len(self._inputs)
-        files = entry.files if alone else entry.files * len(self._inputs)
+        exclusive = len(entry.files) == len(self._inputs)
+        files = entry.files if exclusive else entry.files * len(self._inputs)
         with located(name):
             parts = tuple(
-                self._part(i, file, alone) for i, file in zip(self._inputs, files, strict=True)
+                self._input_source(i, file, exclusive)
+                for i, file in zip(self._inputs, files, strict=True)
             )
-            return _rows(Sample(name, entry.files[0].name, parts, label=entry.label))
+            return _split_rows(Sample(name, entry.files[0].name, parts, label=entry.label))
 
-    def _part(self, target: Input, file: Path, alone: bool) -> InputSource:
-        file = self._home / file  # A worker elsewhere has another current folder.
+    def _input_source(self, model_input: Input, file: Path, exclusive: bool) -> InputSource:
+        file = self._working_folder / file  # A remote worker has a different current folder.
         location = str(file)
-        if target.name in self._functions:
-            return InputSource(target, location, self._functions[target.name], alone=alone)
+        if model_input.name in self._functions:
+            return InputSource(
+                model_input, location, self._functions[model_input.name], exclusive=exclusive
+            )
         if file.suffix.lower() not in array_files.SUFFIXES:
-            if not alone:
+            if not exclusive:
                 raise QuantkitError(
                     f"the model has {len(self._inputs)} inputs. Give a file for each on the line."
                 )
-            return InputSource(target, location)
+            return InputSource(model_input, location)
         content = array_files.open_arrays(file)
-        array = array_files.pick(content, target, alone)
-        array_layout = array_files.find_layout(array.shape, target)
+        array = array_files.pick(content, model_input, exclusive)
+        array_layout = array_files.find_layout(array.shape, model_input)
         if array_layout.count > 1 and isinstance(content, dict):
-            return self._copied(target, array)
-        return InputSource(target, location, array_layout=array_layout, alone=alone)
+            return self._copy_to_scratch(model_input, array)
+        return InputSource(model_input, location, array_layout=array_layout, exclusive=exclusive)
 
-    def _copied(self, target: Input, array: Array) -> InputSource:
+    def _copy_to_scratch(self, model_input: Input, array: Array) -> InputSource:
         if array.dtype.hasobject:
             raise QuantkitError("it is not an array of numbers. Give arrays, feeds or paths.")
         spill(file := next(self._copies), array)
         return InputSource(
-            target, str(file), array_layout=array_files.find_layout(array.shape, target)
+            model_input, str(file), array_layout=array_files.find_layout(array.shape, model_input)
         )
 
 
-def _rows(sample: Sample) -> Iterator[Sample]:
+def _split_rows(sample: Sample) -> Iterator[Sample]:
+    """Split a sample whose arrays hold several rows into one sample per row."""
     counts = {part.array_layout.count if part.array_layout else 1 for part in sample.parts}
     if len(counts) > 1:
         raise QuantkitError(
@@ -163,15 +177,15 @@ def _rows(sample: Sample) -> Iterator[Sample]:
     )
 
 
-def _in_one_layout(samples: list[Sample]) -> list[Sample]:
-    """Where arrays of varying length are stored transposed, a square one among them is too."""
+def _unify_layouts(samples: list[Sample]) -> list[Sample]:
+    """Treat square arrays as transposed if the other arrays of varying length are transposed."""
     for index, first in enumerate(samples[0].parts):
         orders = {a.order for sample in samples if (a := sample.parts[index].array_layout)}
         for position, sample in enumerate(samples if len(orders) > 1 else ()):
-            if own := (part := sample.parts[index]).array_layout:
-                turned = replace(own, order=max(orders))
-                if first.target.shape and fits(turned.shape, first.target.shape):
+            if layout := (part := sample.parts[index]).array_layout:
+                transposed = replace(layout, order=max(orders))
+                if first.model_input.shape and fits(transposed.shape, first.model_input.shape):
                     parts = list(sample.parts)
-                    parts[index] = replace(part, array_layout=turned)
+                    parts[index] = replace(part, array_layout=transposed)
                     samples[position] = replace(sample, parts=parts)
     return samples

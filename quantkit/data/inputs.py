@@ -1,4 +1,4 @@
-"""One model input, as the samples must be fitted to it."""
+"""A model input, and the preprocessing that converts samples for it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,18 +16,20 @@ DEFAULT_MEAN, DEFAULT_STD = 0.0, 255.0  # for images
 
 
 def image_layouts(shape: Shape | None) -> list[str]:
-    """The layouts under which this shape is an image's. Three channels beat one or four."""
+    """Return the image layouts that fit this shape. Three channels are preferred to one or four."""
     if shape is None or len(shape) not in (3, 4):
         return []
     layouts = ("nchw", "nhwc") if len(shape) == 4 else ("chw", "hwc")
-    colour = [layout for layout in layouts if shape[layout.index("c")] == 3]
-    if colour or len(shape) == 3:
-        return colour
+    color_layouts = [layout for layout in layouts if shape[layout.index("c")] == 3]
+    if color_layouts or len(shape) == 3:
+        return color_layouts
     return [layout for layout in layouts if shape[layout.index("c")] in CHANNEL_COUNTS]
 
 
 @dataclass(frozen=True)
 class Input:
+    """The name, type, shape and preprocessing options of one model input."""
+
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
@@ -38,18 +40,19 @@ class Input:
 
     @property
     def layout(self) -> str | None:
-        """None unless the input takes an image in one certain layout."""
+        """The image layout, or None if the input is not an image or its layout is ambiguous."""
         if self.options.layout:
             return self.options.layout
         layouts = image_layouts(self.shape)
         return layouts[0] if len(layouts) == 1 else None
 
     def axis(self, letter: str) -> int | None:
-        """The size of axis n, c, h or w of an image input."""
+        """Return the size of axis n, c, h or w of an image input."""
         assert self.layout and self.shape  # noqa: PT018
         return self.shape[self.layout.index(letter)] if letter in self.layout else 1
 
     def check(self) -> None:
+        """Raise an error if the preprocessing options do not fit this input."""
         mean, std = self.options.mean, self.options.std
         if self.options.layout and len(self.options.layout) != len(self.shape or ()):
             raise QuantkitError(
@@ -63,26 +66,26 @@ class Input:
             if self.layout and not {len(mean), len(std)} <= {1, self.axis("c")}:
                 raise QuantkitError(
                     f"{self} has {self.axis('c')} channels, but --mean and --std have {len(mean)} "
-                    f"and {len(std)} values. Give one value, or one a channel."
+                    f"and {len(std)} values. Give one value, or one per channel."
                 )
 
     def image_shape(self) -> tuple[int, ...]:
-        """The shape that an image is fed in."""
+        """Return the shape in which an image is fed to this input."""
         if not self.layout:
             raise QuantkitError(
-                f"this is an image, but it is not plain which axis of {self} holds the colours. "
+                f"this is an image, but it is unclear which axis of {self} holds the channels. "
                 "Give --input-shape or --layout, or give .npy arrays."
             )
         sizes = [self.axis(letter) or (1 if letter == "n" else 0) for letter in self.layout]
         if not all(sizes) or self.axis("c") not in CHANNEL_COUNTS:
             raise QuantkitError(
-                f"{self} does not fix an image's size and 1, 3 or 4 channels. "
+                f"{self} does not have a fixed image size with 1, 3 or 4 channels. "
                 "Give the shape to calibrate at, as in --input-shape 1,3,640,640."
             )
         return tuple(sizes)
 
     def normalize(self, pixels: Array) -> Array:
-        """`(pixels - mean) / std`, for pixels in this input's layout."""
+        """Return `(pixels - mean) / std`, for pixels in this input's layout."""
         assert self.layout
         if self.options.mean is None and self.dtype.kind != "f":
             return pixels
@@ -95,23 +98,23 @@ class Input:
         return values
 
     def with_image_defaults(self) -> Self:
-        """With the mean and std that are applied to images if the user gives none."""
+        """Return a copy with the default mean and std for images, if the user gave none."""
         if self.options.mean is not None or self.dtype.kind != "f":
             return self
         defaults = {"mean": (DEFAULT_MEAN,), "std": (DEFAULT_STD,)}
         return replace(self, options=self.options.model_copy(update=defaults))
 
     def pixel_range(self) -> tuple[float, float]:
-        """The least and the greatest value that any image can give."""
+        """Return the minimum and maximum value that any image can have after normalization."""
         assert self.layout
-        ends = [self.normalize(np.full(self._one_pixel(), value)) for value in (0, 255)]
+        ends = [self.normalize(np.full(self._one_pixel_shape(), value)) for value in (0, 255)]
         return float(ends[0].min()), float(ends[1].max())
 
-    def _one_pixel(self) -> list[int]:
+    def _one_pixel_shape(self) -> list[int]:
         return [self.axis("c") or 1 if letter == "c" else 1 for letter in self.layout or ""]
 
     def cast(self, values: Array) -> Array:
-        """The values in the input's type; refused if that would change them."""
+        """Cast the values to the input's type. Raise an error if that type cannot hold them."""
         if values.dtype.kind not in "biuf":
             raise QuantkitError(f"it holds {values.dtype}, not numbers. Save a numeric array.")
         with np.errstate(over="ignore", invalid="ignore"):
@@ -120,6 +123,6 @@ class Input:
             if not np.array_equal(cast, values):
                 raise QuantkitError(f"its values do not fit {self}, which is {self.dtype}.")
         elif not np.isfinite([cast.min(initial=0), cast.max(initial=0)]).all():
-            what = "NaN" if np.isnan(cast).any() else "an infinite value"
-            raise QuantkitError(f"it holds {what}. Fix the sample, or take it off the list.")
+            problem = "NaN" if np.isnan(cast).any() else "an infinite value"
+            raise QuantkitError(f"it holds {problem}. Fix the sample, or remove it from the list.")
         return cast

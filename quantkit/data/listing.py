@@ -1,4 +1,4 @@
-"""Read a list of samples, or a folder of them. The grammar is in docs/samples.md."""
+"""Read a list or a folder of samples. docs/samples.md describes the list format."""
 
 import logging
 import re
@@ -26,16 +26,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Entry:
-    """One file for all inputs, or one for each; or none, and the line's fault."""
+    """One entry of a list: a file for all inputs, a file for each input, or an error message."""
 
     files: tuple[Path, ...]
     line: str = ""  # such as dataset.txt:3
     label: str | None = None
-    fault: str = ""
+    error: str = ""
 
 
 def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) -> Iterator[Entry]:
-    """`any_suffix`: folders hold files for the user's own function, of whatever type."""
+    """Yield the entries of a list file, a folder, a glob pattern or a single sample file.
+
+    With `any_suffix`, files of every type count as samples, because the user's function reads them.
+    """
     suffixes, count = () if any_suffix else SUFFIXES, 0
     if source.is_file() and not is_sample_name(source.name):
         entries = _ListReader(FileFinder([source.parent, Path()], suffixes), inputs).read(source)
@@ -60,40 +63,40 @@ class _ListReader:
         lines, has_begun = read_lines(source), False
         capacity.SAMPLES.check(len(lines), str(source))
         for index, (number, text) in enumerate(lines):
-            place = f"{source}:{number}"
-            may_lead = not has_begun and index < LONGEST_PREAMBLE
+            location = f"{source}:{number}"
+            may_be_preamble = not has_begun and index < LONGEST_PREAMBLE
             try:
-                entries = self._entries(text, place)
-                if not entries and not (may_lead and self._leads(text, place)):
+                entries = self._entries(text, location)
+                if not entries and not (may_be_preamble and self._is_preamble(text, location)):
                     raise QuantkitError(self._why_unreadable(text))
             except QuantkitError as error:
-                entries = [Entry((), place, fault=str(error))]
+                entries = [Entry((), location, error=str(error))]
             has_begun |= bool(entries)
             yield from entries
 
-    def _entries(self, text: str, place: str) -> list[Entry]:
+    def _entries(self, text: str, location: str) -> list[Entry]:
         if (files := self._finder.files(unquoted(text))) is not None:
             if not files:
                 raise QuantkitError(f"{text} holds no images or arrays. Check the path.")
-            return [Entry((file,), place) for file in files]
+            return [Entry((file,), location) for file in files]
         for fields in splittings(text):
-            if found := self._files_among(fields):
-                label = label_among(fields, self._columns, found)
-                return [Entry(tuple(found.values()), place, label or None)]
+            if files_by_index := self._files_among(fields):
+                label = label_among(fields, self._columns, files_by_index)
+                return [Entry(tuple(files_by_index.values()), location, label or None)]
         return []
 
     def _files_among(self, fields: Sequence[str]) -> dict[int, Path] | None:
-        """By their places in the line, in the order of the model's inputs."""
+        """Return the line's files by field index, in the order of the model's inputs."""
         named = [i for i, field in enumerate(fields) if is_sample_name(field)]
         is_archive = len(named) == 1 and fields[named[0]].lower().endswith(".npz")
         count = 1 if is_archive else len(self._inputs)
         if len(fields) == len(self._columns) and set(self._inputs) <= set(self._columns):
-            places = [self._columns.index(name) for name in self._inputs]
+            indices = [self._columns.index(name) for name in self._inputs]
         elif len(named) >= count:
-            places = named[:count]
+            indices = named[:count]
         else:
-            places = [i for i, field in enumerate(fields) if field][:count]
-        files = {i: file for i in places if (file := self._finder.file(fields[i]))}
+            indices = [i for i, field in enumerate(fields) if field][:count]
+        files = {i: file for i in indices if (file := self._finder.file(fields[i]))}
         if len(files) == count and set(named) - files.keys():
             raise QuantkitError(
                 f"the line names more files than the model has inputs ({len(self._inputs)}). "
@@ -101,15 +104,18 @@ class _ListReader:
             )
         return files if len(files) == count else None
 
-    def _leads(self, text: str, place: str) -> bool:
-        """Whether a line before the samples is a header or a title. A missing file never is."""
+    def _is_preamble(self, text: str, location: str) -> bool:
+        """Return whether a line before the samples is a header or a title.
+
+        The name of a missing file never counts as one.
+        """
         if re.fullmatch(r'"?sep=.?"?', text, re.IGNORECASE):
             return True
         if columns := headings(text, self._inputs):
             self._columns = columns
             return True
         if is_title := len(text.split()) > 1 and not could_be_path(text):
-            log.warning("%s names no file, and was read as a title.", place)
+            log.warning("%s names no file, and was read as a title.", location)
         return is_title
 
     def _why_unreadable(self, text: str) -> str:
@@ -118,7 +124,7 @@ class _ListReader:
         if len(names) != len(self._inputs) and names and not missing:
             return (
                 f"the line names {len(names)} files, but the model has {len(self._inputs)} inputs. "
-                "Give one each."
+                "Give one file for each input."
             )
         return (
             f"no such file: {missing[0] if len(names) > 1 and missing else text[:300]}. "

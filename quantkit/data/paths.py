@@ -1,4 +1,4 @@
-"""Find the files that a name in a list stands for."""
+"""Find the files that a name in a sample list refers to."""
 
 import glob
 import os
@@ -12,29 +12,32 @@ from quantkit.utils import capacity
 
 
 class FileFinder:
-    """`suffixes` are those that count in a folder or a glob; if there are none, all do."""
+    """A lookup of names relative to each of several root folders.
 
-    def __init__(self, homes: Sequence[Path], suffixes: Collection[str]) -> None:
-        self._homes, self._suffixes = homes, suffixes
-        self._names = cache(_names_by_plain_spelling)
+    In a folder or a glob, only files with one of `suffixes` count. If it is empty, all files count.
+    """
+
+    def __init__(self, roots: Sequence[Path], suffixes: Collection[str]) -> None:
+        self._roots, self._suffixes = roots, suffixes
+        self._names = cache(_names_by_normalized_name)
 
     def file(self, name: str) -> Path | None:
-        # Unlike Path.is_file, os.path.isfile is simply false for a name that is too long.
+        # Unlike Path.is_file, os.path.isfile returns False for a name that is too long.
         return next(filter(os.path.isfile, self._paths(name)), None)
 
     def files(self, name: str) -> list[Path] | None:
-        """Those of a file's name, a folder or a glob; None if it is none of those."""
+        """Return the files of a file name, a folder or a glob; None if `name` is none of these."""
         if file := self.file(name):
             return [file]
         if folder := next(filter(os.path.isdir, self._paths(name)), None):
-            return self._wanted(_walk(folder))
-        for home, pattern in self._spellings(name) if glob.has_magic(name) else ():
-            with suppress(ValueError, OSError):  # It was no pattern after all.
-                if files := self._wanted(_matches(home / pattern.anchor, pattern)):
+            return self._filter_files(_walk(folder))
+        for root, pattern in self._spellings(name) if glob.has_magic(name) else ():
+            with suppress(ValueError, OSError):  # The name is not a valid pattern.
+                if files := self._filter_files(_matches(root / pattern.anchor, pattern)):
                     return files
         return None
 
-    def _wanted(self, paths: Iterator[Path]) -> list[Path]:
+    def _filter_files(self, paths: Iterator[Path]) -> list[Path]:
         files = []
         for path in paths:
             if not self._suffixes or path.suffix.lower() in self._suffixes:
@@ -45,26 +48,27 @@ class FileFinder:
     def _spellings(self, name: str) -> list[tuple[Path, Path]]:
         names = dict.fromkeys((name, name.replace("\\", "/"))) if name and "\0" not in name else ()
         # Path.expanduser would raise for a name such as ~notes.
-        return [(home, Path(os.path.expanduser(n))) for home in self._homes for n in names]  # noqa: PTH111
+        return [(root, Path(os.path.expanduser(n))) for root in self._roots for n in names]  # noqa: PTH111
 
     def _paths(self, name: str) -> Iterator[Path]:
         spellings = self._spellings(name)
-        yield from (home / path for home, path in spellings)
-        yield from (self._respelt(home, path) for home, path in spellings)
+        yield from (root / path for root, path in spellings)
+        yield from (self._match_case(root, path) for root, path in spellings)
 
-    def _respelt(self, home: Path, path: Path) -> Path:
-        """Windows and macOS ignore letter case, so a list made there may not match the files."""
+    def _match_case(self, root: Path, path: Path) -> Path:
+        """Correct the path's letter case, which a list made on Windows or macOS may get wrong."""
         for part in path.parts:
-            alike = self._names(home).get(plain(part), ()) if os.path.isdir(home) else ()  # noqa: PTH112
-            home /= alike[0] if len(alike) == 1 else part
-        return home
+            matches = self._names(root).get(plain(part), ()) if os.path.isdir(root) else ()  # noqa: PTH112
+            root /= matches[0] if len(matches) == 1 else part
+        return root
 
 
 def plain(name: str) -> str:
+    """Normalize a name's Unicode form and letter case, for comparison."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _names_by_plain_spelling(folder: Path) -> dict[str, list[str]]:
+def _names_by_normalized_name(folder: Path) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     with suppress(OSError):
         for path in folder.iterdir():
@@ -73,17 +77,17 @@ def _names_by_plain_spelling(folder: Path) -> dict[str, list[str]]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Through links too, but into no folder twice."""
-    seen = set()
-    for home, folders, files in os.walk(folder, followlinks=True):
-        is_new = (real := Path(home).resolve()) not in seen
-        seen.add(real)
+    """Yield all files that are not hidden. Links are followed, but no folder is visited twice."""
+    visited = set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        is_new = (real := Path(root).resolve()) not in visited
+        visited.add(real)
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
-        yield from (Path(home, name) for name in files if is_new and not name.startswith("."))
+        yield from (Path(root, name) for name in files if is_new and not name.startswith("."))
 
 
-def _matches(home: Path, pattern: Path) -> Iterator[Path]:
+def _matches(root: Path, pattern: Path) -> Iterator[Path]:
     parts = pattern.parts[bool(pattern.anchor) :]
-    for path in home.glob(str(Path(*parts, *["*"] * (parts[-1] == "**")))):
-        if all(part in parts or part[0] != "." for part in path.relative_to(home).parts):
+    for path in root.glob(str(Path(*parts, *["*"] * (parts[-1] == "**")))):
+        if all(part in parts or part[0] != "." for part in path.relative_to(root).parts):
             yield path

@@ -1,4 +1,4 @@
-"""One sample: where it is stored, and how it becomes a feed."""
+"""One sample: where it is stored, and how it is loaded as a feed."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -20,13 +20,13 @@ DIGEST_LENGTH = 20  # hexadecimal digits
 
 @dataclass(frozen=True, slots=True)
 class InputSource:
-    """Where one input's values come from: an image, an array, or the user's function."""
+    """The source of one input's values: an image, an array file, or the user's function."""
 
-    target: Input
-    location: str  # a Path is five times the size, which tells in a long list
+    model_input: Input
+    location: str  # a Path uses five times the memory, which matters in a long list
     function: Callable[[Path], Any] | None = None
     array_layout: array_files.ArrayLayout | None = None
-    alone: bool = True  # no other input reads this file
+    exclusive: bool = True  # no other input reads this file
     is_state: bool = False  # computed by a streaming model, and so not part of the user's data
 
     @property
@@ -40,23 +40,29 @@ class InputSource:
     @property
     def holds_pixels(self) -> bool:
         """Whether the values are normalized as 0-255 pixels."""
-        given = self.target.options.mean is not None and self.target.layout is not None
-        return self.is_image or (given and self.function is None)
+        has_normalization = (
+            self.model_input.options.mean is not None and self.model_input.layout is not None
+        )
+        return self.is_image or (has_normalization and self.function is None)
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A reference to one sample, with a source for each input. Values are loaded on demand."""
+
     name: str  # for messages, such as `dataset.txt:3: cat.jpg`
-    short_name: str  # for reports, which must not depend on where the files lie
+    short_name: str  # for reports, which must not depend on the files' location
     parts: Sequence[InputSource]
     row: int = 0
     label: str | None = None
-    position: tuple[int, int] = (0, 1)  # in the list, and its length, skipped samples included
-    step: int = 0  # in its sequence, for a streaming model
-    augmentation: int = 0  # 0 is the sample as it is
+    # The sample's index in the list, and the list's length. Both count skipped samples.
+    position: tuple[int, int] = (0, 1)
+    step: int = 0  # the time step in its sequence, for a streaming model
+    augmentation: int = 0  # the variant's number; 0 is the original sample
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """The row and the resolved file paths, which are equal for two references to one sample."""
         return (self.row, *(str(part.file.resolve()) for part in self.parts))
 
     @property
@@ -69,59 +75,60 @@ class Sample:
         return next((part for part in self.parts if part.is_image), None)
 
     def placement(self) -> Placement | None:
-        return place_image(self._image.file, self._image.target) if self._image else None
+        return place_image(self._image.file, self._image.model_input) if self._image else None
 
     def thumbnail(self) -> bytes | None:
         return thumbnail(self._image.file) if self._image else None
 
     def digest(self) -> str:
-        """Identifies the sample by its content, whatever its name and its preprocessing."""
-        found = hashlib.sha256()
+        """Return a hash of the content, which does not depend on the name or the preprocessing."""
+        hasher = hashlib.sha256()
         with located(self.name):
             for part in (part for part in self.parts if not part.is_state):
                 if part.array_layout:
                     content = array_files.open_arrays(part.file)
-                    array = array_files.pick(content, part.target, part.alone)
-                    found.update(digest({"": part.array_layout.sample(array, self.row)}))
+                    array = array_files.pick(content, part.model_input, part.exclusive)
+                    hasher.update(digest({"": part.array_layout.sample(array, self.row)}))
                 else:
-                    found.update(files_digest([part.file]).encode())
-        return found.hexdigest()[:DIGEST_LENGTH]
+                    hasher.update(files_digest([part.file]).encode())
+        return hasher.hexdigest()[:DIGEST_LENGTH]
 
     def load(self) -> Feed:
         read = cache(_read)  # Several inputs may come from one file.
         with located(self.name):
-            return {part.target.name: self._load(part, read) for part in self.parts}
+            return {part.model_input.name: self._load(part, read) for part in self.parts}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The feed's shapes. Nothing is decoded, unless the user's function must run."""
+        """Return the feed's shapes. Nothing is decoded, unless the user's function must run."""
         if any(part.function for part in self.parts):
             return {name: array.shape for name, array in self.load().items()}
         with located(self.name):
             return {
-                part.target.name: part.array_layout.shape
+                part.model_input.name: part.array_layout.shape
                 if part.array_layout
-                else part.target.image_shape()
+                else part.model_input.image_shape()
                 for part in self.parts
             }
 
     def _load(self, part: InputSource, read: Callable[..., Array | Feed]) -> Array:
         if part.is_image:
-            image = load_image(part.file, part.target)
+            image = load_image(part.file, part.model_input)
             if self.augmentation:
                 image = augment(
-                    image, part.target.layout or "", (self.position[0], self.augmentation)
+                    image, part.model_input.layout or "", (self.position[0], self.augmentation)
                 )
-            return part.target.cast(image)
-        array = array_files.pick(read(part.file, part.function), part.target, part.alone)
-        array_layout = part.array_layout or array_files.find_layout(array.shape, part.target)
+            return part.model_input.cast(image)
+        array = array_files.pick(read(part.file, part.function), part.model_input, part.exclusive)
+        array_layout = part.array_layout or array_files.find_layout(array.shape, part.model_input)
         if part.function and array_layout.count > 1:
             raise QuantkitError(
-                f"--preprocess gave {array_layout.count} samples of {part.target}. Return one."
+                f"--preprocess returned {array_layout.count} samples of {part.model_input}. "
+                "Return one."
             )
         values = array_layout.sample(array, self.row if array_layout.count > 1 else 0)
         if part.holds_pixels and values.dtype.kind in "biuf":
-            values = part.target.normalize(values)
-        return part.target.cast(values)
+            values = part.model_input.normalize(values)
+        return part.model_input.cast(values)
 
 
 def _read(file: Path, function: Callable[[Path], Any] | None) -> Array | Feed:
@@ -137,6 +144,11 @@ def _read(file: Path, function: Callable[[Path], Any] | None) -> Array | Feed:
 
 
 def with_resolved_defaults(inputs: Sequence[Input], samples: Iterable[Sample]) -> list[Input]:
-    """The inputs, with the default mean and std on those that these samples feed with images."""
-    images = {part.target.name for sample in samples for part in sample.parts if part.is_image}
-    return [each.with_image_defaults() if each.name in images else each for each in inputs]
+    """Return the inputs, with the default mean and std on those that receive images."""
+    image_inputs = {
+        part.model_input.name for sample in samples for part in sample.parts if part.is_image
+    }
+    return [
+        model_input.with_image_defaults() if model_input.name in image_inputs else model_input
+        for model_input in inputs
+    ]

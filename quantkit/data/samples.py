@@ -1,4 +1,4 @@
-"""A stream of samples that can be run through any number of times."""
+"""A sequence of samples that can be processed any number of times."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,36 +15,40 @@ from quantkit.utils.parallel import Executor, in_parallel, progress
 
 Result = TypeVar("Result")
 Sum = TypeVar("Sum")
-LARGEST_BATCH = 8
+MAX_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
 class Samples:
+    """A list of samples, with the threads or the cluster that process them."""
+
     items: Sequence[Sample]
     threads: int = 1
     cluster: Executor | None = None
-    provider: str = "cpu"  # of the passes that run the float model
+    provider: str = "cpu"  # the onnxruntime provider that runs the float model
 
     def __len__(self) -> int:
         return len(self.items)
 
     def map(self, work: Callable[[Feed], Result], title: str) -> Iterator[Result]:
-        """Load each sample and work on it, on this machine. An error names the sample."""
-        results = in_parallel(partial(_work_on, work), self.items, self.threads)
+        """Load each sample and apply `work` to it, on this machine. An error names the sample."""
+        results = in_parallel(partial(_load_and_apply, work), self.items, self.threads)
         yield from progress(results, title, len(self), "sample")
 
     def spread(self, work: Callable[[Feed], Result], title: str) -> Iterator[Result]:
-        """The same, but on the cluster if there is one."""
-        results = self._executor(partial(_work_on, work), self.items)
+        """Load each sample and apply `work` to it, on the cluster if there is one."""
+        results = self._executor(partial(_load_and_apply, work), self.items)
         yield from progress(results, title, len(self), "sample")
 
     def in_batches(
         self, work: Callable[[Feed], Result], combine: Callable[[list[Result]], Sum], title: str
     ) -> Iterator[tuple[Sequence[Sample], Sum]]:
-        """Spread in batches, whose results are combined where they are made."""
-        size = min(max(len(self) // (2 * self.threads), 1), LARGEST_BATCH)
+        """Process the samples in batches. Each worker combines the results of its own batch."""
+        size = min(max(len(self) // (2 * self.threads), 1), MAX_BATCH_SIZE)
         batches = [self.items[start : start + size] for start in range(0, len(self), size)]
-        results = self._executor(lambda own: combine([_work_on(work, s) for s in own]), batches)
+        results = self._executor(
+            lambda batch: combine([_load_and_apply(work, s) for s in batch]), batches
+        )
         yield from zip(batches, progress(results, title, len(batches), "batch"), strict=True)
 
     @property
@@ -52,15 +56,15 @@ class Samples:
         return self.cluster or partial(in_parallel, threads=self.threads)
 
     def digests(self) -> list[str]:
-        found = in_parallel(Sample.digest, self.items, self.threads)
-        return list(progress(found, "Hashing", len(self), "sample"))
+        digests = in_parallel(Sample.digest, self.items, self.threads)
+        return list(progress(digests, "Hashing", len(self), "sample"))
 
     def in_sequence(self) -> Self:
-        """To be run one after another, here."""
+        """Return a copy that processes the samples one at a time, on this machine."""
         return replace(self, threads=1, cluster=None)
 
     def split(self, count: int) -> tuple[Self, Self]:
-        """`count` samples picked by a seeded shuffle, and the others; both in their old order."""
+        """Return `count` samples picked by a seeded shuffle, and the rest, both in list order."""
         picked = set(self._shuffle()[:count])
         return (
             replace(self, items=[item for i, item in enumerate(self.items) if i in picked]),
@@ -68,11 +72,11 @@ class Samples:
         )
 
     def shuffled(self) -> Self:
-        """So that the first few stand for all, even in a list that is sorted by class."""
+        """Shuffle the samples, so that the first few are representative even of a sorted list."""
         return replace(self, items=[self.items[i] for i in self._shuffle()])
 
     def augmented(self, count: int) -> Self:
-        """The samples, and after them `count` varied copies of each that is an image."""
+        """Return the samples, followed by `count` augmented copies of each image sample."""
         images = [item for item in self.items if any(part.is_image for part in item.parts)]
         copies = [replace(item, augmentation=n + 1) for n in range(count) for item in images]
         return replace(self, items=[*self.items, *copies])
@@ -85,15 +89,15 @@ class Samples:
         return [int(i) for i in np.random.RandomState(0).permutation(len(self))]
 
     def pixel_ranges(self) -> dict[str, tuple[float, float]]:
-        """For each input that takes images throughout, the values that any image can give."""
+        """Return the possible range of values of each input that receives only images."""
         return {
-            part.target.name: part.target.pixel_range()
+            part.model_input.name: part.model_input.pixel_range()
             for index, part in enumerate(self.items[0].parts)
             if all(sample.parts[index].holds_pixels for sample in self.items)
         }
 
 
-def _work_on(work: Callable[[Feed], Result], sample: Sample) -> Result:
+def _load_and_apply(work: Callable[[Feed], Result], sample: Sample) -> Result:
     feed = sample.load()
     with located(sample.name):
         return work(feed)

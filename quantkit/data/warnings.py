@@ -1,30 +1,34 @@
-"""Signs that the samples are not fed as the user meant."""
+"""Warnings about preprocessing that is probably not what the user intended."""
 
 from collections.abc import Iterator
 
 from quantkit.data import array_files
 from quantkit.data.sample import Sample
 
-# Pixels reach well past this, and normalized values stay well under it.
-PIXEL_LEVEL = 16
+# The maximum of raw pixels is far above this, and that of normalized values is far below it.
+PIXEL_THRESHOLD = 16
 
 
 def preprocessing_warnings(sample: Sample) -> Iterator[str]:
     for part in sample.parts:
-        target, options = part.target, part.target.options
-        if part.is_image and options.mean is None and target.dtype.kind == "f":
+        model_input, options = part.model_input, part.model_input.options
+        if part.is_image and options.mean is None and model_input.dtype.kind == "f":
             yield (
-                f"--mean 0 --std 255 was assumed for input {target.name!r}. "
+                f"--mean 0 --std 255 was assumed for input {model_input.name!r}. "
                 "If the model was trained with other values, give them."
             )
         if part.is_image and options.resize_short and options.resize != "center-crop":
             yield f"--resize-short does nothing with --resize {options.resize}."
         if part.array_layout and part.holds_pixels:
-            array = array_files.pick(array_files.open_arrays(part.file), target, part.alone)
+            array = array_files.pick(
+                array_files.open_arrays(part.file), model_input, part.exclusive
+            )
             values = part.array_layout.sample(array, sample.row)
-            if values.dtype.kind == "f" and (values.min() < 0 or 0 < values.max() < PIXEL_LEVEL):
+            if values.dtype.kind == "f" and (
+                values.min() < 0 or 0 < values.max() < PIXEL_THRESHOLD
+            ):
                 yield (
                     f"{sample.name} looks normalized already ({values.min():.3g} to "
-                    f"{values.max():.3g}), yet --mean and --std are applied to it as to 0-255 "
-                    "pixels. Leave them out to feed arrays unchanged."
+                    f"{values.max():.3g}), but --mean and --std treat it as 0-255 pixels. "
+                    "Leave them out to feed arrays unchanged."
                 )

@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, whose shapes are known as it grows."""
+"""Build an ONNX graph node by node, with shape inference after each node."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,16 +20,19 @@ OPSET = 13
 
 
 class Builder:
-    """Methods take and give tensor names. Anything else becomes a constant."""
+    """A graph under construction.
+
+    Methods take and return tensor names. An operand that is not a name becomes a constant.
+    """
 
     def __init__(self, inputs: Mapping[str, Shape], reserved: Sequence[str]) -> None:
         header = onnx.ModelProto(opset_import=[helper.make_opsetid("", OPSET)])
         declared = {n: Tensor(np.dtype(np.float32), s).declared(n) for n, s in inputs.items()}
         self._empty = with_oldest_ir(Network(header, [], {}, declared, {}))
-        self._inference, self._taken = ShapeInference(self._empty, {}), set(reserved)
+        self._inference, self._used_names = ShapeInference(self._empty, {}), set(reserved)
         self._nodes: list[Node] = []
         self._constants: dict[str, Array] = {}
-        self.stem = ""  # of the names of what is added
+        self.name_prefix = ""  # the names of new tensors start with this
 
     def shape(self, name: str) -> Shape:
         if (shape := self._inference.tensors[name].shape) is None:
@@ -42,27 +45,39 @@ class Builder:
         return size
 
     def constant(self, value: ArrayLike) -> str:
-        array, name = np.asarray(value), self._fresh("constant")
+        array, name = np.asarray(value), self._unique_name("constant")
         self._constants[name] = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        self._inference.know(name, self._constants[name])
+        self._inference.set_value(name, self._constants[name])
         return name
 
     def op(self, op: str, *inputs: str | ArrayLike, node: str = "", **attributes: Any) -> str:
-        return self.ops(op, inputs, [self._fresh(op)], node, **attributes)[0]
+        """Add a node with one output, and return the output's name."""
+        return self.ops(op, inputs, [self._unique_name(op)], node, **attributes)[0]
 
     def ops(
         self, op: str, inputs: Sequence[Any], outputs: list[str], node: str = "", **attributes: Any
     ) -> list[str]:
+        """Add a node with these output names, and return them."""
         names = [item if isinstance(item, str) else self.constant(item) for item in inputs]
         self._nodes.append(Node(helper.make_node(op, names, outputs, node, **attributes)))
         self._inference.add(self._nodes[-1])
         return outputs
 
     def rename(self, old: str, new: str) -> None:
-        """If `old` was made last, and for this stem, it takes the name; else it is copied."""
-        if self._nodes and self._nodes[-1].outputs == (old,) and old.startswith(f"{self.stem}/"):
+        """Make the value of tensor `old` available under the name `new`.
+
+        If the last node produced `old` under the current prefix, its output is renamed. Otherwise
+        an Identity node is added.
+        """
+        if (
+            self._nodes
+            and self._nodes[-1].outputs == (old,)
+            and old.startswith(f"{self.name_prefix}/")
+        ):
             last = self._nodes.pop()
-            self._nodes.append(last.changed(outputs=[new], name=last.proto.name or self.stem))
+            self._nodes.append(
+                last.changed(outputs=[new], name=last.proto.name or self.name_prefix)
+            )
             self._inference.add(self._nodes[-1])
         else:
             self.ops("Identity", [old], [new])
@@ -71,7 +86,7 @@ class Builder:
         declared = {name: self._inference.tensors[name].declared(name) for name in outputs}
         return replace(self._empty, nodes=self._nodes, constants=self._constants, outputs=declared)
 
-    def _fresh(self, word: str) -> str:
-        names = (f"{self.stem}/{word}{number or ''}" for number in count())
-        self._taken.add(name := next(name for name in names if name not in self._taken))
+    def _unique_name(self, word: str) -> str:
+        names = (f"{self.name_prefix}/{word}{number or ''}" for number in count())
+        self._used_names.add(name := next(name for name in names if name not in self._used_names))
         return name

@@ -1,4 +1,4 @@
-"""Change a network's ends: cut it at other outputs, or pin its inputs' shapes."""
+"""Change a network's interface: cut it at other outputs, or pin the shapes of its inputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +13,11 @@ from quantkit.utils.arrays import Feed, Shape, fits
 
 
 def cut(network: Network, outputs: Sequence[str]) -> Network:
+    """Return the part of the network that computes these tensors, with them as its outputs."""
     for name in outputs:
         if name not in network.producer:
-            made = [node.output for node in network.nodes if node.name == name]
-            hint = f" That is a node; its output is {made[0]!r}." if made else ""
+            node_outputs = [node.output for node in network.nodes if node.name == name]
+            hint = f" That is a node; its output is {node_outputs[0]!r}." if node_outputs else ""
             raise QuantkitError(
                 f"--outputs: no node makes a tensor {name!r}."
                 f"{hint or suggestion(name, network.producer) or ' Give the names of tensors.'}"
@@ -25,6 +26,7 @@ def cut(network: Network, outputs: Sequence[str]) -> Network:
 
 
 def pin_shapes(network: Network, shapes: Mapping[str, Shape]) -> Network:
+    """Declare these input shapes, and infer the output shapes from them."""
     inputs = {
         name: Tensor(Tensor.of(value.type).dtype, shapes[name]).declared(name)
         for name, value in network.inputs.items()
@@ -32,14 +34,15 @@ def pin_shapes(network: Network, shapes: Mapping[str, Shape]) -> Network:
     return _declare_outputs(replace(network, inputs=inputs))
 
 
-def fix_declarations(network: Network, real: Feed) -> Network:
-    """Where an input's or output's declared shape is missing or untrue, declare its rank alone.
+def fix_declarations(network: Network, actual: Feed) -> Network:
+    """Declare only the rank of each input or output whose declared shape is missing or wrong.
 
-    onnxruntime puts up with both, but ONNX's checker does not. `real` is from one true run.
+    onnxruntime accepts such shapes, but ONNX's checker does not. `actual` holds the inputs and
+    outputs of one real run.
     """
 
     def fixed(name: str, declared: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-        if not isinstance(array := real.get(name), np.ndarray):
+        if not isinstance(array := actual.get(name), np.ndarray):
             return declared
         shape = declared_shape(declared)
         if shape is not None and fits(array.shape, shape):

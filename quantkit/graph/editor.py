@@ -1,4 +1,4 @@
-"""The edits that passes share, on onnx-ir."""
+"""Graph edits that the passes share, built on onnx-ir."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.network import LARGEST_PARAMETER, Network, Tensor
+from quantkit.graph.network import MAX_PARAMETER_SIZE, Network, Tensor
 from quantkit.graph.opsets import with_oldest_ir
 from quantkit.utils.arrays import Array
 
@@ -16,23 +16,25 @@ BIASED_LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
 class Editor:
-    """An editable copy of a network whose shapes are traced."""
+    """An editable copy of a network whose shapes have been inferred."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self.model = editable(network)
-        self._taken = set(ir.convenience.create_value_mapping(self.model.graph))
+        self._used_names = set(ir.convenience.create_value_mapping(self.model.graph))
 
     def result(self) -> Network:
-        """The edited network. The editor is spent."""
-        stored = self.model.graph.initializers
-        arrays = {n: v.const_value.numpy() for n, v in stored.items() if v.const_value is not None}
-        apart = {
-            n: a for n, a in arrays.items() if a.size > LARGEST_PARAMETER and a.dtype.kind == "f"
+        """Return the edited network. The editor cannot be used afterwards."""
+        initializers = self.model.graph.initializers
+        arrays = {
+            n: v.const_value.numpy() for n, v in initializers.items() if v.const_value is not None
         }
-        for name in apart:
-            del stored[name]
-        return with_oldest_ir(Network.of(ir.to_proto(self.model), apart))
+        large_weights = {
+            n: a for n, a in arrays.items() if a.size > MAX_PARAMETER_SIZE and a.dtype.kind == "f"
+        }
+        for name in large_weights:
+            del initializers[name]
+        return with_oldest_ir(Network.of(ir.to_proto(self.model), large_weights))
 
     def nodes(self, *ops: str) -> list[ir.Node]:
         return [node for node in self.model.graph if is_op(node, *ops)]
@@ -40,19 +42,19 @@ class Editor:
     def tensor(self, value: ir.Value) -> Tensor:
         return self.network.tensors.get(value.name or "", Tensor())
 
-    def fresh(self, name: str) -> str:
+    def unique_name(self, name: str) -> str:
         numbered = (f"{name}_{number}" if number else name for number in count())
-        name = next(candidate for candidate in numbered if candidate not in self._taken)
-        self._taken.add(name)
+        name = next(candidate for candidate in numbered if candidate not in self._used_names)
+        self._used_names.add(name)
         return name
 
     def add_constant(self, name: str, array: Array) -> ir.Value:
-        value = ir.val(self.fresh(name), const_value=ir.tensor(np.asarray(array, order="C")))
+        value = ir.val(self.unique_name(name), const_value=ir.tensor(np.asarray(array, order="C")))
         self.model.graph.register_initializer(value)
         return value
 
     def set_constant(self, node: ir.Node, index: int, array: Array) -> None:
-        """Give the node this input. Other readers of the old constant keep the old one."""
+        """Set one input of the node to a constant. Other readers keep the old constant."""
         array = np.asarray(array, np.float32, order="C")
         node.resize_inputs(max(len(node.inputs), index + 1))
         old = node.inputs[index]
@@ -62,21 +64,23 @@ class Editor:
             name = old.name if old is not None else f"{node.outputs[0].name}_bias"
             node.replace_input_with(index, self.add_constant(str(name), array))
 
-    def insert(self, after: ir.Node, op: str, inputs: Sequence[ir.Value], **given: Any) -> ir.Node:
-        output = ir.val(self.fresh(f"{after.outputs[0].name}_{op}"))
-        node = ir.node(op, inputs, given, outputs=[output], name=output.name)
+    def insert(
+        self, after: ir.Node, op: str, inputs: Sequence[ir.Value], **attributes: Any
+    ) -> ir.Node:
+        output = ir.val(self.unique_name(f"{after.outputs[0].name}_{op}"))
+        node = ir.node(op, inputs, attributes, outputs=[output], name=output.name)
         self.model.graph.insert_after(after, node)
         return node
 
     def replace(self, node: ir.Node, value: ir.Value) -> None:
-        """Remove the node. `value` now holds what its output held, and so takes its name."""
+        """Remove the node, and use `value` instead of its output, under the output's name."""
         old = node.outputs[0]
         old.replace_all_uses_with(value, replace_graph_outputs=True)
         self.model.graph.remove(node, safe=True)
         value.name, value.type, value.shape = old.name, old.type, old.shape
 
     def scale_and_shift(self, layer: ir.Node, scale: Array, shift: Array) -> None:
-        """Change the layer's constants, so that each output channel is `y * scale + shift`."""
+        """Change the layer's constants, so that each output channel becomes `y * scale + shift`."""
         weight, bias = parameters(layer)
         if layer.op_type == "ConvTranspose":
             groups = layer.attributes.get_int("group", 1)
@@ -91,7 +95,7 @@ class Editor:
 
 
 def editable(network: Network) -> ir.Model:
-    """The weights are shared with the network, not copied."""
+    """Convert a network to onnx-ir. The weights are shared with the network, not copied."""
     model = ir.from_proto(network.to_proto(apart=network.large_constants))
     for _ in network.large_constants:
         value = model.graph.inputs.pop()
@@ -111,6 +115,7 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 
 def constant(node: ir.Node, index: int) -> Array | None:
+    """Return the value of the node's input if it is a constant, or else None."""
     value = node.inputs[index] if index < len(node.inputs) else None
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
@@ -120,7 +125,7 @@ def has_input(node: ir.Node, index: int) -> bool:
 
 
 def with_constant(node: ir.Node) -> tuple[ir.Value, Array] | None:
-    """The two operands of an Add or Mul of which exactly one is a constant."""
+    """Return (other operand, constant) for an Add or Mul with exactly one constant operand."""
     first, second = constant(node, 0), constant(node, 1)
     if first is None:
         return None if second is None else (operand(node, 0), second)
@@ -128,12 +133,16 @@ def with_constant(node: ir.Node) -> tuple[ir.Value, Array] | None:
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
+    """Return the node that reads the value, if it has one use and is not a graph output."""
     uses = list(value.uses())
     return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
 
 
 def is_plain_layer(node: ir.Node | None) -> bool:
-    """Whether this is a layer with a constant float weight, and at most a bias a channel."""
+    """Return whether the node is a layer with a constant float weight.
+
+    Its bias, if it has one, must be a per-channel constant.
+    """
     if node is None or not is_op(node, *BIASED_LAYERS):
         return False
     weight, bias = constant(node, 1), constant(node, 2)
@@ -144,28 +153,32 @@ def is_plain_layer(node: ir.Node | None) -> bool:
 
 
 def layer_before(value: ir.Value) -> ir.Node | None:
-    """The plain layer that makes this value, if just one node reads it."""
+    """Return the plain layer that produces this value, if only one node reads the value."""
     return value.producer() if is_plain_layer(value.producer()) and sole_reader(value) else None
 
 
 def channels(layer: ir.Node) -> int:
+    """Return the layer's number of output channels."""
     weight = constant(layer, 1)
     assert weight is not None
     if layer.op_type == "ConvTranspose":
         return int(weight.shape[1] * layer.attributes.get_int("group", 1))
-    turned = layer.op_type == "Gemm" and not layer.attributes.get_int("transB", 0)
-    return int(weight.shape[turned])
+    is_transposed = layer.op_type == "Gemm" and not layer.attributes.get_int("transB", 0)
+    return int(weight.shape[is_transposed])
 
 
 def parameters(layer: ir.Node) -> tuple[Array, Array]:
-    """The weight and bias of a plain layer, in float64."""
+    """Return the weight and bias of a plain layer, in float64."""
     weight, bias = constant(layer, 1), constant(layer, 2)
     assert weight is not None
     return weight.astype(float), np.zeros(channels(layer)) if bias is None else bias.astype(float)
 
 
 def per_channel(array: Array, size: int, rank: int) -> Array | None:
-    """One value a channel, if the array broadcasts along axis 1 alone of such a tensor."""
+    """Return one value per channel, or None if the array does not broadcast that way.
+
+    The array may vary only along axis 1 of a tensor that has this rank and `size` channels.
+    """
     shape = (1,) * (rank - array.ndim) + array.shape
     if len(shape) != rank or array.size != shape[1] or array.size not in (1, size):
         return None

@@ -1,4 +1,4 @@
-"""A rewrite must prove itself: its outputs are compared with the original's on real samples."""
+"""The equivalence check: compare a rewritten graph with the original on real samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,22 +14,28 @@ from quantkit.graph.session import Session
 from quantkit.utils.arrays import Feed, numeric
 from quantkit.utils.difference import Difference
 
-# Reordered float32 arithmetic stays well above this; 8-bit rounding is far below it.
+# Reordered float32 arithmetic has a much higher SQNR than this, and 8-bit quantization a much
+# lower.
 UNCHANGED_DB = 70.0
 
 
 @dataclass(frozen=True)
 class Rewrite:
+    """One graph rewrite, and the result of its equivalence check."""
+
     name: str
-    changed: tuple[str, ...]  # the tensors that it touched
-    sqnr_db: float | None = None  # of the worst watched tensor, against the original model's
+    changed: tuple[str, ...]  # the tensors that it changed
+    sqnr_db: float | None = None  # the lowest SQNR of the compared tensors, against the original
     worst_error: float | None = None
     kept: bool = True
     note: str = ""
 
 
 def watched(network: Network) -> list[str]:
-    """The outputs, and the logits behind them: a saturated Softmax would hide any change."""
+    """Return the tensors to compare: the outputs, and the logits from which they are computed.
+
+    The logits are needed because a saturated Softmax would hide any change.
+    """
     feeding = feeding_layers(network)
     bounded = (n for n in network.nodes if n.op in OPERATORS and OPERATORS[n.op].bounds)
     logits = [node.inputs[0] for node in bounded if node.output not in feeding]
@@ -38,22 +44,28 @@ def watched(network: Network) -> list[str]:
 
 @dataclass(frozen=True)
 class EquivalenceCheck:
-    """Some samples, and the original model's `watched` tensors for them."""
+    """A few samples, and the values of the original model's `watched` tensors for them."""
 
     feeds: Sequence[Feed]
     expected: Sequence[Feed]
 
     @classmethod
     def of(cls, network: Network, feeds: Sequence[Feed]) -> Self:
-        """A float16 output is watched before its Cast, whose rounding would pass for a change."""
+        """Run the original network on the feeds, and store the expected values.
+
+        A float16 output is compared before its Cast, whose rounding error would look like a change.
+        """
         names = map(network.before_cast, watched(network))
         session = Session(network.exposing(names), optimize=False) if feeds else None
         return cls(feeds, [numeric(session.run(feed)) for feed in feeds if session])
 
     def check(
-        self, name: str, changed: Sequence[str], network: Network, least_db: float = UNCHANGED_DB
+        self, name: str, changed: Sequence[str], network: Network, min_sqnr_db: float = UNCHANGED_DB
     ) -> Rewrite:
-        names = [name for found in self.expected[:1] for name in found if name in network.producer]
+        """Compare the rewritten network with the original, and decide whether to keep it."""
+        names = [
+            name for tensors in self.expected[:1] for name in tensors if name in network.producer
+        ]
         if not names:
             return Rewrite(name, tuple(changed), note="not checked: nothing to compare")
         try:
@@ -68,7 +80,7 @@ class EquivalenceCheck:
         ]
         sqnr = float(np.min([difference.sqnr_db for difference in differences]))
         worst = float(np.max([difference.worst for difference in differences]))
-        kept = sqnr >= least_db
+        kept = sqnr >= min_sqnr_db
         return Rewrite(
             name, tuple(changed), sqnr, worst, kept, "" if kept else "changed the result"
         )

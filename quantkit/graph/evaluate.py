@@ -1,4 +1,4 @@
-"""Run a few nodes on made-up values, to learn what they do."""
+"""Run a few nodes of a network separately, on given values."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,15 +13,15 @@ Function = Callable[[Array], Array]
 
 
 def run_node(network: Network, node: Node, values: Mapping[str, Array]) -> Feed:
-    """`values` give all that the node reads, except the network's constants."""
-    given = {name: values[name] for name in node.reads if name in values}
-    kept = {n: network.constants[n] for n in node.reads if n not in given}
-    alone = replace(network, constants=kept).segment([node], node.outputs)
-    return Session(alone, optimize=False).run(given)
+    """Run one node. `values` must hold all of its inputs except the network's constants."""
+    feed = {name: values[name] for name in node.reads if name in values}
+    constants = {n: network.constants[n] for n in node.reads if n not in feed}
+    subgraph = replace(network, constants=constants).segment([node], node.outputs)
+    return Session(subgraph, optimize=False).run(feed)
 
 
 def function_of(network: Network, nodes: Sequence[Node]) -> Function:
-    """What these nodes, which work on each value alone, make of an array."""
+    """Return a chain of element-wise nodes as a function from array to array."""
     session = Session(network.segment(nodes, [nodes[-1].output]), optimize=False)
 
     def function(values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Weights that lie in files beside a model's own."""
+"""ONNX external data: weights that are stored in files next to the model's file."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,23 +10,26 @@ from onnx import helper
 
 from quantkit.errors import QuantkitError
 from quantkit.graph.nesting import all_nodes
-from quantkit.graph.network import LARGEST_PARAMETER, MOST_INLINE_BYTES, Network, Tensor
+from quantkit.graph.network import MAX_PARAMETER_SIZE, MOST_INLINE_BYTES, Network, Tensor
 from quantkit.utils.arrays import Array
 
 SUFFIX = ".data"
-ALIGNMENT = 4096  # so that a runtime can map each weight
+ALIGNMENT = 4096  # so that a runtime can memory-map each weight
 
 
 def take_external_weights(model: onnx.ModelProto, path: Path) -> dict[str, Array]:
-    """Large weights are returned, and become inputs of the model. The rest move into it."""
-    apart, graph = {}, model.graph
+    """Load the model's external data.
+
+    Large weights are returned, and become inputs of the model. The others are stored in the model.
+    """
+    external, graph = {}, model.graph
     declared = {value.name for value in graph.input}
     for index in reversed(range(len(graph.initializer))):
         tensor = graph.initializer[index]
         dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-        if _is_external(tensor) and dtype.kind in "iuf" and math.prod(shape) > LARGEST_PARAMETER:
+        if _is_external(tensor) and dtype.kind in "iuf" and math.prod(shape) > MAX_PARAMETER_SIZE:
             content = _read(tensor, path)[: math.prod(shape) * dtype.itemsize]
-            apart[tensor.name] = content.view(dtype).reshape(shape)
+            external[tensor.name] = content.view(dtype).reshape(shape)
             if tensor.name not in declared:
                 graph.input.append(Tensor(dtype, shape).declared(tensor.name))
             del graph.initializer[index]
@@ -34,7 +37,7 @@ def take_external_weights(model: onnx.ModelProto, path: Path) -> dict[str, Array
         tensor.raw_data = _read(tensor, path).tobytes()
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-    return apart
+    return external
 
 
 def external_data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
@@ -42,28 +45,28 @@ def external_data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
 
 
 def model_files(network: Network, name: str) -> dict[str, list[bytes | memoryview]]:
-    """The pieces of each file that stores the model. Only a very large one has a side file."""
+    """Return the model's files as byte chunks. Only a very large model has external data."""
     size = sum(array.nbytes for array in network.constants.values())
-    apart = network.large_constants if size > MOST_INLINE_BYTES else {}
+    external = network.large_constants if size > MOST_INLINE_BYTES else {}
     pieces: list[bytes | memoryview] = []
-    for array in apart.values():
+    for array in external.values():
         pieces += [np.ravel(array).view(np.uint8).data, bytes(_padding(array))]
-    message = with_external_weights(network, apart, name + SUFFIX).SerializeToString()
+    message = with_external_weights(network, external, name + SUFFIX).SerializeToString()
     return {name: [message]} | ({name + SUFFIX: pieces} if pieces else {})
 
 
 def with_external_weights(
-    network: Network, apart: Mapping[str, Array], file: str
+    network: Network, external: Mapping[str, Array], file: str
 ) -> onnx.ModelProto:
-    """The model, which says that these constants lie in that file, one after another."""
-    model, offset = network.to_proto(apart), 0
+    """Return a model that refers to the `external` constants as consecutive data in `file`."""
+    model, offset = network.to_proto(external), 0
     del model.graph.input[len(network.inputs) :]
-    for key, array in apart.items():
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor = model.graph.initializer.add(name=key, data_type=kind, dims=array.shape)
+    for key, array in external.items():
+        data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = model.graph.initializer.add(name=key, data_type=data_type, dims=array.shape)
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        place = {"location": file, "offset": offset, "length": array.nbytes}
-        for field, value in place.items():
+        entries = {"location": file, "offset": offset, "length": array.nbytes}
+        for field, value in entries.items():
             tensor.external_data.add(key=field, value=str(value))
         offset += array.nbytes + _padding(array)
     return model
@@ -89,24 +92,29 @@ def _entry(tensor: onnx.TensorProto, key: str, default: str) -> str:
 
 
 def _file(tensor: onnx.TensorProto, path: Path) -> Path:
-    """A download cache links a model and its side file into one other folder; that is allowed."""
+    """Return the tensor's external data file, which must be in the model's folder.
+
+    The folder of the model's link target is also allowed, because download caches use such links.
+    """
     location = _entry(tensor, "location", "")
     file = (path.parent / location).resolve()
     if not any(
-        file.is_relative_to(home) for home in (path.parent.resolve(), path.resolve().parent)
+        file.is_relative_to(folder) for folder in (path.parent.resolve(), path.resolve().parent)
     ):
         raise QuantkitError(
-            f"its side file {location!r} is outside the model's folder. "
+            f"its external data file {location!r} is outside the model's folder. "
             "Save the model again, with its weights beside it."
         )
     if not file.is_file():
-        raise QuantkitError(f"its side file {location!r} is missing. Copy it beside the model.")
+        raise QuantkitError(
+            f"its external data file {location!r} is missing. Copy it beside the model."
+        )
     return file
 
 
 def _read(tensor: onnx.TensorProto, path: Path) -> Array:
     file, offset = _file(tensor, path), int(_entry(tensor, "offset", "0"))
-    rest = file.stat().st_size - offset
-    if not 0 <= (length := int(_entry(tensor, "length", str(rest)))) <= rest:
-        raise QuantkitError(f"its side file {file.name!r} is cut short. Copy it again.")
+    remaining = file.stat().st_size - offset
+    if not 0 <= (length := int(_entry(tensor, "length", str(remaining)))) <= remaining:
+        raise QuantkitError(f"its external data file {file.name!r} is cut short. Copy it again.")
     return np.fromfile(file, np.uint8, length, offset=offset)

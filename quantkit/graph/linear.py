@@ -1,4 +1,4 @@
-"""Any layer as matrices: for each group, outputs = matrix @ patches + bias."""
+"""A layer as matrix products: for each group, outputs = matrix @ patches + bias."""
 
 import math
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from quantkit.utils.arrays import Array, by_channel
 
 @dataclass(frozen=True)
 class Linear:
+    """A view of a Conv, ConvTranspose, Gemm or MatMul node as one matrix per group."""
+
     node: Node
-    shape: tuple[int, ...]  # of the weight as it is stored
+    shape: tuple[int, ...]  # the shape of the weight as it is stored
 
     @classmethod
     def of(cls, network: Network, node: Node) -> Self | None:
-        """None unless the node is a layer with one constant matrix or kernel."""
+        """Return the view, or None unless the node is a layer with a constant matrix or kernel."""
         weight = network.constants.get(node.input(1))
         if kind_of(node) is not Kind.LAYER or weight is None or not weight.size:
             return None
@@ -29,6 +31,7 @@ class Linear:
 
     @property
     def slides(self) -> bool:
+        """Whether the layer is a convolution, with a sliding window."""
         return self.node.op in ("Conv", "ConvTranspose")
 
     @property
@@ -37,7 +40,7 @@ class Linear:
 
     @property
     def input_axis(self) -> int:
-        """The axis of the data's channels."""
+        """The channel axis of the layer's input."""
         return 1 if self.slides else 0 if self.node.attributes.get("transA") else -1
 
     @property
@@ -45,42 +48,46 @@ class Linear:
         return 1 if self.slides else -1
 
     def kernels(self, weight: Array) -> Array:
-        """The weight as groups x outputs x inputs x taps."""
+        """Reshape the weight to groups x outputs x inputs x kernel taps."""
         stacked = weight.reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
         return stacked.swapaxes(1, 2) if weight_axis(self.node) else stacked
 
     def matrices(self, weight: Array) -> Array:
+        """Reshape the weight to groups x outputs x columns, with a column per input and tap."""
         kernels = self.kernels(weight)
         return kernels.reshape(*kernels.shape[:2], -1)
 
     def weight(self, matrices: Array) -> Array:
-        """The inverse of `matrices` and of `kernels`."""
+        """Reshape the result of `matrices` or `kernels` back to the stored weight."""
         kernels = matrices.reshape(*matrices.shape[:2], -1, math.prod(self.shape[2:]))
         return (kernels.swapaxes(1, 2) if weight_axis(self.node) else kernels).reshape(self.shape)
 
     def by_channel(self, output: Array) -> Array:
-        """An output as channels x places."""
+        """Reshape an output of the layer to channels x positions."""
         return by_channel(output, self.output_axis)
 
     def patches(
-        self, data: Array, output_shape: tuple[int, ...], places: Array, zero: float
+        self, data: Array, output_shape: tuple[int, ...], positions: Array, zero: float
     ) -> Array:
-        """What the output's `places` are computed from, as groups x columns x places."""
+        """Return the input patches of these output positions, as groups x columns x positions.
+
+        This is im2col for the chosen positions. Padding has the value `zero`.
+        """
         rows = by_channel(data, self.input_axis)
         if not self.slides:
-            return np.expand_dims(rows.take(places, axis=1), 0)
-        image, place = np.divmod(places, math.prod(output_shape[2:]))
+            return np.expand_dims(rows.take(positions, axis=1), 0)
+        image, position = np.divmod(positions, math.prod(output_shape[2:]))
         window = self._window(data.shape, output_shape)
-        found, inside = (window.fine_places if self.node.op == "Conv" else window.coarse_places)(
-            place
-        )
-        patches: Array = rows.take(found + image * math.prod(data.shape[2:]), axis=1)
+        sources, inside = (
+            window.fine_positions if self.node.op == "Conv" else window.coarse_positions
+        )(position)
+        patches: Array = rows.take(sources + image * math.prod(data.shape[2:]), axis=1)
         if not inside.all():
             patches[:, ~inside] = zero
-        return np.reshape(patches, (self.groups, -1, len(places)))
+        return np.reshape(patches, (self.groups, -1, len(positions)))
 
     def vjp(self, weight: Array, gradient: Array, data_shape: tuple[int, ...]) -> Array:
-        """The gradient at the data, from that at the output."""
+        """Return the gradient of the input, given that of the output (vector-Jacobian product)."""
         taps = np.ascontiguousarray(self.kernels(weight).transpose(3, 0, 2, 1))
         if not self.slides:
             return np.moveaxis(np.asarray(gradient @ taps[0, 0].T), -1, self.input_axis)
@@ -92,12 +99,12 @@ class Linear:
         ):
             part = gradient.reshape(len(gradient), self.groups, taps.shape[-1], -1)
             return np.asarray(product(taps[0], part)).reshape(data_shape)
-        pulled = np.zeros(data_shape, np.float32)
+        input_gradient = np.zeros(data_shape, np.float32)
         for tap, fine, coarse in self._window(data_shape, gradient.shape).regions():
             source, target = (coarse, fine) if self.node.op == "Conv" else (fine, coarse)
             part = gradient[source].reshape(len(gradient), self.groups, taps.shape[-1], -1)
-            pulled[target] += product(taps[tap], part).reshape(pulled[target].shape)
-        return pulled
+            input_gradient[target] += product(taps[tap], part).reshape(input_gradient[target].shape)
+        return input_gradient
 
     def _window(self, data_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> Window:
         grids = (data_shape[2:], output_shape[2:])

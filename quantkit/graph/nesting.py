@@ -1,4 +1,4 @@
-"""Graphs inside graphs: the bodies of If, Loop and Scan, and a model's own functions."""
+"""Nested graphs: the bodies of If, Loop and Scan nodes, and a model's local functions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,25 +9,29 @@ from quantkit.utils import capacity
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    waiting = [model.graph.node, *(function.node for function in model.functions)]
-    while waiting:
-        for node in waiting.pop():
+    """Yield every node, including those in nested graphs and functions."""
+    pending = [model.graph.node, *(function.node for function in model.functions)]
+    while pending:
+        for node in pending.pop():
             yield node
-            waiting += _bodies(node)
+            pending += _bodies(node)
 
 
-def check_extent(model: onnx.ModelProto) -> None:
-    """Before functions are inlined: a few that call each other twice expand without bound."""
+def check_graph_size(model: onnx.ModelProto) -> None:
+    """Raise an error if the graph would be too large or too deep after inlining its functions.
+
+    This runs before inlining, because functions that each call the next twice grow exponentially.
+    """
     functions = {(f.domain, f.name, f.overload): f.node for f in model.functions}
-    count, waiting = 0, [(model.graph.node, 0)]
-    while waiting:
-        nodes, depth = waiting.pop()
+    count, pending = 0, [(model.graph.node, 0)]
+    while pending:
+        nodes, depth = pending.pop()
         capacity.GRAPH_NESTING.check(depth)
         capacity.GRAPH_NODES.check(count := count + len(nodes))
         for node in nodes:
-            waiting += [(body, depth + 1) for body in _bodies(node)]
+            pending += [(body, depth + 1) for body in _bodies(node)]
             if (key := (node.domain, node.op_type, node.overload)) in functions:
-                waiting.append((functions[key], depth + 1))
+                pending.append((functions[key], depth + 1))
 
 
 def _bodies(node: onnx.NodeProto) -> list[Any]:

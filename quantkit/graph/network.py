@@ -14,15 +14,15 @@ from typing_extensions import Self
 from quantkit.utils.arrays import Array, Shape
 
 SHAPE_READERS = ("Shape", "Size")
-# Constants with more elements are weights, never an operator's parameters.
-LARGEST_PARAMETER = 1024
-# Of constants in one protobuf message, which cannot reach 2 GiB.
+# A constant with more elements than this is a weight, never a parameter such as a shape.
+MAX_PARAMETER_SIZE = 1024
+# The maximum size of the constants in one protobuf message, which must stay under 2 GiB.
 MOST_INLINE_BYTES = 15 * 2**27
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """What is known of a tensor without running the model."""
+    """The type and shape of a tensor, as far as they are known without running the model."""
 
     dtype: np.dtype[Any] | None = None
     shape: Shape | None = None
@@ -37,6 +37,7 @@ class Tensor:
         return cls(dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
     def declared(self, name: str) -> onnx.ValueInfoProto:
+        """Return the ONNX declaration of this tensor under the given name."""
         if self.dtype is None:
             return onnx.ValueInfoProto(name=name)
         element = helper.np_dtype_to_tensor_dtype(self.dtype)
@@ -63,6 +64,8 @@ class Tensor:
 
 
 class Node:
+    """A read-only view of an ONNX node."""
+
     def __init__(self, proto: onnx.NodeProto) -> None:
         self.proto = proto
         standard = proto.domain in ("", "ai.onnx")
@@ -71,11 +74,11 @@ class Node:
         self.outputs: tuple[str, ...] = tuple(name for name in proto.output if name)
         self.output = self.outputs[0]
         self.name: str = proto.name or self.output
-        # The inputs, and whatever the branches or the body take from this graph.
+        # The inputs, and the tensors of this graph that the node's subgraphs read.
         self.reads = tuple(dict.fromkeys(_reads(proto)))
 
     def input(self, index: int) -> str:
-        """The name of an optional input; empty if it is left out."""
+        """Return the name of an optional input, or "" if it is omitted."""
         return self.inputs[index] if index < len(self.inputs) else ""
 
     @cached_property
@@ -90,7 +93,7 @@ class Node:
         name: str | None = None,
         **attributes: Any,
     ) -> "Node":
-        """A copy with other inputs, outputs, name or attribute values."""
+        """Return a copy with different inputs, outputs, name or attribute values."""
         proto = onnx.NodeProto()
         proto.CopyFrom(self.proto)
         if inputs is not None:
@@ -111,13 +114,15 @@ class Node:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from filter(None, node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+        local_names = {value.name for value in (*graph.input, *graph.initializer)}
+        local_names.update(name for inner in graph.node for name in inner.output)
+        yield from (
+            name for inner in graph.node for name in _reads(inner) if name not in local_names
+        )
 
 
 class _Readers(dict[str, list[Node]]):
-    """Gives no readers for an unknown tensor. A defaultdict would also add the tensor."""
+    """A dict that returns no readers for an unknown tensor. A defaultdict would add the key."""
 
     def __missing__(self, name: str) -> list[Node]:
         return []
@@ -128,7 +133,7 @@ class Network:
     """An ONNX graph that is never changed. Every pass and method returns a new one."""
 
     header: onnx.ModelProto  # the model without its graph
-    nodes: Sequence[Node]  # each after the nodes that it reads
+    nodes: Sequence[Node]  # in topological order
     constants: Mapping[str, Array]
     inputs: Mapping[str, onnx.ValueInfoProto]
     outputs: Mapping[str, onnx.ValueInfoProto]
@@ -136,12 +141,12 @@ class Network:
 
     @classmethod
     def of(cls, model: onnx.ModelProto, apart: Mapping[str, Array] | None = None) -> Self:
-        """`apart` has the constants that were kept out of the message."""
+        """Wrap an ONNX model. `apart` holds the constants that are not stored in the protobuf."""
         graph = model.graph
         fields = {entry.name: value for entry, value in model.ListFields() if entry.name != "graph"}
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         constants |= apart or {}
-        # Copies, so that the view does not keep the model's weights alive a second time.
+        # Copy these parts, so that the view does not keep a second copy of the weights in memory.
         bare = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output)
         return cls(
             onnx.ModelProto(**fields),
@@ -152,7 +157,7 @@ class Network:
         )
 
     def to_proto(self, apart: Collection[str] = ()) -> onnx.ModelProto:
-        """The constants named in `apart` are declared as inputs, and their values left out."""
+        """Return the ONNX model. The constants named in `apart` become inputs, without values."""
         model = onnx.ModelProto()
         model.CopyFrom(self.header)
         model.graph.name = "main"
@@ -165,7 +170,7 @@ class Network:
             else:
                 model.graph.initializer.append(numpy_helper.from_array(value, name))
         names = set()
-        for node in model.graph.node:  # onnxruntime refuses two nodes of one name.
+        for node in model.graph.node:  # onnxruntime rejects two nodes with the same name.
             if node.name in names:
                 node.ClearField("name")
             names.add(node.name)
@@ -173,11 +178,11 @@ class Network:
 
     @cached_property
     def large_constants(self) -> dict[str, Array]:
-        """The large numeric constants."""
+        """The numeric constants that have more than `MAX_PARAMETER_SIZE` elements."""
         return {
             name: array
             for name, array in self.constants.items()
-            if array.size > LARGEST_PARAMETER
+            if array.size > MAX_PARAMETER_SIZE
             and np.issubdtype(array.dtype, np.number)
             and array.dtype.kind != "c"
         }
@@ -193,7 +198,7 @@ class Network:
 
     @cached_property
     def readers(self) -> Mapping[str, list[Node]]:
-        """The nodes that read each tensor's values, not merely its shape."""
+        """The nodes that read each tensor's values, not only its shape."""
         readers = _Readers()
         for node in self.nodes:
             for name in () if node.op in SHAPE_READERS else node.reads:
@@ -210,18 +215,19 @@ class Network:
         return live
 
     def sole_reader(self, name: str) -> Node | None:
+        """Return the tensor's reader, if it has exactly one and is not a graph output."""
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     def before_cast(self, name: str) -> str:
-        """The tensor that this one is a Cast of, or else itself."""
+        """Return the input of the Cast that produces this tensor, or else the tensor itself."""
         node = self.producer.get(name)
         return node.inputs[0] if node and node.op == "Cast" else name
 
     def with_header(self, **fields: Any) -> Self:
-        """The same graph, with other values for these fields of the ONNX model."""
-        own = {entry.name: value for entry, value in self.header.ListFields()}
-        return replace(self, header=onnx.ModelProto(**own | fields))
+        """Return the same graph, with new values for these fields of the ONNX model."""
+        current = {entry.name: value for entry, value in self.header.ListFields()}
+        return replace(self, header=onnx.ModelProto(**current | fields))
 
     def with_metadata(self, key: str, value: str) -> Self:
         metadata = {item.key: item.value for item in self.header.metadata_props} | {key: value}
@@ -229,13 +235,16 @@ class Network:
         return self.with_header(metadata_props=entries)
 
     def exposing(self, names: Iterable[str]) -> Self:
-        """The same graph, with these tensors as its outputs."""
+        """Return the same graph, with these tensors as its outputs."""
         return replace(self, outputs={name: onnx.ValueInfoProto(name=name) for name in names})
 
     def segment(self, nodes: Sequence[Node], outputs: Iterable[str]) -> Self:
-        """These nodes alone. What they read from other nodes becomes an input, of any size."""
-        made = {name for node in nodes for name in node.outputs}
-        read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
+        """Return a network of only these nodes.
+
+        The tensors that they read from other nodes become inputs, which accept any shape.
+        """
+        produced = {name for node in nodes for name in node.outputs}
+        read = dict.fromkeys(name for node in nodes for name in node.reads if name not in produced)
         constants = {name: self.constants[name] for name in read if name in self.constants}
         inputs = {
             name: Tensor(self.tensors[name].dtype).declared(name)

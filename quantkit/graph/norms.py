@@ -1,4 +1,4 @@
-"""Find layer normalizations, as one operator or spelled out."""
+"""Find layer normalizations, written as one operator or as several."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +10,12 @@ NORM_OPERATORS = ("LayerNormalization", "RMSNormalization")
 
 @dataclass(frozen=True)
 class Norm:
+    """The nodes of one layer normalization or RMS normalization."""
+
     nodes: tuple[Node, ...]
     input: str
-    parameters: tuple[str, ...]  # the gain, and any offset: constants with a value a channel
-    unscaling: str = ""  # the constant of a Mul that belongs in front of it
+    parameters: tuple[str, ...]  # the gain, and the offset if there is one: per-channel constants
+    unscaling: str = ""  # the constant of a leading Mul, which undoes a scaling of the input
 
     @property
     def output(self) -> str:
@@ -23,25 +25,26 @@ class Norm:
 def find_norms(network: Network) -> Iterator[Norm]:
     for node in network.nodes:
         if node.op in NORM_OPERATORS:
-            yield _opened(
+            yield _with_leading_mul(
                 network, Norm((node,), node.inputs[0], tuple(filter(None, node.inputs[1:])))
             )
-        elif node.op == "Div" and (found := _spelled_out(network, node)):
-            yield _opened(network, found)
+        elif node.op == "Div" and (norm := _match_decomposed(network, node)):
+            yield _with_leading_mul(network, norm)
 
 
-def _opened(network: Network, norm: Norm) -> Norm:
+def _with_leading_mul(network: Network, norm: Norm) -> Norm:
+    """Extend the norm by a Mul by a constant before it, if only the norm reads that Mul."""
     before = network.producer.get(norm.input)
-    is_own = (
+    is_only_reader = (
         set(network.readers[norm.input]) <= set(norm.nodes) and norm.input not in network.outputs
     )
-    if before and is_own and before.op == "Mul" and before.inputs[1] in network.constants:
+    if before and is_only_reader and before.op == "Mul" and before.inputs[1] in network.constants:
         return Norm((before, *norm.nodes), before.inputs[0], norm.parameters, before.inputs[1])
     return norm
 
 
-def _spelled_out(network: Network, division: Node) -> Norm | None:
-    """`c / sqrt(mean(c * c) + epsilon) * gain + offset`, where `c` is `x` or `x - mean(x)`."""
+def _match_decomposed(network: Network, division: Node) -> Norm | None:
+    """Match `c / sqrt(mean(c * c) + epsilon) * gain + offset`, with `c` = `x` or `x - mean(x)`."""
     nodes, name = [division], division.inputs[1]
     for ops in (("Sqrt",), ("Add",), ("ReduceMean",), ("Pow", "Mul")):
         if (node := network.producer.get(name)) is None or node.op not in ops:
@@ -58,8 +61,8 @@ def _spelled_out(network: Network, division: Node) -> Norm | None:
     parameters: list[str] = []
     for op in ("Mul", "Add"):
         node = network.sole_reader(nodes[-1].output)
-        if not (node and node.op == op and (own := network.constants.keys() & node.inputs)):
+        if not (node and node.op == op and (constants := network.constants.keys() & node.inputs)):
             break
         nodes.append(node)
-        parameters += own
+        parameters += constants
     return Norm(tuple(nodes), name, tuple(parameters))

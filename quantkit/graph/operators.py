@@ -1,6 +1,6 @@
-"""The operator table: what quantization needs to know of each ONNX operator.
+"""The operator table: the properties of each ONNX operator that quantization depends on.
 
-An operator that is not listed runs in float; `float_operators.py` says why.
+An operator that is not listed runs in float. `float_operators.py` lists the reasons.
 """
 
 from dataclasses import dataclass
@@ -8,30 +8,34 @@ from enum import Enum, auto
 
 
 class InputRole(Enum):
+    """The purpose of one input of an operator."""
+
     DATA = auto()
     WEIGHT = auto()
     BIAS = auto()
-    PARAMETER = auto()  # never rounded: shapes, axes, bounds, Resize's scales
+    PARAMETER = auto()  # never quantized: shapes, axes, bounds, Resize's scales
 
 
 class Kind(Enum):
+    """The class of an operator, by what it does to its input values."""
+
     LAYER = auto()  # multiplies data by a weight
     MOVE = auto()  # selects or rearranges values, so an encoding can pass through
-    CLAMP = auto()  # cuts values off, as an encoding's own range does
+    CLAMP = auto()  # clips values, as an encoding's range also does
     POINTWISE = auto()  # any other function of one value
     ARITHMETIC = auto()  # combines tensors element by element
-    MIX = auto()  # combines the values of one tensor
+    MIX = auto()  # combines several values of one tensor, as pooling does
 
 
 @dataclass(frozen=True)
 class Operator:
+    """One row of the operator table."""
+
     kind: Kind
-    roles: tuple[InputRole, ...] = (
-        InputRole.DATA,
-        InputRole.PARAMETER,
-    )  # the last holds for all further inputs
-    bounds: tuple[float, float] | None = None  # of the output
-    weight_axis: int = 0  # the weight's output channels; Gemm's `transB` turns it
+    # The role of each input. The last role also applies to all further inputs.
+    roles: tuple[InputRole, ...] = (InputRole.DATA, InputRole.PARAMETER)
+    bounds: tuple[float, float] | None = None  # the fixed range of the output, if it has one
+    weight_axis: int = 0  # the weight's output-channel axis; Gemm's `transB` changes it
 
     def role(self, index: int) -> InputRole:
         return self.roles[min(index, len(self.roles) - 1)]
@@ -39,7 +43,7 @@ class Operator:
 
 _LAYER = (InputRole.DATA, InputRole.WEIGHT, InputRole.BIAS)
 _ALL_DATA = (InputRole.DATA,)
-KEEPING_AXES = ("Concat", "Identity", "MaxPool", "Pad", "Resize")  # of the moves
+AXIS_PRESERVING_MOVES = ("Concat", "Identity", "MaxPool", "Pad", "Resize")
 PROBABILITY = (0.0, 1.0)
 
 OPERATORS: dict[str, Operator] = {

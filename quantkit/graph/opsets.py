@@ -1,4 +1,4 @@
-"""Which opsets can be run, and conversion between them."""
+"""The opsets that onnxruntime can run, and conversion between opsets."""
 
 from functools import cache
 
@@ -11,14 +11,14 @@ from quantkit.graph.network import Network
 from quantkit.graph.session import Session
 
 OLDEST_RUNNABLE = 7
-# From here on, Clip, Pad and Resize take their parameters as inputs, as the passes expect.
+# From this opset on, Clip, Pad and Resize take their parameters as inputs, as the passes expect.
 LOWEST_WRITTEN = 11
 # Before this version, every weight had to be a graph input too.
 OLDEST_IR = 4
 
 
 def with_oldest_ir(network: Network) -> Network:
-    """Marked with the oldest IR version that can hold it: old toolchains refuse newer marks."""
+    """Set the oldest IR version that supports the network. Old toolchains reject newer versions."""
     needed = helper.find_min_ir_version_for(network.header.opset_import, ignore_unknown=True)
     return network.with_header(ir_version=max(needed, OLDEST_IR))
 
@@ -30,17 +30,19 @@ def with_ir_at_most(network: Network, version: int | None) -> Network:
 
 
 def runnable(network: Network) -> Network:
+    """Convert the network to the nearest opset that onnxruntime can run."""
     opset = min(max(network.opset, OLDEST_RUNNABLE), newest_runnable())
     return converted(network, opset) if network.opset else network
 
 
 @cache
 def newest_runnable() -> int:
-    """onnx is often an opset or two ahead of onnxruntime."""
+    """Return the newest opset that onnxruntime can run. onnx is often one or two opsets ahead."""
     return next(filter(_can_run, range(onnx.defs.onnx_opset_version(), 0, -1)))
 
 
 def converted(network: Network, opset: int) -> Network:
+    """Convert the network to this opset with ONNX's version converter."""
     if (old := network.opset) == opset:
         return network
     try:
@@ -54,11 +56,13 @@ def converted(network: Network, opset: int) -> Network:
         ) from error
     for node in all_nodes(model) if old < 11 <= opset else ():
         if node.op_type == "Resize":
-            # ONNX's converter leaves the new defaults, which sample half a pixel further on.
-            old_way = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-            given = {item.name for item in node.attribute}
+            # ONNX's converter uses the new defaults, which shift the sampling by half a pixel.
+            old_defaults = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            present = {item.name for item in node.attribute}
             node.attribute.extend(
-                helper.make_attribute(*pair) for pair in old_way.items() if pair[0] not in given
+                helper.make_attribute(*pair)
+                for pair in old_defaults.items()
+                if pair[0] not in present
             )
     return with_oldest_ir(Network.of(model, network.large_constants))
 
@@ -66,8 +70,8 @@ def converted(network: Network, opset: int) -> Network:
 def _can_run(opset: int) -> bool:
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, []) for name in "xy")
     nodes = [
-        helper.make_node("QuantizeLinear", ["x", "x"], ["codes"]),
-        helper.make_node("DequantizeLinear", ["codes", "x"], ["y"]),
+        helper.make_node("QuantizeLinear", ["x", "x"], ["integers"]),
+        helper.make_node("DequantizeLinear", ["integers", "x"], ["y"]),
     ]
     graph = helper.make_graph(nodes, "probe", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])

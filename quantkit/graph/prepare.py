@@ -1,4 +1,4 @@
-"""Run the passes in order, proving each, and undoing any that changes the result."""
+"""Run the graph passes in order, check each for equivalence, and undo any that fails."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -47,14 +47,18 @@ PASSES: Passes = (
     ("fold scales into MatMul", fold_into_matmul),
     ("fold scales and shifts into the next layer", fold_into_next),
 )
-# float16 keeps 11 bits, and its errors add up from layer to layer.
+# The SQNR limit for converting to float32 is low, because float16 has only 11 significant bits and
+# its errors add up from layer to layer.
 WIDENED_DB = 25.0
 
 log = logging.getLogger(__name__)
 
 
 class Preparation:
-    """`network` is the graph that gets quantized, and `rewrites` what was done to reach it."""
+    """The result of running the passes on a float network.
+
+    `network` is the graph to quantize, and `rewrites` lists the passes that changed something.
+    """
 
     def __init__(
         self, network: Network, opset: int, equivalence: EquivalenceCheck, passes: Passes
@@ -63,28 +67,34 @@ class Preparation:
         self.rewrites: list[Rewrite] = []
         self._editor, self._opset = Editor(self.network), opset
         self._apply("remove dead code", remove_dead_code)
-        if self._apply("compute in float32", widen_floats, least_db=WIDENED_DB):
+        if self._apply("compute in float32", widen_floats, min_sqnr_db=WIDENED_DB):
             self.equivalence = EquivalenceCheck.of(self.network, equivalence.feeds)
-        self._apply("convert the opset", partial(convert_opset, opset=opset), needed=True)
+        self._apply("convert the opset", partial(convert_opset, opset=opset), required=True)
         self._apply("fold constants", fold_constants)
         while self._apply("inline the If branches that are always taken", inline_branches):
             self._apply("fold constants", fold_constants)
         for name, run in passes:
             self._apply(name, run)
-        self._apply("lower the opset", partial(lower_opset, opset=opset), needed=True)
-        self._apply("give layers their own parameters", unshare_parameters, needed=True)
-        self._apply("rename tensors whose names are needed", rename_reserved, needed=True)
+        self._apply("lower the opset", partial(lower_opset, opset=opset), required=True)
+        self._apply("give layers their own parameters", unshare_parameters, required=True)
+        self._apply("rename tensors whose names are needed", rename_reserved, required=True)
 
     def _apply(
-        self, name: str, run: Pass, needed: bool = False, least_db: float = UNCHANGED_DB
+        self, name: str, run: Pass, required: bool = False, min_sqnr_db: float = UNCHANGED_DB
     ) -> bool:
+        """Run one pass, and return whether it made a change that was kept.
+
+        If a `required` pass fails the equivalence check, this raises an error.
+        """
         if not (changed := list(run(self._editor))):
             return False
         candidate = without_dead_code(self._editor.result())
-        self.rewrites.append(rewrite := self.equivalence.check(name, changed, candidate, least_db))
+        self.rewrites.append(
+            rewrite := self.equivalence.check(name, changed, candidate, min_sqnr_db)
+        )
         if rewrite.kept:
             self.network = _with_shapes(candidate, self.network, run is widen_floats)
-        elif needed:
+        elif required:
             raise QuantkitError(
                 f"cannot {name}: {rewrite.note.rstrip('.')}. "
                 f"Export the model at opset {self._opset}."
@@ -96,7 +106,7 @@ class Preparation:
 
 
 def _with_shapes(new: Network, old: Network, retyped: bool) -> Network:
-    """A tensor that keeps its name keeps its shape, so only new tensors call for a new trace."""
+    """Fill in the shapes. Existing tensors keep theirs, so only new tensors need inference."""
     if not retyped and new.producer.keys() <= old.tensors.keys():
         return replace(new, tensors=old.tensors)
     return trace(new, {})

@@ -1,8 +1,8 @@
-"""Questions about a network's nodes and tensors that the operator table answers."""
+"""Queries about a network's nodes and tensors, based on the operator table."""
 
 from quantkit.graph.network import Network, Node
 from quantkit.graph.norms import find_norms
-from quantkit.graph.operators import KEEPING_AXES, OPERATORS, InputRole, Kind
+from quantkit.graph.operators import AXIS_PRESERVING_MOVES, OPERATORS, InputRole, Kind
 
 
 def kind_of(node: Node) -> Kind | None:
@@ -10,7 +10,7 @@ def kind_of(node: Node) -> Kind | None:
 
 
 def operands(node: Node) -> list[str]:
-    """The inputs that an 8-bit kernel reads as integers."""
+    """Return the inputs that an 8-bit kernel reads as integers."""
     role = OPERATORS[node.op].role
     return [
         name for i, name in enumerate(node.inputs) if name and role(i) is not InputRole.PARAMETER
@@ -18,11 +18,12 @@ def operands(node: Node) -> list[str]:
 
 
 def weight_axis(node: Node) -> int:
+    """Return the output-channel axis of a layer's weight."""
     return 0 if node.attributes.get("transB") else OPERATORS[node.op].weight_axis
 
 
 def only_moves(network: Network, node: Node) -> bool:
-    """Whether each output value is one of the input's values, or zero."""
+    """Return whether each output value is one of the input's values, or zero."""
     if node.op == "Resize":
         return bool(node.attributes.get("mode", "nearest") == "nearest")
     if node.op == "Pad" and (fill := node.input(2)):
@@ -31,7 +32,7 @@ def only_moves(network: Network, node: Node) -> bool:
 
 
 def is_elementwise(network: Network, node: Node) -> bool:
-    """Whether the node applies one and the same function to each value of one tensor."""
+    """Return whether the node applies the same function to each value of one tensor."""
     others = [network.constants.get(name) for name in node.reads if name not in network.live]
     is_scalar = all(value is not None and value.size == 1 for value in others)
     is_scalar &= node.op != "BatchNormalization"  # It needs a channel axis.
@@ -40,7 +41,7 @@ def is_elementwise(network: Network, node: Node) -> bool:
 
 
 def channel_axes(network: Network) -> dict[str, int]:
-    """The axis of each tensor's channels, where a layer or a normalization makes that plain."""
+    """Return the channel axis of each tensor for which a layer or a normalization defines one."""
     axes: dict[str, int] = {}
     normalized = {norm.output for norm in find_norms(network)}
     for node in network.nodes:
@@ -50,7 +51,7 @@ def channel_axes(network: Network) -> dict[str, int]:
         elif node.output in normalized and shape and shape[-1]:
             axes[node.output] = len(shape) - 1
         elif kind and shape:
-            keeps_axes = kind is not Kind.MOVE or node.op in KEEPING_AXES
+            keeps_axes = kind is not Kind.MOVE or node.op in AXIS_PRESERVING_MOVES
             for name in node.inputs:
                 if keeps_axes and name in axes and network.tensors[name].rank == len(shape):
                     axes[node.output] = axes[name]
@@ -58,7 +59,7 @@ def channel_axes(network: Network) -> dict[str, int]:
 
 
 def feeding_layers(network: Network) -> set[str]:
-    """The tensors that some layer reads, directly or not."""
+    """Return the tensors that a layer reads, directly or indirectly."""
     feeding: set[str] = set()
     for node in reversed(network.nodes):
         if kind_of(node) is Kind.LAYER or feeding.intersection(node.outputs):

@@ -1,7 +1,8 @@
-"""The shape preflight: every tensor's type and shape, worked out without running the model.
+"""Shape inference: find every tensor's type and shape without running the model.
 
-ONNX's whole-graph inference loses track at a computed Reshape and does not say where it failed,
-so the nodes are walked one by one here, and shape arithmetic is evaluated on the way.
+ONNX's whole-graph inference fails at a Reshape to a computed shape, and does not say where it
+failed. This module therefore visits the nodes one by one, and evaluates shape arithmetic as it
+goes.
 """
 
 import math
@@ -18,36 +19,43 @@ from quantkit.graph.session import Session
 from quantkit.utils.arrays import Array, Feed, Shape, numeric
 from quantkit.utils.units import shape_text, size_text
 
-# A constant may grow to this many elements (an anchor grid, say) and still be worth storing.
-LARGEST_GROWN_CONSTANT = 2**20
-LARGEST_SHAPE_OPERAND = 64
+# A computed constant, such as an anchor grid, may grow to this many elements and still be stored.
+MAX_GROWN_CONSTANT_SIZE = 2**20
+MAX_SHAPE_OPERAND_SIZE = 64
 NEVER_EVALUATED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "Loop")
 FIX = "Check --input-shape and the shape of the samples."
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
-    """Some exporters write a dynamic axis as -1 or 0."""
+    """Return the declared shape, with None for dynamic axes. Some exporters write -1 or 0."""
     shape = Tensor.of(value.type).shape
     return None if shape is None else tuple(n if n and n > 0 else None for n in shape)
 
 
 def trace(network: Network, shapes: Mapping[str, Shape], max_bytes: float = math.inf) -> Network:
-    """The network with its `tensors` filled in, for inputs of these shapes."""
+    """Return the network with its `tensors` filled in, for inputs of these shapes."""
     return replace(network, tensors=ShapeInference(network, shapes, max_bytes).tensors)
 
 
 def trace_with_ranks(network: Network, shapes: Mapping[str, Shape], feed: Feed) -> Network:
-    """Where inference loses track, as after a Loop, one real run tells the type and the rank."""
+    """Infer shapes, and use one real run for the types and ranks that inference cannot find.
+
+    Inference fails after a Loop, for example.
+    """
     traced = trace(network, shapes)
-    if not (lost := [name for name in network.producer if traced.tensors[name].rank is None]):
+    if not (unknown := [name for name in network.producer if traced.tensors[name].rank is None]):
         return traced
-    real = numeric(Session(network.exposing(lost), optimize=False).run(feed))
-    hints = {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in real.items()}
+    actual = numeric(Session(network.exposing(unknown), optimize=False).run(feed))
+    hints = {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in actual.items()}
     return replace(network, tensors=ShapeInference(network, shapes, hints=hints).tensors)
 
 
 class ShapeInference:
-    """`tensors` has every tensor; `values` those that follow from constants and shapes alone."""
+    """Shape inference that proceeds one node at a time.
+
+    `tensors` holds the type and shape of every tensor. `values` holds the values that depend only
+    on constants and shapes.
+    """
 
     def __init__(
         self,
@@ -75,44 +83,44 @@ class ShapeInference:
         self._check_window(node)
         inferred = self._infer(node)
         for name in node.outputs:
-            found = inferred.get(name, Tensor())
-            self.tensors[name] = self._hints.get(name, found) if found.rank is None else found
+            tensor = inferred.get(name, Tensor())
+            self.tensors[name] = self._hints.get(name, tensor) if tensor.rank is None else tensor
             self._check_output(node, self.tensors[name])
-        for name, known in self._evaluate(node).items():
-            self.know(name, known)
+        for name, value in self._evaluate(node).items():
+            self.set_value(name, value)
 
-    def know(self, name: str, value: Array) -> None:
+    def set_value(self, name: str, value: Array) -> None:
         self.values[name], self.tensors[name] = value, Tensor(value.dtype, value.shape)
 
     def _infer(self, node: Node) -> dict[str, Tensor]:
         if any(self.tensors[name].dtype is None for name in node.reads):
             return {}
         if not onnx.defs.has(node.op, self._network.opset):
-            return self._ask_runtime(node)
+            return self._infer_with_runtime(node)
         types = {name: self.tensors[name].declared(name).type for name in node.reads}
         operands = {
             name: numpy_helper.from_array(self.values[name], name)
             for name in node.reads
-            if name in self.values and self.values[name].size <= LARGEST_SHAPE_OPERAND
+            if name in self.values and self.values[name].size <= MAX_SHAPE_OPERAND_SIZE
         }
         schema = onnx.defs.get_schema(node.op, self._network.opset)
         imports = list(self._network.header.opset_import)
         try:
-            found = onnx.shape_inference.infer_node_outputs(
+            output_types = onnx.shape_inference.infer_node_outputs(
                 schema, node.proto, types, operands, opset_imports=imports
             )
         except onnx.shape_inference.InferenceError as error:
-            raise self._misfit(node, str(error).rpartition("] ")[2].strip()) from error
+            raise self._shape_error(node, str(error).rpartition("] ")[2].strip()) from error
         except onnx.checker.ValidationError as error:
             raise QuantkitError(f"{node} is malformed: {error}. Export the model again.") from error
-        tensors = {name: Tensor.of(declared) for name, declared in found.items()}
-        if node.op == "Reshape" and node.input(1) and (own := tensors[node.output]).rank is None:
+        tensors = {name: Tensor.of(declared) for name, declared in output_types.items()}
+        if node.op == "Reshape" and node.input(1) and (output := tensors[node.output]).rank is None:
             rank = self.tensors[node.inputs[1]].size  # A computed shape still has a known length.
-            return {node.output: replace(own, shape=(None,) * rank if rank else None)}
+            return {node.output: replace(output, shape=(None,) * rank if rank else None)}
         return tensors
 
-    def _ask_runtime(self, node: Node) -> dict[str, Tensor]:
-        """For an operator outside the ONNX standard, which onnxruntime may still know."""
+    def _infer_with_runtime(self, node: Node) -> dict[str, Tensor]:
+        """Ask onnxruntime for the output types of an operator outside the ONNX standard."""
         try:
             session = Session(self._network.segment([node], node.outputs), False)
         except QuantkitError as error:
@@ -120,14 +128,15 @@ class ShapeInference:
                 f"{node}: {error} Export the model without it, or cut before it with --outputs."
             ) from error
         tensors = {}
-        for name, (kind, _) in session.output_types().items():
-            element = kind.removeprefix("tensor(").removesuffix(")").upper()
+        for name, (type_name, _) in session.output_types().items():
+            element = type_name.removeprefix("tensor(").removesuffix(")").upper()
             if element in onnx.TensorProto.DataType.keys():  # noqa: SIM118 (not a dict)
                 number = onnx.TensorProto.DataType.Value(element)
                 tensors[name] = Tensor(helper.tensor_dtype_to_np_dtype(number))
         return tensors
 
     def _evaluate(self, node: Node) -> dict[str, Array]:
+        """Return the node's output values if they depend only on constants and shapes."""
         if node.op in SHAPE_READERS and (sizes := self.tensors[node.inputs[0]].sizes) is not None:
             part = sizes[node.attributes.get("start") : node.attributes.get("end")]
             return {node.output: np.array(part if node.op == "Shape" else math.prod(part), "int64")}
@@ -135,15 +144,18 @@ class ShapeInference:
             return {node.output: numpy_helper.to_array(node.attributes["value"])}
         if node.op.startswith(NEVER_EVALUATED) or any(n not in self.values for n in node.reads):
             return {}
-        allowed = max(LARGEST_GROWN_CONSTANT, sum(self.values[name].size for name in node.reads))
+        max_size = max(MAX_GROWN_CONSTANT_SIZE, sum(self.values[name].size for name in node.reads))
         outputs = [self.tensors[name] for name in node.outputs]
-        if any(tensor.dtype is None or tensor.size > allowed for tensor in outputs):
+        if any(tensor.dtype is None or tensor.size > max_size for tensor in outputs):
             return {}
-        alone = replace(self._network, constants=self.values).segment([node], node.outputs)
-        return Session(alone, optimize=False).run({})
+        subgraph = replace(self._network, constants=self.values).segment([node], node.outputs)
+        return Session(subgraph, optimize=False).run({})
 
     def _check_window(self, node: Node) -> None:
-        """ONNX rounds a negative size toward zero, and so misses a window that does not fit."""
+        """Raise an error if the node's window or weight does not fit its input.
+
+        ONNX rounds a negative size toward zero, and so it misses a window that is too large.
+        """
         if node.op not in ("Conv", "MaxPool", "AveragePool") or node.attributes.get("ceil_mode"):
             return
         shape, attributes = self.tensors[node.inputs[0]].shape, node.attributes
@@ -152,7 +164,7 @@ class ShapeInference:
         if shape is None or len(shape) != len(kernel) + 2:
             return
         if weight and shape[1] not in (None, channels := weight[1] * attributes.get("group", 1)):
-            raise self._misfit(node, f"its weight expects {channels} channels")
+            raise self._shape_error(node, f"its weight expects {channels} channels")
         if attributes.get("auto_pad", "").startswith("SAME"):
             return
         rank = len(kernel)
@@ -161,16 +173,16 @@ class ShapeInference:
             window = (kernel[axis] - 1) * (dilations[axis] if dilations else 1) + 1
             if size is not None and size + pads[axis] + pads[axis + rank] < window:
                 cause = f"axis {axis + 2} becomes zero or negative under a window of {window}"
-                raise self._misfit(node, cause)
+                raise self._shape_error(node, cause)
 
     def _check_output(self, node: Node, tensor: Tensor) -> None:
         data = [self.tensors[name] for name in node.reads if name in self._network.live]
         if data and all(source.size for source in data):
             for axis, size in enumerate(tensor.shape or ()):
                 if size is not None and size <= 0:
-                    raise self._misfit(node, f"axis {axis} of its output becomes {size}")
+                    raise self._shape_error(node, f"axis {axis} of its output becomes {size}")
             if node.op == "Reshape" and tensor.size not in (0, data[0].size):
-                raise self._misfit(node, f"it reshapes to {shape_text(tensor.shape)}")
+                raise self._shape_error(node, f"it reshapes to {shape_text(tensor.shape)}")
         self._check_size(f"{node} makes", tensor)
 
     def _check_size(self, subject: str, tensor: Tensor) -> None:
@@ -181,7 +193,7 @@ class ShapeInference:
                 "Give a smaller --input-shape, or raise --max-memory."
             )
 
-    def _misfit(self, node: Node, cause: str) -> QuantkitError:
+    def _shape_error(self, node: Node, cause: str) -> QuantkitError:
         data = [name for name in node.reads if name not in self.values] or node.reads
         shapes = " and ".join(shape_text(self.tensors[name].shape) for name in data)
         return QuantkitError(f"{node} cannot take {shapes}: {cause.rstrip('.')}. {FIX}")

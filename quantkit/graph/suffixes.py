@@ -1,5 +1,7 @@
-"""What is appended to a rounded tensor's name, for the tensors that stand beside it."""
+"""Name suffixes of the extra tensors that the QDQ graph has for each quantized tensor."""
 
+# These strings are in released models. "__codes" marks the quantized integers, "__unrounded" the
+# float value before quantization, and "__rounded" the value after dequantization.
 INTEGERS, SCALE, ZERO_POINT = "__codes", "__scale", "__zero_point"
 BEFORE_QUANTIZE, AFTER_QUANTIZE = "__unrounded", "__rounded"
 SUFFIXES = (INTEGERS, SCALE, ZERO_POINT, BEFORE_QUANTIZE, AFTER_QUANTIZE)

@@ -1,1 +1,1 @@
-"""Integer arithmetic: which integers a tensor may use, and how its values map onto them."""
+"""Integer arithmetic: the integers that a tensor may use, and how its values map to them."""

@@ -1,4 +1,4 @@
-"""Affine integer arithmetic: value = (code - zero point) x scale."""
+"""Affine quantization: value = (integer - zero point) x scale."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ IntegerType = Literal["uint8", "int8", "uint16", "int16"]
 
 @dataclass(frozen=True)
 class Encoding:
-    """Of an activation."""
+    """The scale, zero point and integer type of one activation tensor."""
 
     scale: float
     zero_point: int
@@ -42,18 +42,19 @@ class Encoding:
         return self.dequantize(self.quantize(values))
 
     def clipped(self, values: Array) -> int:
-        """How many values are further outside the range than rounding would move them."""
+        """Count the values that are more than half a step outside the range."""
         margin = self.scale / 2
         return int(np.count_nonzero((values < self.low - margin) | (values > self.high + margin)))
 
     def stored(self, values: Array) -> "QuantizedArray":
+        """Quantize a constant, and return its integers with this scale and zero point."""
         parameters = np.array(self.scale, np.float32), np.array(self.zero_point, self.dtype)
         return QuantizedArray(self.quantize(values), *parameters)
 
 
 @dataclass(frozen=True)
 class QuantizedArray:
-    """A constant as integers. It has one scale and zero point, or one for each index of `axis`."""
+    """A quantized constant, with one scale and zero point, or one per index of `axis`."""
 
     integers: Array
     scale: Array
@@ -61,6 +62,7 @@ class QuantizedArray:
     axis: int = 0
 
     def values(self) -> Array:
+        """Return the dequantized values."""
         shape = [-1 if axis == self.axis else 1 for axis in range(self.integers.ndim)]
         scale, zero = (a.reshape(shape) if a.ndim else a for a in (self.scale, self.zero_point))
         return np.asarray((self.integers.astype(float) - zero) * scale, np.float32)
@@ -68,7 +70,7 @@ class QuantizedArray:
 
 @dataclass(frozen=True)
 class Encodings:
-    """All that is rounded."""
+    """The encodings of all quantized activations, and all quantized constants, by tensor name."""
 
     tensors: Mapping[str, Encoding] = field(default_factory=dict)
     constants: Mapping[str, QuantizedArray] = field(default_factory=dict)
@@ -77,9 +79,11 @@ class Encodings:
         return type(self)({**self.tensors, **other.tensors}, {**self.constants, **other.constants})
 
     def only(self, names: Iterable[str]) -> Self:
+        """Return the entries of the named tensors. Names that have no entry are ignored."""
         names = list(names)
         tensors = {name: self.tensors[name] for name in names if name in self.tensors}
         return type(self)(tensors, {n: self.constants[n] for n in names if n in self.constants})
 
     def of_activations(self) -> Self:
+        """Return the activations' encodings, without the constants."""
         return type(self)(self.tensors)

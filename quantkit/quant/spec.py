@@ -26,10 +26,10 @@ class QuantSpec:
     bits: int = 8
     signed: bool = False
     symmetric: bool = False  # the zero point is the middle level, and the lowest level is unused
-    granularity: Granularity = "tensor"  # what has a scale of its own
-    avoid_middle_zero_point: bool = False  # some compilers take it for a symmetric tensor
-    max_scale_ratio: float = math.inf  # among the channels of one weight
-    power_of_two: bool = False  # the chip rescales by a shift
+    granularity: Granularity = "tensor"  # the unit that has its own scale
+    avoid_middle_zero_point: bool = False  # some compilers treat such a tensor as symmetric
+    max_scale_ratio: float = math.inf  # between the channel scales of one weight
+    power_of_two: bool = False  # the chip rescales with a bit shift
     fixed: tuple[float, int] | None = None  # the only scale and zero point that are allowed
 
     @property
@@ -62,26 +62,27 @@ class QuantSpec:
         return not (self.symmetric or self.power_of_two or self.fixed)
 
     def as_int16(self) -> Self:
-        """The spec of a tensor that mixed precision promotes to 16 bits."""
+        """Return the spec for a tensor that mixed precision promotes to 16 bits."""
         return type(self)(
             16, True, self.symmetric, self.granularity, power_of_two=self.power_of_two
         )
 
     def step_size(self, lows: Any, highs: Any) -> Array:
-        """The smallest allowed scale for each range. The ranges must contain 0."""
+        """Return the smallest allowed scale for each range. The ranges must contain 0."""
         spans = 2 * np.maximum(-lows, highs) if self.symmetric else highs - lows
         return self.allowed_scale(np.asarray(spans / self.steps))
 
     def allowed_scale(self, scale: Array) -> Array:
-        """The smallest allowed scale that is at least `scale`."""
+        """Return the smallest allowed scale that is at least `scale`."""
         if not self.power_of_two:
             return scale
         return np.asarray(np.exp2(np.ceil(np.log2(scale.clip(SMALLEST_SCALE)))))
 
     def fit(self, lows: ArrayLike, highs: ArrayLike, cover: bool = False) -> tuple[Array, Array]:
-        """The scale and zero point of each range, widened to contain 0. An empty range spans 1.
+        """Return the scale and zero point of each range, after widening it to contain 0.
 
-        Rounding the zero point moves a range a little. With `cover`, that clips nothing.
+        An empty range gets a width of 1. Rounding the zero point shifts a range slightly; with
+        `cover`, the scale grows so that this shift clips nothing.
         """
         low, high = np.minimum(lows, 0.0, dtype=float), np.maximum(highs, 0.0, dtype=float)
         if self.fixed:
@@ -90,15 +91,18 @@ class QuantSpec:
         scales = np.where(low == high, 1 / self.steps, self.step_size(low, high))
         scales = scales.clip(SMALLEST_SCALE).astype(np.float32).astype(float)
         middle = (self.steps + 1) // 2
-        below = np.full(scales.shape, middle) if self.symmetric else np.rint(-low / scales)
-        moved = self.avoid_middle_zero_point & (below == middle)
-        below = (below - moved).clip(cover & (low < 0), self.steps - (cover & (high > 0)))
-        needed = np.maximum(-low / below.clip(1), high / (self.steps - below).clip(1))
+        steps_below = np.full(scales.shape, middle) if self.symmetric else np.rint(-low / scales)
+        moved = self.avoid_middle_zero_point & (steps_below == middle)
+        steps_below = (steps_below - moved).clip(
+            cover & (low < 0), self.steps - (cover & (high > 0))
+        )
+        needed = np.maximum(-low / steps_below.clip(1), high / (self.steps - steps_below).clip(1))
         scales = np.where((moved | cover) & (low < high), needed.clip(SMALLEST_SCALE), scales)
-        zero_points = np.asarray(below + self.qmin).astype(self.dtype)
+        zero_points = np.asarray(steps_below + self.qmin).astype(self.dtype)
         return self.allowed_scale(scales).astype(np.float32), zero_points
 
     def encoding(self, low: float, high: float, cover: bool = False) -> Encoding:
+        """Return the result of `fit` for one range, as an `Encoding`."""
         scale, zero_point = self.fit(low, high, cover)
         return Encoding(float(scale), int(zero_point), self.dtype)
 

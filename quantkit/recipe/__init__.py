@@ -1,4 +1,4 @@
-"""The settings of a run: one type behind the flags, the recipe files and the Python keywords."""
+"""The settings of a run. Flags, recipe files and Python keywords all map to one type, `Recipe`."""
 
 from quantkit.recipe.options import FEEDING_OPTIONS, Limits, Preprocessing, Recipe
 

@@ -1,4 +1,4 @@
-"""Every option of `calibrate`, with its default and its help."""
+"""Every option of `calibrate`, with its default and its help text."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -36,21 +36,23 @@ def _option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
 
 
 class Settings(BaseModel):
+    """The base class of option groups. It is immutable and rejects unknown options."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     def given(self) -> dict[str, Any]:
-        """What the user set. Defaults are left out, so that none passes for a choice."""
+        """Return the options that the user set, so that no default is mistaken for a choice."""
         return self.model_dump(exclude_unset=True, exclude_none=True)
 
 
 class Preprocessing(Settings):
-    """How a sample becomes one input's array."""
+    """The options that convert a sample into the array of one model input."""
 
     mean: Numbers | None = _option(
-        None, "A[,B,C]", "Subtracted from 0-255 pixels, in --color order. Give --std too."
+        None, "A[,B,C]", "The mean of 0-255 pixels, in --color order. Give --std too."
     )
     std: Numbers | None = _option(
-        None, "A[,B,C]", "What pixels are then divided by. Images default to mean 0, std 255."
+        None, "A[,B,C]", "The divisor, applied after --mean. Default for images: mean 0, std 255."
     )
     color: Annotated[Literal["rgb", "bgr"], Word] = _option(
         "rgb", "rgb|bgr", "The model's channel order."
@@ -58,23 +60,25 @@ class Preprocessing(Settings):
     resize: Annotated[Resize, Word] = _option(
         "stretch", "MODE", "stretch, letterbox, letterbox-top-left, center-crop or pad-right."
     )
-    pad_value: float = _option(0, "PIXEL", "What fills the rest of the input.", ge=0, le=255)
+    pad_value: float = _option(0, "PIXEL", "The pixel value of the padding.", ge=0, le=255)
     resize_short: int | None = _option(
         None, "N", "The image's short side before center-crop.", gt=0, le=2**14
     )
     interpolation: Annotated[Interpolation, Word] = _option(
-        "bilinear", "MODE", "Pillow's bilinear, bicubic or nearest; or opencv: no antialiasing."
+        "bilinear", "MODE", "bilinear, bicubic or nearest (Pillow), or opencv (no antialiasing)."
     )
     layout: Annotated[Layout | None, Word] = _option(
-        None, "AXES", "nchw, nhwc, chw or hwc, where the input's shape does not tell."
+        None, "AXES", "nchw, nhwc, chw or hwc. Needed if the input's shape is ambiguous."
     )
     preprocess: str | Callable[[Path], Any] | None = _option(
-        None, "MODULE:FUNCTION", "Your own function from a sample's path to its array or feed."
+        None,
+        "MODULE:FUNCTION",
+        "Your function that reads a sample's path and returns its array or feed.",
     )
 
     @property
     def function_name(self) -> str | None:
-        """The name of the `preprocess` function, without its file, which may move."""
+        """The name of the `preprocess` function, without its file, because the file may move."""
         if isinstance(self.preprocess, str):
             return self.preprocess.rpartition(":")[2]
         return (
@@ -85,7 +89,7 @@ class Preprocessing(Settings):
 
 
 class TensorOptions(Settings):
-    """Overrides for one tensor."""
+    """The user's overrides of the range or the type of one tensor."""
 
     range: tuple[FiniteFloat, FiniteFloat] | None = None
     type: Annotated[Literal["uint8", "float"], Word] = "uint8"
@@ -93,26 +97,26 @@ class TensorOptions(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.range and (self.range[0] >= self.range[1] or self.type == "float"):
-            raise ValueError("a range is [low, high], with low < high, and not for a float tensor")
+            raise ValueError(
+                "a range is [low, high], with low < high, and a float tensor has no range"
+            )
         return self
 
 
 class Limits(Settings):
-    """What a model must meet to pass the gate."""
+    """The limits that a model must meet to pass the gate."""
 
-    min_sqnr: PerOutput = _option({}, "[OUTPUT=]DB", "The least SQNR of every output, or of one.")
+    min_sqnr: PerOutput = _option({}, "[OUTPUT=]DB", "The minimum SQNR of every output, or of one.")
     min_cosine: PerOutput = _option(
-        {}, "[OUTPUT=]X", "The least cosine of every output, or of one."
+        {}, "[OUTPUT=]X", "The minimum cosine similarity of every output, or of one."
     )
-    max_drop: FiniteFloat | None = _option(
-        None, "POINTS", "The most that the task metric may drop."
-    )
-    max_size: Size | None = _option(None, "SIZE", "The largest that the quantized file may be.")
-    max_float_layers: int | None = _option(None, "N", "The most layers left in float.", ge=0)
+    max_drop: FiniteFloat | None = _option(None, "POINTS", "The maximum drop of the task metric.")
+    max_size: Size | None = _option(None, "SIZE", "The maximum size of the quantized file.")
+    max_float_layers: int | None = _option(None, "N", "The maximum number of float layers.", ge=0)
 
     @staticmethod
     def merged(*sources: "Limits") -> "Limits":
-        """A later source beats an earlier one, limit by limit and output by output."""
+        """Merge limits. A later source overrides an earlier one, for each limit and output."""
         merged: dict[str, Any] = {}
         for source in sources:
             for key, value in source.given().items():
@@ -129,23 +133,19 @@ class Recipe(Limits, Preprocessing):
     )
     dataset: Path | None = _option(None, "LIST", "The samples: a list file or a folder.")
     eval_dataset: Path | None = _option(
-        None, "LIST", "Samples for the report alone. Default: the held-out samples."
+        None, "LIST", "Samples used only for the report. Default: the held-out samples."
     )
     holdout: int | None = _option(
         None, "N", "Samples kept for the report. Default: an eighth of 40 or more, up to 64.", ge=0
     )
-    skip_bad_samples: bool = _option(
-        False, "", "Go on past a bad sample, and list it in the report."
-    )
+    skip_bad_samples: bool = _option(False, "", "Skip bad samples, and list them in the report.")
     out: Path = _option(Path("quantkit-out"), "DIR", "The run folder: new, empty, or a past run.")
     input_shape: Shapes = _option(
-        {}, "[NAME=]1,3,H,W", "The shape that samples are fitted to; once for each input."
+        {}, "[NAME=]1,3,H,W", "The shape to calibrate at; repeat it for each input."
     )
     static_shapes: bool = _option(False, "", "Pin dynamic axes to --input-shape in the result.")
     outputs: Names = _option((), "A,B,C", "Cut the model at these tensors.")
-    target: str = _option(
-        "uint8", "NAME|FILE", "The chip whose arithmetic to follow; see `quantkit targets`."
-    )
+    target: str = _option("uint8", "NAME|FILE", "The chip to quantize for; see `quantkit targets`.")
     opset: int | None = _option(
         None, "N", "The opset to write. Default: the model's, within the target's limits.", ge=11
     )
@@ -155,7 +155,8 @@ class Recipe(Limits, Preprocessing):
     effort: Annotated[Effort, Word] = _option(
         "balanced",
         "LEVEL",
-        "fast: ranges only. balanced: also equalize and refit. max: search too.",
+        "fast: ranges only. balanced: also equalization and layer reconstruction. "
+        "max: also more samples and a wider search.",
     )
     skip_steps: Annotated[tuple[Annotated[str, Word, one_of(STEPS)], ...], Commas] = _option(
         (), "A,B", f"Steps to leave out: {either(STEPS)}."
@@ -166,9 +167,10 @@ class Recipe(Limits, Preprocessing):
     mixed_precision: Annotated[Literal["float", "int16"] | None, Word] = _option(
         None, "float|int16", "Promote the cheapest tensors that meet the limits."
     )
-    promoted: tuple[str, ...] | None = None  # what that search chose; given, there is no search
+    # The tensors that the mixed-precision search promoted. If this is set, the search is skipped.
+    promoted: tuple[str, ...] | None = None
     feedback: Pairs = _option(
-        {}, "INPUT=OUTPUT", "An output that feeds an input at the next step; may be repeated."
+        {}, "INPUT=OUTPUT", "An output that feeds an input at the next time step; may be repeated."
     )
     task: str | Callable[[Any, Any], float] | None = _option(
         None,
@@ -176,19 +178,23 @@ class Recipe(Limits, Preprocessing):
         f"{either([*TASKS, 'module:function'])}.",
     )
     labels: Path | None = _option(
-        None, "PATH", "The task's ground truth. Default: the float model's answers."
+        None, "PATH", "The task's ground truth. Default: the float model's predictions."
     )
     anchors: Numbers = _option(
-        (), "W,H,...", "Of raw YOLOv5 heads, finest first. Default: YOLOv5's own."
+        (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: YOLOv5's."
     )
     max_memory: Size = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
-    threads: int | None = _option(None, "N", "Samples run at once. Default: all cores.", gt=0)
-    provider: str = _option(
-        "cpu", "NAME", "The onnxruntime provider of the float passes, such as cuda."
+    threads: int | None = _option(
+        None, "N", "Samples to run in parallel. Default: all cores.", gt=0
     )
-    scheduler: str | None = _option(None, "ADDRESS", "A Dask scheduler to spread the samples over.")
+    provider: str = _option(
+        "cpu", "NAME", "The onnxruntime provider that runs the float model, such as cuda."
+    )
+    scheduler: str | None = _option(
+        None, "ADDRESS", "A Dask scheduler whose workers run the samples."
+    )
     statistics: Annotated[tuple[Path, ...], OneOrMore] = _option(
-        (), "FILE...", "Files of `quantkit observe`, in place of a pass over their samples."
+        (), "FILE...", "Files from `quantkit observe`. They replace a pass over their samples."
     )
     no_report: bool = _option(False, "", "Write the model and its encodings only.")
     inputs: dict[str, Preprocessing] = {}
@@ -201,11 +207,12 @@ class Recipe(Limits, Preprocessing):
             raise QuantkitError(_explain(error)) from None
 
     def preprocessing(self, name: str) -> Preprocessing:
-        """One input's own settings, over the general ones."""
+        """Return the preprocessing of one input. Its own options override the general ones."""
         general = {k: v for k, v in self.given().items() if k in Preprocessing.model_fields}
         return Preprocessing(**general | self.inputs.get(name, Preprocessing()).given())
 
 
+# The options that control how samples are read and fed to a model.
 FEEDING_OPTIONS = (
     *Preprocessing.model_fields,
     "inputs",
@@ -218,14 +225,15 @@ FEEDING_OPTIONS = (
 
 
 def _explain(error: ValidationError) -> str:
-    fault = error.errors()[0]
-    path = [part for part in fault["loc"] if isinstance(part, str) and part]
+    """Convert pydantic's first error into a message that names the option."""
+    problem = error.errors()[0]
+    path = [part for part in problem["loc"] if isinstance(part, str) and part]
     key = ".".join(path if path[0] in ("inputs", "tensors") else [path[0].replace("_", "-")])
-    if fault["type"] == "extra_forbidden":
-        homes: dict[str, type[Settings]] = {"inputs": Preprocessing, "tensors": TensorOptions}
-        home = homes.get(path[0], Recipe)
-        known = [name.replace("_", "-") for name in home.model_fields]
+    if problem["type"] == "extra_forbidden":
+        table_types: dict[str, type[Settings]] = {"inputs": Preprocessing, "tensors": TensorOptions}
+        table_type = table_types.get(path[0], Recipe)
+        known = [name.replace("_", "-") for name in table_type.model_fields]
         hint = suggestion(path[-1], known) or f" The options are: {', '.join(known)}."
         return f"unknown option {key!r}.{hint}"
-    cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return f"option {key!r} cannot be {fault['input']!r}: {cause}."
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"option {key!r} cannot be {problem['input']!r}: {cause}."

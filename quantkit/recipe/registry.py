@@ -8,8 +8,8 @@ object, which is imported only when it is used.
 from pkgutil import resolve_name
 from typing import Any
 
-# Each is a function from a `Distribution` and a `QuantSpec` to a range. The default observer,
-# `auto`, is not among them: it also looks at the graph. See `observers/choose.py`.
+# Each observer maps a `Distribution` and a `QuantSpec` to a range. The default observer,
+# `auto`, is not listed, because it also needs the graph. See `observers/choose.py`.
 OBSERVERS = {
     "minmax": "observers.methods.minmax:minmax",
     "percentile": "observers.methods.percentile:percentile",
@@ -17,14 +17,15 @@ OBSERVERS = {
     "entropy": "observers.methods.entropy:entropy",
 }
 
-# Each is a function that offers candidates to a `Selection`. They run in this order.
+# Each step is a function that proposes candidates to a `Selection`. They run in this order.
+# `refit` is the released name of layer reconstruction.
 STEPS = {
     "equalize": "algorithms.equalization.step:try_equalization",
     "ranges": "algorithms.fisher_ranges:try_fisher_ranges",
     "refit": "algorithms.reconstruction.step:try_reconstruction",
 }
 
-# Each is a subclass of `Task`.
+# Each task is a subclass of `Task`.
 TASKS = {
     "classification": "tasks.classification:Classification",
     "yolov5": "tasks.detection.yolov5:YoloV5",
@@ -34,7 +35,7 @@ TASKS = {
     "embedding": "tasks.embedding:Embedding",
 }
 
-# Each is a `Backend`. Its name is the `--format` of `quantkit export`.
+# Each entry is a `Backend`. Its name is the `--format` of `quantkit export`.
 BACKENDS = {
     "rknn": "backends.rknn:BACKEND",
     "ncnn": "backends.ncnn:BACKEND",
@@ -43,4 +44,5 @@ BACKENDS = {
 
 
 def resolve_entry(entry: str) -> Any:
+    """Import and return the object that a registry entry names."""
     return resolve_name(f"quantkit.{entry}")

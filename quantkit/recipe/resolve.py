@@ -1,4 +1,4 @@
-"""Combine what was given directly with a recipe file, and find the model."""
+"""Merge directly given options with a recipe file, and find the model."""
 
 import logging
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
-    """`options` beat the recipe in `source`, or else the one found in the current folder."""
+    """Apply `options` on top of `source`, which defaults to the current folder's recipe."""
     direct = Recipe(**{key: value for key, value in options.items() if value is not None})
     base = (source or found_recipe(direct.model)).given()
     given = direct.given()
@@ -21,13 +21,13 @@ def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
         for key in given.keys() & table.keys():
             del table[key]
     if given.keys() & {"mixed_precision", "min_sqnr", "min_cosine", "max_drop"}:
-        base.pop("promoted", None)  # It was chosen for other limits.
+        base.pop("promoted", None)  # These tensors were chosen for other limits.
     settings = base | given
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 
 
 def found_recipe(model: Path | None) -> Recipe:
-    """The current folder's recipe; an empty one if there is none, or it is for another model."""
+    """Return the current folder's recipe; an empty one if it is missing or for another model."""
     if (path := find_recipe(Path())) is None:
         return Recipe()
     recipe = read_recipe(path)
@@ -40,6 +40,6 @@ def found_recipe(model: Path | None) -> Recipe:
 def _only_model() -> Path:
     models = sorted(path for path in Path().iterdir() if path.suffix.lower() == ".onnx")
     if len(models) != 1:
-        found = ", ".join(map(str, models)) or "no .onnx file"
-        raise QuantkitError(f"which model? This folder holds {found}. Name one with --model.")
+        listing = ", ".join(map(str, models)) or "no .onnx file"
+        raise QuantkitError(f"which model? This folder holds {listing}. Name one with --model.")
     return models[0]

@@ -1,4 +1,4 @@
-"""Option values as people type them: `1,3,640,640`, `4GiB`, `Center_Crop`."""
+"""Parse option values in the forms that people type: `1,3,640,640`, `4GiB`, `Center_Crop`."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -28,7 +28,7 @@ def _patterns(value: Any) -> Any:
 
 
 def _shapes(value: Any) -> Any:
-    """One shape, or `name=shape` several times, as a table. The unnamed shape's key is empty."""
+    """Parse one shape, or several `name=shape` items. A shape without a name gets the key ""."""
     if isinstance(value, str):
         value = [value]
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
@@ -42,11 +42,11 @@ def _shapes(value: Any) -> Any:
 
 
 def _per_output(value: Any) -> Any:
-    """One figure for all outputs, whose key is empty, and any number of `name=figure`."""
+    """Parse `name=number` items. A number without a name is for all outputs, and has the key ""."""
     if isinstance(value, Mapping):
         return value
     items = value if isinstance(value, list | tuple) else [value]
-    return {name: figure for name, _, figure in (str(item).rpartition("=") for item in items)}
+    return {name: number for name, _, number in (str(item).rpartition("=") for item in items)}
 
 
 def _pairs(value: Any) -> Any:
@@ -65,6 +65,7 @@ def _size(value: Any) -> Any:
 
 
 def spelling(value: Any) -> Any:
+    """Normalize a word to lower case, with hyphens instead of underscores."""
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
@@ -81,6 +82,8 @@ Size = Annotated[PositiveInt, BeforeValidator(_size)]
 
 
 def one_of(choices: Collection[str]) -> AfterValidator:
+    """Return a validator that accepts only these choices."""
+
     def check(value: str) -> str:
         if value not in choices:
             raise ValueError(f"it should be {either(map(repr, choices))}")

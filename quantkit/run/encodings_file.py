@@ -1,4 +1,4 @@
-"""encodings.json: how every tensor is encoded, or why it is not."""
+"""encodings.json: the encoding of every quantized tensor, and why other tensors stay in float."""
 
 from typing import Literal
 
@@ -13,20 +13,24 @@ TensorRole = Literal["activation", "weight", "bias", "constant"]
 
 
 class TensorEncoding(Record):
+    """The scale and zero point of one tensor. They are lists for per-channel quantization."""
+
     role: TensorRole
     type: str
     scale: float | list[float]
     zero_point: int | list[int]
-    axis: int | None = None  # along which the lists run
+    axis: int | None = None  # the channel axis, if the scale and zero point are lists
 
 
 class EncodingsFile(Record):
+    """The contents of encodings.json."""
+
     format: Literal["quantkit.encodings"]
     version: Literal[1] = 1
-    model_sha256: str  # of model.quant.onnx
+    model_sha256: str  # the digest of model.quant.onnx
     target: Target
     tensors: dict[str, TensorEncoding]
-    float_tensors: dict[str, str]  # each with its reason
+    float_tensors: dict[str, str]  # tensor name -> why it stays in float
     equalization: list[Scaling]
 
 
@@ -42,17 +46,20 @@ def encodings_file(
     roles |= {layer.bias: "bias" for layer in plan.layers if layer.bias}
     tensors = {
         name: TensorEncoding(
-            role="activation", type=e.dtype, scale=e.scale, zero_point=e.zero_point
+            role="activation",
+            type=encoding.dtype,
+            scale=encoding.scale,
+            zero_point=encoding.zero_point,
         )
-        for name, e in encodings.tensors.items()
+        for name, encoding in encodings.tensors.items()
     }
-    for name, stored in encodings.constants.items():
+    for name, constant in encodings.constants.items():
         tensors[name] = TensorEncoding(
             role=roles.get(name, "constant"),
-            type=stored.integers.dtype.name,
-            scale=stored.scale.tolist(),
-            zero_point=stored.zero_point.tolist(),
-            axis=stored.axis if stored.scale.ndim else None,
+            type=constant.integers.dtype.name,
+            scale=constant.scale.tolist(),
+            zero_point=constant.zero_point.tolist(),
+            axis=constant.axis if constant.scale.ndim else None,
         )
     return EncodingsFile(
         format="quantkit.encodings",

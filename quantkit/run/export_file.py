@@ -1,15 +1,15 @@
-"""export.json: the files of an export, and the checks that they passed."""
+"""export.json: the files of an export, and the results of its checks."""
 
 from quantkit.analysis.records.common import Check
 from quantkit.utils.records import Record
 
 
 class Export(Record):
-    """True if every check passed. Stored as export.json."""
+    """The result of an export, stored as export.json. It is true if every check passed."""
 
     version: int = 1
     format: str
-    model_sha256: str  # of the run's model.quant.onnx
+    model_sha256: str  # the digest of the run's model.quant.onnx
     files: list[str]
     checks: list[Check]
     notes: list[str]  # what was not checked, and what to do next

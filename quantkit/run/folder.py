@@ -1,4 +1,4 @@
-"""The files of a run folder, which never replaces anything but an earlier run."""
+"""The file names of a run folder, and checks that only an earlier run or export is replaced."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -17,24 +17,28 @@ REPORT_PAGE = "report.html"
 RECIPE = "recipe.toml"
 SAMPLES = "samples.json"
 EXPORT = "export.json"
-BUILT_LATER = "model.rknn"  # by the script of an export
+RKNN_MODEL = "model.rknn"  # an export's build.py may write this later
 QUANTIZED_WEIGHTS, FLOAT_WEIGHTS = QUANTIZED_MODEL + SUFFIX, FLOAT_MODEL + SUFFIX
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE, SAMPLES}
 FLOAT_PARAM, FLOAT_BIN = "model.float.param", "model.float.bin"
 RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS, FLOAT_PARAM, FLOAT_BIN}
-DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+# File managers and notebooks create these without the user's knowledge.
+IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
 def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
-    """`sources` are the user's files, which must not go down with an earlier run."""
+    """Raise an error unless a new run can safely replace `folder`.
+
+    `sources` are the user's files, which must not be deleted together with an earlier run.
+    """
     fix = "Give --out a new folder, an empty one, or an earlier run."
-    home = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    if not home.is_dir():
-        raise QuantkitError(f"--out {folder}: {home} is a file. {fix}")
+    nearest_existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    if not nearest_existing.is_dir():
+        raise QuantkitError(f"--out {folder}: {nearest_existing} is a file. {fix}")
     if not folder.exists():
         return
     clear_leftovers_in(folder)
-    names = {path.name for path in folder.iterdir()} - DESKTOP_LITTER
+    names = {path.name for path in folder.iterdir()} - IGNORED_FILES
     if is_run(folder):
         names = {name for name in names - RUN_FILES if not _is_export(folder / name)}
     if others := sorted(names):
@@ -46,6 +50,7 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
 
 
 def check_export_destination(folder: Path) -> None:
+    """Raise an error unless a new export can safely replace `folder`."""
     if folder.exists() and not (
         folder.is_dir() and (_is_export(folder) or not any(folder.iterdir()))
     ):
@@ -59,12 +64,12 @@ def check_export_destination(folder: Path) -> None:
 
 
 def _is_export(folder: Path) -> bool:
-    """Whether it holds an export, and nothing else."""
+    """Return whether the folder holds an export and nothing else."""
     try:
-        own = {EXPORT, BUILT_LATER, *json.loads((folder / EXPORT).read_bytes())["files"]}
+        export_files = {EXPORT, RKNN_MODEL, *json.loads((folder / EXPORT).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         return False
-    return {path.name for path in folder.iterdir()} <= own | DESKTOP_LITTER
+    return {path.name for path in folder.iterdir()} <= export_files | IGNORED_FILES
 
 
 def is_run(folder: Path) -> bool:
@@ -73,11 +78,12 @@ def is_run(folder: Path) -> bool:
 
 
 def write_folder(folder: Path, files: Mapping[str, Pieces]) -> None:
+    """Replace the run folder atomically with one that holds these files."""
     with replacing(folder) as new:
         write_files(new, files)
-        check_destination(folder)  # Calibration took a while.
+        check_destination(folder)  # The folder may have changed during calibration.
 
 
 def model_digest(folder: Path) -> str:
-    """The SHA-256 of the quantized model's file, followed by its side file if it has one."""
+    """Return the SHA-256 of the quantized model's file, followed by its external data, if any."""
     return files_digest(filter(Path.exists, (folder / QUANTIZED_MODEL, folder / QUANTIZED_WEIGHTS)))

@@ -1,7 +1,7 @@
-"""samples.json: how each input was fed, and with which samples.
+"""samples.json: the preprocessing of each input, and the digests of the samples.
 
-With it, a run needs neither the list of samples nor the user's functions. Runs of version 0.1.0
-do not have this file.
+With this file, a run needs neither the list of samples nor the user's functions. Runs of version
+0.1.0 do not have it.
 """
 
 from typing import Literal
@@ -15,21 +15,24 @@ from quantkit.utils.records import Record
 
 
 class FedInput(Record):
-    """One input, with every default of its preprocessing filled in."""
+    """One model input, with every default of its preprocessing filled in."""
 
     name: str
     type: str
-    shape: tuple[int, ...]  # of the largest sample
-    preprocessing: Preprocessing  # a function is given by its name alone
+    shape: tuple[int, ...]  # the shape of the largest sample
+    preprocessing: Preprocessing  # only the name of a user's function is stored
 
     @classmethod
-    def of(cls, fed: Input, shape: tuple[int, ...]) -> Self:
-        options = dict(fed.options) | {
-            "layout": fed.layout,
-            "preprocess": fed.options.function_name,
+    def of(cls, model_input: Input, shape: tuple[int, ...]) -> Self:
+        options = dict(model_input.options) | {
+            "layout": model_input.layout,
+            "preprocess": model_input.options.function_name,
         }
         return cls(
-            name=fed.name, type=fed.dtype.name, shape=shape, preprocessing=Preprocessing(**options)
+            name=model_input.name,
+            type=model_input.dtype.name,
+            shape=shape,
+            preprocessing=Preprocessing(**options),
         )
 
     def as_input(self) -> Input:
@@ -37,6 +40,8 @@ class FedInput(Record):
 
 
 class SamplesFile(Record):
+    """The contents of samples.json."""
+
     version: Literal[1] = 1
     inputs: list[FedInput]
     calibration: list[str]  # the content digest of each sample, in the order of its list

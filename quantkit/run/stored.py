@@ -28,7 +28,7 @@ class StoredRun:
 
     @property
     def model_path(self) -> Path:
-        """The quantized model."""
+        """The path of the quantized model."""
         return self.folder / QUANTIZED_MODEL
 
 
@@ -47,15 +47,15 @@ def read_run(folder: Path) -> StoredRun:
 
 
 def read_samples_file(folder: Path) -> SamplesFile | None:
-    """None for a run of version 0.1.0."""
+    """Read samples.json. Return None for a run of version 0.1.0, which does not have it."""
     return _read_record(folder / SAMPLES, SamplesFile) if (folder / SAMPLES).exists() else None
 
 
-def _read_record(path: Path, kind: type[StoredRecord]) -> StoredRecord:
+def _read_record(path: Path, record_type: type[StoredRecord]) -> StoredRecord:
     try:
         content = json.loads(path.read_bytes())
-        if content["version"] > kind.model_fields["version"].default:
+        if content["version"] > record_type.model_fields["version"].default:
             raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
-        return kind.model_validate(content)
+        return record_type.model_validate(content)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise QuantkitError(f"{path} is damaged. Calibrate again.") from error

@@ -1,1 +1,1 @@
-"""What any program needs: files, scratch folders, executors, units and size limits."""
+"""General utilities: files, scratch folders, executors, units and size limits."""

@@ -1,4 +1,4 @@
-"""Names for the array types that every room passes around."""
+"""Array type aliases and small array functions that all packages use."""
 
 import hashlib
 import math
@@ -16,32 +16,37 @@ Shape = tuple[int | None, ...]  # None is a dynamic axis
 
 
 def fits(shape: tuple[int, ...], wanted: Shape) -> bool:
+    """Return whether `shape` matches `wanted`, in which None matches any size."""
     return len(shape) == len(wanted) and all(
-        size in (None, found) for found, size in zip(shape, wanted, strict=True)
+        size in (None, actual) for actual, size in zip(shape, wanted, strict=True)
     )
 
 
 def by_channel(array: Array, axis: int) -> Array:
-    """The array as channels x places."""
+    """Reshape the array to channels x positions."""
     return np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
 
 
 def numeric(results: Mapping[str, object]) -> Feed:
-    """Without the sequences, maps and strings that a model may also give."""
+    """Keep only numeric arrays. A model may also return sequences, maps and strings."""
     return {
         n: a for n, a in results.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"
     }
 
 
 def digest(feed: Feed) -> bytes:
-    found = hashlib.sha256()
+    """Return the SHA-256 of the shapes and values of the feed's arrays."""
+    hasher = hashlib.sha256()
     for array in feed.values():
-        found.update(repr(array.shape).encode())
-        found.update(np.ascontiguousarray(array).data)
-    return found.digest()
+        hasher.update(repr(array.shape).encode())
+        hasher.update(np.ascontiguousarray(array).data)
+    return hasher.digest()
 
 
 @lru_cache(4096)
 def coprime_stride(size: int, wanted: int) -> int:
-    """A stride that gives about `wanted` values. Coprime with every axis, it aliases with none."""
+    """Return a stride that selects about `wanted` of `size` values.
+
+    The stride is coprime with `size`, and so with every axis length, which avoids aliasing.
+    """
     return next(n for n in count(max(size // wanted, 1)) if math.gcd(n, size) == 1)

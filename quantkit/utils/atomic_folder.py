@@ -1,4 +1,4 @@
-"""Put a folder in place whole, or not at all."""
+"""Replace a folder atomically: either all of its new files appear, or none do."""
 
 import ctypes
 import os
@@ -15,35 +15,35 @@ AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """A new folder to fill, which takes the place of `folder` if nothing is raised."""
-    place = folder.resolve()
-    with _writing(folder), scratch_folder(place.parent, _prefix(place)) as staging:
+    """Yield a new folder to fill. It replaces `folder` if the block raises no exception."""
+    destination = folder.resolve()
+    with _writing(folder), scratch_folder(destination.parent, _prefix(destination)) as staging:
         (new := staging / "new").mkdir()
         yield new
         for file in filter(Path.is_file, new.rglob("*")):
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
         try:
-            _swap(new, place)
+            _swap(new, destination)
         finally:
-            _restorer(place)(staging)
+            _restorer(destination)(staging)
 
 
 def prepare_place(folder: Path) -> None:
-    """Clear what killed runs left, and fail now if the folder could not be written later."""
-    place = folder.resolve()
-    if os.path.ismount(place):
+    """Remove the leftovers of killed runs, and fail early if `folder` cannot be written."""
+    destination = folder.resolve()
+    if os.path.ismount(destination):
         raise QuantkitError(f"--out {folder} is a mount point. Give a folder inside it.")
-    home = next(parent for parent in place.parents if parent.exists())
-    with _writing(folder, make_home=False), scratch_folder(home, _prefix(place)):
-        clear_abandoned(home, _prefix(place), _restorer(place))
+    ancestor = next(parent for parent in destination.parents if parent.exists())
+    with _writing(folder, make_parent=False), scratch_folder(ancestor, _prefix(destination)):
+        clear_abandoned(ancestor, _prefix(destination), _restorer(destination))
 
 
 def clear_leftovers_in(folder: Path) -> None:
-    """Of killed writers of its subfolders."""
+    """Remove the staging folders that killed processes left inside `folder`."""
     for lock in list(folder.glob(".*.quantkit-*.lock")):
-        place = folder / lock.name[1:].rpartition(".quantkit-")[0]
-        clear_abandoned(folder, _prefix(place), _restorer(place))
+        destination = folder / lock.name[1:].rpartition(".quantkit-")[0]
+        clear_abandoned(folder, _prefix(destination), _restorer(destination))
 
 
 def write_files(folder: Path, files: Mapping[str, Pieces]) -> None:
@@ -53,9 +53,9 @@ def write_files(folder: Path, files: Mapping[str, Pieces]) -> None:
 
 
 @contextmanager
-def _writing(folder: Path, make_home: bool = True) -> Iterator[None]:
+def _writing(folder: Path, make_parent: bool = True) -> Iterator[None]:
     try:
-        if make_home:
+        if make_parent:
             folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
@@ -64,31 +64,34 @@ def _writing(folder: Path, make_home: bool = True) -> Iterator[None]:
         ) from error
 
 
-def _prefix(place: Path) -> str:
-    return f".{place.name}.quantkit-"
+def _prefix(destination: Path) -> str:
+    return f".{destination.name}.quantkit-"
 
 
-def _swap(new: Path, place: Path) -> None:
-    with suppress(OSError):  # It fails if a run is there, even one that came just now.
-        new.rename(place)
+def _swap(new: Path, destination: Path) -> None:
+    with suppress(OSError):  # The rename fails if a run is there, even a very recent one.
+        new.rename(destination)
         return
-    if not _exchange(new, place):
-        place.rename(new.with_name("old"))
-        new.rename(place)
+    if not _exchange(new, destination):
+        destination.rename(new.with_name("old"))
+        new.rename(destination)
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
-    call = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    """Swap two folders atomically. Return False if the system cannot do that."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
     paths = (AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second))
-    return call is not None and bool(call(*paths, RENAME_EXCHANGE) == 0)
+    return renameat2 is not None and bool(renameat2(*paths, RENAME_EXCHANGE) == 0)
 
 
-def _restorer(place: Path) -> Callable[[Path], None]:
-    """Without an exchange, the earlier run is aside for a moment. This puts it back."""
+def _restorer(destination: Path) -> Callable[[Path], None]:
+    """Return a function that restores the earlier run after an interrupted swap.
+
+    Without an atomic exchange, `_swap` moves the earlier run into the staging folder for a moment.
+    """
 
     def restore(staging: Path) -> None:
-        if (staging / "old").exists() and not place.exists():
-            (staging / "old").rename(place)
+        if (staging / "old").exists() and not destination.exists():
+            (staging / "old").rename(destination)
 
     return restore

@@ -1,4 +1,4 @@
-"""The most that quantkit takes of each thing. docs/limits.md gives the reasons."""
+"""Upper limits on the size of inputs. docs/limits.md explains them."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,16 @@ from quantkit.errors import QuantkitError
 
 @dataclass(frozen=True)
 class Capacity:
-    most: int
+    """An upper limit, with its unit and the fix to suggest when it is exceeded."""
+
+    maximum: int
     unit: str
     fix: str
 
     def check(self, count: int, subject: str = "it") -> None:
-        if count > self.most:
+        if count > self.maximum:
             raise QuantkitError(
-                f"{subject} has more than {self.most:,} {self.unit}, the limit. {self.fix}"
+                f"{subject} has more than {self.maximum:,} {self.unit}, the limit. {self.fix}"
             )
 
 
@@ -23,6 +25,6 @@ NPZ_BYTES = Capacity(4 * 2**30, "bytes when unpacked", "Split it, or save .npy f
 NPZ_ARRAYS = Capacity(10_000, "arrays", "Save one array for each input.")
 SAMPLES = Capacity(1_000_000, "samples", "A few hundred varied ones are enough.")
 TEXT_BYTES = Capacity(512 * 2**20, "bytes", "Check the path, or shorten the file.")
-LINES = Capacity(2 * SAMPLES.most, "lines", "Shorten it.")
+LINES = Capacity(2 * SAMPLES.maximum, "lines", "Shorten it.")
 GRAPH_NESTING = Capacity(24, "levels of If, Loop or functions", "Export a flatter graph.")
 GRAPH_NODES = Capacity(200_000, "nodes", "Split the model, or keep its loops as Loop.")

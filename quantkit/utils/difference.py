@@ -1,4 +1,4 @@
-"""How far one tensor is from another, as sums that pool over samples."""
+"""The error between two tensors, kept as sums that can be added over samples."""
 
 import math
 from dataclasses import dataclass
@@ -10,25 +10,27 @@ from quantkit.utils.arrays import Array
 
 # Equal tensors have an infinite SQNR, which JSON cannot hold.
 EXACT_DB = 200.0
-BLOCK = 2**15  # values that stay in the cache
+BLOCK_SIZE = 2**15  # a block of this many values fits in the CPU cache
 
 
 @dataclass(frozen=True)
 class Difference:
-    signal: float = 0.0
-    noise: float = 0.0
-    energy: float = 0.0  # of the tensor under test
-    worst: float = 0.0
+    """Sums of squares from which the SQNR and the cosine similarity of two tensors follow."""
+
+    signal: float = 0.0  # sum of squares of the expected tensor
+    noise: float = 0.0  # sum of squares of the error
+    energy: float = 0.0  # sum of squares of the actual tensor
+    worst: float = 0.0  # largest absolute error
     count: int = 0
 
     @classmethod
     def between(cls, expected: Array, actual: Array) -> Self:
-        """NaN throughout where the two differ in shape, or in a value that is not finite."""
+        """Compare two tensors. The sums are NaN if the shapes or any non-finite values differ."""
         if expected.shape != actual.shape:
             return cls(math.nan, math.nan, math.nan, math.nan, expected.size)
         a, b = expected.ravel(), actual.ravel()
-        if a.size > BLOCK:
-            blocks = (slice(start, start + BLOCK) for start in range(0, a.size, BLOCK))
+        if a.size > BLOCK_SIZE:
+            blocks = (slice(start, start + BLOCK_SIZE) for start in range(0, a.size, BLOCK_SIZE))
             return sum((cls.between(a[block], b[block]) for block in blocks), cls())
         a, b = a.astype(np.float64), b.astype(np.float64)
         if not math.isfinite(a @ a + b @ b):
@@ -61,5 +63,5 @@ class Difference:
     def cosine(self) -> float:
         if self.signal == 0 or self.energy == 0:
             return float(self.noise == 0)
-        product = (self.signal + self.energy - self.noise) / 2
-        return float(np.clip(product / math.sqrt(self.signal * self.energy), -1, 1))
+        dot_product = (self.signal + self.energy - self.noise) / 2
+        return float(np.clip(dot_product / math.sqrt(self.signal * self.energy), -1, 1))

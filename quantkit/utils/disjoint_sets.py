@@ -1,4 +1,4 @@
-"""Disjoint sets that keep their items in the order of arrival."""
+"""Disjoint sets (union-find) that keep their items in insertion order."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -7,7 +7,10 @@ Item = TypeVar("Item", bound=Hashable)
 
 
 class DisjointSets(Generic[Item]):
-    """scipy has these too, but importing them takes longer than calibrating a small model."""
+    """A union-find structure.
+
+    scipy has one too, but importing it takes longer than calibrating a small model.
+    """
 
     def __init__(self) -> None:
         self._parent: dict[Item, Item] = {}
@@ -24,6 +27,7 @@ class DisjointSets(Generic[Item]):
         return item
 
     def together(self, first: Item, second: Item) -> bool:
+        """Return whether both items are known and in the same set."""
         known = first in self._parent and second in self._parent
         return known and self.root(first) == self.root(second)
 

@@ -8,7 +8,7 @@ BLOCK_BYTES = 2**20
 
 
 def files_digest(paths: Iterable[Path]) -> str:
-    """The SHA-256 of the files' bytes, one after another."""
+    """Return the SHA-256 of the files' concatenated bytes."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

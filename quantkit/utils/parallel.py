@@ -1,4 +1,4 @@
-"""Work over samples, in order, on this machine's threads or on others."""
+"""Apply a function to many items in parallel, and return the results in order."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +12,16 @@ Result = TypeVar("Result")
 
 
 class Executor(Protocol):
+    """A parallel `map`, on local threads or on a cluster."""
+
     def __call__(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Like `map`: one result for each item, in order."""
+        """Yield one result for each item, in the order of the items."""
 
 
 def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
+    """Apply `work` to the items on a thread pool, and yield the results in order."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield from in_order((pool.submit(work, item) for item in items), threads + 1)
@@ -27,7 +30,10 @@ def in_parallel(
 
 
 def in_order(futures: Iterable[Any], ahead: int) -> Iterator[Any]:
-    """Only a few futures are made ahead of their turn, so memory does not grow with the items."""
+    """Yield the futures' results in order.
+
+    Only `ahead` futures are created in advance, so memory does not grow with the number of items.
+    """
     waiting: deque[Any] = deque()
     for future in futures:
         waiting.append(future)
@@ -38,5 +44,5 @@ def in_order(futures: Iterable[Any], ahead: int) -> Iterator[Any]:
 
 
 def progress(items: Iterable[Item], title: str, total: int | None, unit: str) -> Iterable[Item]:
-    """A bar that shows only on a terminal, and only once the work has proved to be long."""
+    """Show a progress bar, but only on a terminal and only if the work takes long."""
     return tqdm(items, title, total, leave=False, unit=unit, delay=0.5, disable=None)

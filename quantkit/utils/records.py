@@ -1,4 +1,4 @@
-"""The base of all results that are stored as JSON."""
+"""The base class of all results that are stored as JSON."""
 
 import math
 from typing import Annotated, Any
@@ -10,13 +10,16 @@ def _finite(value: Any) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
-# What could not be measured is None, never NaN, which JSON cannot hold.
+# A value that could not be measured is None, because JSON cannot hold NaN.
 Measurement = Annotated[float | None, BeforeValidator(_finite)]
 
 
 class Record(BaseModel):
+    """An immutable result that can be stored as JSON."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-def or_lowest(figure: float | None) -> float:
-    return -math.inf if figure is None else figure
+def or_lowest(value: float | None) -> float:
+    """Return the value, or minus infinity if it is None."""
+    return -math.inf if value is None else value

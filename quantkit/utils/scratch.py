@@ -1,4 +1,4 @@
-"""Temporary folders that the next run clears if their owner was killed."""
+"""Temporary folders that the next run removes if the process that owned them was killed."""
 
 import glob
 import secrets
@@ -18,9 +18,12 @@ TOKEN_BYTES = 8
 
 
 @contextmanager
-def scratch_folder(home: Path, prefix: str) -> Iterator[Path]:
-    """Its owner holds a lock beside it, which the system releases however the owner ends."""
-    folder = home / f"{prefix}{secrets.token_hex(TOKEN_BYTES)}"
+def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yield a new folder in `parent`, and remove it afterwards.
+
+    The owner holds a lock next to it, which the system releases even if the owner is killed.
+    """
+    folder = parent / f"{prefix}{secrets.token_hex(TOKEN_BYTES)}"
     lock = folder.with_name(f"{folder.name}.lock")
     try:
         with FileLock(lock):
@@ -35,23 +38,28 @@ def scratch_folder(home: Path, prefix: str) -> Iterator[Path]:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    home, prefix = Path(tempfile.gettempdir()), "quantkit-"
-    clear_abandoned(home, prefix)
-    with scratch_folder(home, prefix) as folder:
+    """Yield a scratch folder in the system's temporary directory."""
+    parent, prefix = Path(tempfile.gettempdir()), "quantkit-"
+    clear_abandoned(parent, prefix)
+    with scratch_folder(parent, prefix) as folder:
         yield folder
 
 
-def clear_abandoned(home: Path, prefix: str, rescue: Callable[[Path], None] | None = None) -> None:
-    for lock in home.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 2 * TOKEN_BYTES}.lock"):
+def clear_abandoned(
+    parent: Path, prefix: str, before_removal: Callable[[Path], None] | None = None
+) -> None:
+    """Remove the scratch folders whose owner has died, after calling `before_removal` on each."""
+    for lock in parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 2 * TOKEN_BYTES}.lock"):
         with suppress(OSError):  # Its owner is alive, or is another user.
             with FileLock(lock, timeout=0):
-                if rescue:
-                    rescue(lock.with_suffix(""))
+                if before_removal:
+                    before_removal(lock.with_suffix(""))
                 shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
             lock.unlink(missing_ok=True)
 
 
 def spill(file: Path, array: Array) -> None:
+    """Save an array to a temporary file, with a clear error if the disk is full."""
     try:
         np.save(file, array)
     except OSError as error:

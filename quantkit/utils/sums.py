@@ -1,4 +1,4 @@
-"""Add up tables of things that can be added, such as each sample's statistics."""
+"""Add up mappings key by key, such as the statistics of each sample."""
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol, TypeVar
@@ -14,6 +14,7 @@ Value = TypeVar("Value", bound=Addable)
 
 
 def merged(tables: Iterable[Mapping[str, Value]]) -> dict[str, Value]:
+    """Return the sum of the values under each key, added in the order of the tables."""
     total: dict[str, Value] = {}
     for table in tables:
         for name, value in table.items():

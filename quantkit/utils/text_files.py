@@ -1,4 +1,4 @@
-"""The text files that users write, and ask for."""
+"""Read and write the user's text files."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,7 @@ from quantkit.utils import capacity
 
 
 def read_text(path: Path) -> str:
+    """Read a text file, detecting its encoding."""
     import charset_normalizer
 
     try:
@@ -24,8 +25,8 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The numbered lines, trimmed, without comments and empty rows."""
-    lines = re.split(r"\r\n|\r|\n", read_text(path), maxsplit=capacity.LINES.most)
+    """Return the stripped lines with their numbers, without comments and empty rows."""
+    lines = re.split(r"\r\n|\r|\n", read_text(path), maxsplit=capacity.LINES.maximum)
     capacity.LINES.check(len(lines), str(path))
     numbered = enumerate(map(str.strip, lines), 1)
     return [(n, text) for n, text in numbered if text.strip('\t,; "') and not text.startswith("#")]
@@ -47,5 +48,5 @@ def write_text(path: Path, text: str) -> None:
 
 
 def module_file(module: str) -> Path:
-    """Where the module of a `module:function` or `file.py:function` would lie."""
+    """Return the file path for the module part of `module:function` or `file.py:function`."""
     return Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")

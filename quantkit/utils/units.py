@@ -1,4 +1,4 @@
-"""Shapes, sizes and counts as messages spell them."""
+"""Format shapes, sizes, counts and lists for messages."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,9 +10,9 @@ def shape_text(shape: Sequence[int | str | None] | None) -> str:
 
 
 def size_text(size: float) -> str:
-    for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= step:
-            return f"{size / step:.1f} {unit}"
+    for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= unit_bytes:
+            return f"{size / unit_bytes:.1f} {unit}"
     return f"{size:.0f} B"
 
 
@@ -21,20 +21,21 @@ def count_text(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that a name cannot break a line or steer a terminal."""
-    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
+    """Escape control characters, so that a name cannot break a line or control a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 MOST_NAMED = 3
 
 
 def listed(names: Iterable[str]) -> str:
+    """Join the first few names in quotes, and say how many more there are."""
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - MOST_NAMED} more" if len(quoted) > MOST_NAMED else ""
     return ", ".join(quoted[:MOST_NAMED]) + more
 
 
 def either(choices: Iterable[str]) -> str:
-    """Such as `a, b or c`."""
+    """Join the choices in the form `a, b or c`."""
     *first, last = choices
     return f"{', '.join(first)} or {last}" if first else last

@@ -1,4 +1,4 @@
-"""Exports. Those that need a heavy toolchain run where its `make` goal has set it up."""
+"""Tests of exports. Those that need a large toolchain run only if its `make` goal has set it up."""
 
 import json
 import subprocess
@@ -39,9 +39,9 @@ def channels_last():
 
 def test_rknn_files_without_the_toolkit(no_toolchains):
     run = channels_last()
-    done = quantkit.export(run, "rknn")
-    assert (done.files, done.checks) == (["build.json", "build.py", "model.onnx"], [])
-    assert "make rknn" in done.notes[-1]
+    result = quantkit.export(run, "rknn")
+    assert (result.files, result.checks) == (["build.json", "build.py", "model.onnx"], [])
+    assert "make rknn" in result.notes[-1]
     assert json.loads((run.folder / "rknn/build.json").read_text()) == {
         "target_platform": "rk3566",
         "optimization_level": 2,
@@ -49,16 +49,16 @@ def test_rknn_files_without_the_toolkit(no_toolchains):
         "std_values": [[60, 60, 60]],
     }
     x = np.random.default_rng(0).uniform(0, 4, (1, 12, 12, 3)).astype(np.float32)
-    turned = run_model(run.folder / "rknn/model.onnx", {"x_nchw": x.transpose(0, 3, 1, 2)})
-    assert np.array_equal(turned, run_model(run.model_path, {"x": x}))
+    from_nchw = run_model(run.folder / "rknn/model.onnx", {"x_nchw": x.transpose(0, 3, 1, 2)})
+    assert np.array_equal(from_nchw, run_model(run.model_path, {"x": x}))
 
 
 @needs(RKNN)
 def test_rknn_keeps_our_scales_and_agrees_with_our_simulator():
-    done = quantkit.export(channels_last(), "rknn")
-    assert [check.passed for check in done.checks] == [True] * 3
-    assert "model.rknn" in done.files
-    assert "0 steps" in done.notes[-1] or "1 step " in done.notes[-1]
+    result = quantkit.export(channels_last(), "rknn")
+    assert [check.passed for check in result.checks] == [True] * 3
+    assert "model.rknn" in result.files
+    assert "0 steps" in result.notes[-1] or "1 step " in result.notes[-1]
 
 
 @needs(RKNN)
@@ -66,10 +66,10 @@ def test_rknn_is_caught_changing_scales_and_falling_back_to_fp16():
     Path("wrong.toml").write_text(
         'like = "rk3588"\nweights = "int8-symmetric"\navoid_middle_zero_point = false'
     )
-    done = quantkit.export(plain_net().calibrate(target="wrong.toml"), "rknn")
-    assert [check.passed for check in done.checks[:2]] == [False, True]
-    done = quantkit.export(plain_net().calibrate(target="rk3588", keep_float="y"), "rknn")
-    assert (bool(done), done.checks[1].found[0]) == (True, "1")
+    result = quantkit.export(plain_net().calibrate(target="wrong.toml"), "rknn")
+    assert [check.passed for check in result.checks[:2]] == [False, True]
+    result = quantkit.export(plain_net().calibrate(target="rk3588", keep_float="y"), "rknn")
+    assert (bool(result), result.checks[1].found[0]) == (True, "1")
 
 
 def test_a_return_value_of_minus_one_is_our_error_with_their_log():
@@ -95,17 +95,17 @@ def test_three_forms_for_the_first_toolkit():
     net.op("Clip", net.conv("third", 8, 2), 0.5, 1.0, out="z")
     run, feed = net.calibrate("y", "z", target="rv1126"), net.feeds()[0]
     assert quantkit.export(run, "rknn")
-    qdq, qlinear, refitted = (
+    qdq, qlinear, dequantized = (
         onnx.load(run.folder / f"rknn/model.{form}.onnx") for form in ("qdq", "qlinear", "refitted")
     )
-    for model in (qdq, qlinear, refitted):
+    for model in (qdq, qlinear, dequantized):
         onnx.checker.check_model(model, full_check=True)
         assert (model.opset_import[0].version, model.ir_version) == (12, 6)
     ops = [node.op_type for node in qlinear.graph.node]
     assert (ops.count("QLinearConv"), ops.count("Conv")) == (5, 0)
     for name, a, b in zip("yz", run_model(qdq, feed), run_model(qlinear, feed), strict=True):
         assert np.abs(a - b).max() <= 1.01 * run.encodings.tensors[name].scale
-    weight = next(t for t in refitted.graph.initializer if t.name == "c0")
+    weight = next(t for t in dequantized.graph.initializer if t.name == "c0")
     assert np.array_equal(onnx.numpy_helper.to_array(weight), run_model(qdq, feed, ["c0"])[0])
 
 
@@ -116,7 +116,7 @@ def test_a_run_for_another_target_is_refused_with_the_right_one():
         quantkit.export("quantkit-out", "rknm")
 
 
-def test_an_export_replaces_only_an_export_and_goes_with_its_run():
+def test_an_export_replaces_only_an_export_and_is_removed_with_its_run():
     run = plain_net().calibrate(target="rv1126")
     for _ in range(2):
         quantkit.export(run, "rknn")

@@ -1,4 +1,4 @@
-"""ncnn in and out, against the ncnn wheel itself."""
+"""Tests of the ncnn import and export, compared with the ncnn package itself."""
 
 from contextlib import suppress
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ X = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
 
 
 def write(lines, arrays=(), name="net"):
-    """In `arrays`, a count is that many plain floats, and (count, type) a tagged weight."""
+    """Write a model. In `arrays`, a count means untagged floats; (count, type), a tagged weight."""
     lines = ["Input data 0 1 data", *lines]
     blobs = sum(int(line.split()[3]) for line in lines)
     Path(f"{name}.param").write_text("\n".join(["7767517", f"{len(lines)} {blobs}", *lines, ""]))
@@ -47,12 +47,12 @@ def in_ncnn(param, x, outputs):
     return [np.array(extractor.extract(name)[1]) for name in outputs]
 
 
-def agrees(param):
+def assert_matches_ncnn(param):
     network = read_model(param, {"": SHAPE})
     ours = run_model(network, {"data": X})
-    for found, wanted in zip(ours, in_ncnn(param, X, network.outputs), strict=True):
-        assert found.shape == (1, *wanted.shape)
-        assert np.abs(found - wanted).max() < 1e-4 * max(np.abs(wanted).max(), 1)
+    for actual, wanted in zip(ours, in_ncnn(param, X, network.outputs), strict=True):
+        assert actual.shape == (1, *wanted.shape)
+        assert np.abs(actual - wanted).max() < 1e-4 * max(np.abs(wanted).max(), 1)
 
 
 SINGLE = """
@@ -134,13 +134,13 @@ SINGLE += ["AbsVal", "Mish", "Sigmoid", "Softplus", "Swish", "TanH"]
 def test_a_layer(case):
     (kind, *keys), sizes = (part.split() for part in f"{case}|".split("|")[:2])
     arrays = [int(size) if size.isdigit() else (int(size[:-1]), size[-1]) for size in sizes]
-    agrees(write([" ".join([kind, "layer 1 1 data out", *keys])], arrays))
+    assert_matches_ncnn(write([" ".join([kind, "layer 1 1 data out", *keys])], arrays))
 
 
 FORK = "Split fork 1 2 data a b"
 SEVERAL = {
     "slices": ["Slice s 1 3 data a b c -23300=3,2,-233,-233", "Concat j 2 1 c a out"],
-    "slices by place": ["Slice s 1 2 data a b -23302=1,-3 1=2"],
+    "slices by position": ["Slice s 1 2 data a b -23302=1,-3 1=2"],
     "squeeze and excite": [FORK, "Pooling p 1 1 a c 0=1 4=1", "BinaryOp m 2 1 b c out 0=2"],
     "eltwise": [FORK, "TanH t 1 1 a c", "Eltwise e 2 1 b c out 0=1 -23301=2,2.0,-1.0"],
     "resize like another": [FORK, "Pooling p 1 1 a c 1=2 2=2", "Interp i 2 1 c b out 0=2 5=1"],
@@ -153,17 +153,20 @@ SEVERAL = {
 
 @pytest.mark.parametrize("name", SEVERAL)
 def test_several_layers(name):
-    agrees(write(SEVERAL[name]))
+    assert_matches_ncnn(write(SEVERAL[name]))
 
 
 def test_constants_and_one_dimension():
     lines = ["MemoryData m 0 1 m 0=8", "BinaryOp s 2 1 data m a 0=1", "Reshape r 1 1 a b 0=-1 1=8"]
     lines += ["Convolution1D c 1 1 b c 0=4 1=3 4=1 6=96", "InnerProduct i 1 1 c out 0=3 1=1 2=270"]
-    agrees(write(lines, [8, (96, "f"), (270, "f"), 3]))
+    assert_matches_ncnn(write(lines, [8, (96, "f"), (270, "f"), 3]))
 
 
 def shuffle_net(blocks=13):
-    """Channels split by two Crops a block, with shape hints, as one NanoDet export has them."""
+    """Write a model whose blocks split channels with two Crops, as one NanoDet export does.
+
+    Like that export, its layers have shape hints.
+    """
     lines, arrays, x = [], [], "data"
     for i in range(blocks):
         hint = "-23330=4,3,10,9,4"
@@ -185,7 +188,7 @@ def shuffle_net(blocks=13):
 
 
 def test_26_crops_with_shape_hints():
-    agrees(shuffle_net())
+    assert_matches_ncnn(shuffle_net())
 
 
 def feeds(count=16):
@@ -207,8 +210,8 @@ def test_from_param_to_int8_with_the_same_names():
         line.split()[:6] for line in before.splitlines()
     ]
     assert (after.count(" 8=2"), after.count(" 8=1")) == (4, 4)
-    [found] = in_ncnn("quantkit-out/ncnn/model.param", X, ["out"])
-    assert 25 < sqnr(exact, found) < sqnr(run_model(run.model_path, {"data": X})[0][0], found)
+    [actual] = in_ncnn("quantkit-out/ncnn/model.param", X, ["out"])
+    assert 25 < sqnr(exact, actual) < sqnr(run_model(run.model_path, {"data": X})[0][0], actual)
     rows = {
         row.split()[0]: row.split()[1:]
         for row in Path("quantkit-out/ncnn/model.table").read_text().splitlines()
@@ -225,12 +228,12 @@ def test_from_onnx_through_pnnx_with_a_layer_in_float():
     pooled = net.op("Flatten", net.op("MaxPool", net.op("Add", first, second), kernel_shape=[8, 8]))
     net.op("MatMul", pooled, net.weights(48, 20), out="y")
     run = quantkit.calibrate(net.save(), feeds(), target="ncnn", keep_float="kept_node")
-    done = quantkit.export(run, "NCNN", out="elsewhere")
-    assert done
-    assert len(done.checks) == 1
+    result = quantkit.export(run, "NCNN", out="elsewhere")
+    assert result
+    assert len(result.checks) == 1
     assert Path("elsewhere/model.param").read_text().count(" 8=") == 3
-    [found] = in_ncnn("elsewhere/model.param", X, ["out0"])
-    assert sqnr(run_model(run.model_path, {"x": X})[0][0], found) > 40
+    [actual] = in_ncnn("elsewhere/model.param", X, ["out0"])
+    assert sqnr(run_model(run.model_path, {"x": X})[0][0], actual) > 40
 
 
 def test_compare_and_inspect_even_without_the_weights():

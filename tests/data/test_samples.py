@@ -120,7 +120,7 @@ def test_an_ambiguous_layout_must_be_given():
         ("pad-right", (2, 40), np.s_[:, :]),
     ],
 )
-def test_where_the_image_lies(resize, size, covered):
+def test_image_placement(resize, size, covered):
     wanted = np.full((8, 8), 114)
     wanted[covered] = 200
     values = loaded(np.full(size, 200, np.uint8), (1, 1, 8, 8), resize=resize, pad_value=113.6)
@@ -165,8 +165,8 @@ def test_arrays_are_fed_unchanged(array, count, file):
 
 
 def test_mean_and_std_apply_to_arrays_with_a_warning_if_they_look_normalized():
-    target = image_input(mean=100, std=50)
-    raw, normalized = index([NCHW, NCHW / 255], target)
+    model_input = image_input(mean=100, std=50)
+    raw, normalized = index([NCHW, NCHW / 255], model_input)
     assert np.allclose(raw.load()["x"], (NCHW - 100.0) / 50)
     assert not list(preprocessing_warnings(raw))
     assert "looks normalized already" in next(preprocessing_warnings(normalized))
@@ -185,7 +185,7 @@ def test_several_inputs_from_files_an_npz_or_python():
 
 
 @pytest.mark.parametrize(
-    ("array", "target", "message"),
+    ("array", "model_input", "message"),
     [
         (np.zeros((5, 7)), image_input(), r"a\.npy: its shape \[5,7\] does not fit .*\[1,3,4,6\]"),
         (NCHW * np.nan, image_input(), r"a\.npy: it holds NaN"),
@@ -195,10 +195,10 @@ def test_several_inputs_from_files_an_npz_or_python():
         (np.zeros((0, 3, 4, 6)), image_input(), "does not fit"),
     ],
 )
-def test_a_bad_array_is_refused_by_name(array, target, message):
+def test_a_bad_array_is_refused_by_name(array, model_input, message):
     np.save("a.npy", array)
     with pytest.raises(QuantkitError, match=message):
-        index("a.npy", target)[0].load()
+        index("a.npy", model_input)[0].load()
 
 
 def test_the_users_function_replaces_preprocessing():
@@ -241,7 +241,7 @@ def test_a_header_puts_the_inputs_in_order():
     assert sample.load() == {"first": ord("a"), "second": ord("b")}
 
 
-def test_a_folder_with_links_in_a_circle_and_hidden_files():
+def test_a_folder_with_circular_links_and_hidden_files():
     write_images(count=2)
     for name in ("self", "again"):
         Path("img", name).symlink_to(".")
@@ -258,31 +258,31 @@ FEW_COLOURS = PIXELS // 128 * 255
 )
 def test_images_in_any_mode(name, mode):
     Image.fromarray(FEW_COLOURS).convert(mode).save(name)
-    found = index(name, image_input(mean=0, std=1))[0].load()["x"]
-    assert np.array_equal(found[0].transpose(1, 2, 0), FEW_COLOURS)
+    actual = index(name, image_input(mean=0, std=1))[0].load()["x"]
+    assert np.array_equal(actual[0].transpose(1, 2, 0), FEW_COLOURS)
 
 
-def test_an_image_is_turned_upright():
+def test_exif_orientation_is_applied():
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(PIXELS)).save("a.png", exif=exif)
     assert np.array_equal(index("a.png", image_input(mean=0, std=1))[0].load()["x"], NCHW)
 
 
-def test_wide_pixels_of_unclear_range_are_refused():
-    with pytest.raises(QuantkitError, match="not plain what white is"):
+def test_16_bit_pixels_of_unclear_range_are_refused():
+    with pytest.raises(QuantkitError, match="white level is unclear"):
         loaded(PIXELS[..., 0].astype(np.uint16))
 
 
 @pytest.mark.parametrize("dtype", ["float16", ">f4", "float64", "longdouble"])
 def test_features_in_either_layout_and_any_float_type(dtype):
     features = [np.arange(4.0 * length).reshape(1, 4, length) for length in (3, 4, 5)]
-    stored = [each.transpose(0, 2, 1).astype(dtype) for each in features]
+    stored = [array.transpose(0, 2, 1).astype(dtype) for array in features]
     for sample, wanted in zip(index(stored, image_input((1, 4, None))), features, strict=True):
         assert np.array_equal(sample.load()["x"], wanted)
 
 
-def test_bad_samples_are_skipped_on_request_and_labels_stay_with_theirs():
+def test_bad_samples_are_skipped_on_request_and_labels_stay_aligned():
     names = write_images(count=8)
     Path(names[1]).unlink()
     Path(names[4]).write_text("<html>")
@@ -313,7 +313,7 @@ def test_skipping_every_sample_is_an_error():
         )
 
 
-def test_variants_follow_the_images_and_are_shifted_or_mirrored():
+def test_augmented_copies_follow_the_images_and_are_shifted_or_mirrored():
     write_images(count=2)
     samples = Samples(index("img", image_input((1, 3, 12, 12)))).augmented(2)
     first, _, *others = (sample.load()["x"] for sample in samples.items)

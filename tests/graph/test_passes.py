@@ -65,7 +65,7 @@ def test_nothing_folds_into_a_layer_that_has_another_reader():
     assert ops(net, raw, batch_norm(net, raw, 4)) == ["Conv", "BatchNormalization"]
 
 
-def test_a_constant_along_another_axis_is_no_bias():
+def test_a_constant_along_another_axis_is_not_a_bias():
     net = Net()
     net.op("Add", net.conv(net.x, 3, 12), net.rng.normal(size=12))
     assert ops(net) == ["Conv", "Add"]
@@ -94,7 +94,7 @@ def test_only_spatial_zeros_fold_into_a_conv(inputs, mode, folds):
     assert ops(net) == (["Conv"] if folds else ["Pad", "Conv"])
 
 
-def test_identities_and_dead_code_go_and_the_output_keeps_its_name():
+def test_identities_and_dead_code_are_removed_and_the_output_keeps_its_name():
     net = Net()
     net.op("Exp", net.conv(net.x, 3, 2))
     net.op("Identity", net.op("Dropout", net.conv(net.op("Cast", net.x, to=1), 3, 4)), out="y")
@@ -104,7 +104,7 @@ def test_identities_and_dead_code_go_and_the_output_keeps_its_name():
 
 
 @pytest.mark.parametrize("gate_first", [False, True])
-def test_hard_swish_is_fused_however_it_is_spelt(gate_first):
+def test_hard_swish_is_fused_in_either_form(gate_first):
     net = Net()
     gate = net.op("Clip", net.op("Add", 3.0, net.x), 0.0, 6.0)
     if gate_first:
@@ -138,26 +138,28 @@ def test_an_opset_that_cannot_be_reached_is_refused():
         prepared(net, opset=11)
 
 
-def spoil(editor):
+def corrupt_weight(editor):
     conv = editor.nodes("Conv")[0]
     editor.set_constant(conv, 1, constant(conv, 1) * 1.05)
     yield conv.name
 
 
 def test_a_pass_that_changes_the_result_is_undone(monkeypatch):
-    monkeypatch.setattr(preparation, "PASSES", [("spoil", spoil)])
-    assert ops(plain_net(), undone=["spoil"]) == ["Conv", "Relu", "Conv"]
+    monkeypatch.setattr(preparation, "PASSES", [("corrupt", corrupt_weight)])
+    assert ops(plain_net(), undone=["corrupt"]) == ["Conv", "Relu", "Conv"]
 
 
 def test_a_saturated_output_does_not_hide_a_wrong_pass(monkeypatch):
-    monkeypatch.setattr("quantkit.pipeline.stages.preparation.PASSES", [("spoil", spoil)])
+    monkeypatch.setattr(
+        "quantkit.pipeline.stages.preparation.PASSES", [("corrupt", corrupt_weight)]
+    )
     net = Net()
     net.op("Sigmoid", net.op("Conv", net.x, net.weights(2, 3, 1, 1), [25.0, 30.0]))
     [rewrite] = net.calibrate().report.rewrites
     assert (rewrite.kept, rewrite.note) == (False, "changed the result")
 
 
-def test_the_report_gives_each_rewrite_a_number():
+def test_the_report_has_the_error_of_each_rewrite():
     net = Net()
     batch_norm(net, net.conv(net.x, 3, 4), 4)
     [rewrite] = net.calibrate().report.rewrites

@@ -29,9 +29,9 @@ def test_values_in_range_move_by_half_a_step_at_most(span):
 
 
 @given(ranges)
-def test_codes_survive_a_round_trip(span):
-    encoding, codes = QuantSpec().encoding(*span), np.arange(256, dtype=np.uint8)
-    assert np.array_equal(encoding.quantize(encoding.dequantize(codes)), codes)
+def test_integers_survive_a_round_trip(span):
+    encoding, integers = QuantSpec().encoding(*span), np.arange(256, dtype=np.uint8)
+    assert np.array_equal(encoding.quantize(encoding.dequantize(integers)), integers)
 
 
 SPECS = [
@@ -45,13 +45,13 @@ SPECS = [
 
 
 @given(ranges, st.sampled_from(SPECS))
-def test_a_covering_encoding_cuts_nothing_off(span, spec):
+def test_a_covering_encoding_clips_nothing(span, spec):
     encoding = spec.encoding(*span, cover=True)
     slack = encoding.scale * 1e-2
     assert encoding.low - slack <= span[0] <= span[1] <= encoding.high + slack
 
 
-def test_symmetric_codes_and_the_avoided_zero_point():
+def test_symmetric_encodings_and_the_avoided_zero_point():
     assert QuantSpec(signed=True, symmetric=True).encoding(-1, 127) == Encoding(1.0, 0, "int8")
     assert QuantSpec(symmetric=True).encoding(-127, 3) == Encoding(1.0, 128)
     assert QuantSpec().encoding(-128, 127).zero_point == 128
@@ -90,7 +90,7 @@ def test_differences_pool_like_one_long_tensor():
     assert pooled.worst == np.abs(a - b).max()
 
 
-def test_a_new_nan_or_shape_is_no_match_but_a_kept_infinity_is():
+def test_a_new_nan_or_shape_is_a_mismatch_but_an_equal_infinity_is_not():
     masked = np.array([1, -np.inf])
     assert Difference.between(masked, masked).sqnr_db == EXACT_DB
     assert np.isnan(Difference.between(np.ones(2), np.array([1, np.nan])).sqnr_db)
@@ -99,15 +99,15 @@ def test_a_new_nan_or_shape_is_no_match_but_a_kept_infinity_is():
 
 @given(ranges)
 def test_a_power_of_two_scale_is_the_smallest_that_holds_the_range(span):
-    free, shifted = (QuantSpec(power_of_two=each).encoding(*span) for each in (False, True))
+    free, shifted = (QuantSpec(power_of_two=flag).encoding(*span) for flag in (False, True))
     assert np.log2(shifted.scale).is_integer()
     assert free.scale * 0.9999 <= shifted.scale < 2.0001 * free.scale
 
 
-def test_a_spec_knows_its_integers():
+def test_the_integer_range_and_type_of_a_spec():
     specs = [QuantSpec(4), QuantSpec(4, True, True), QuantSpec(signed=True), UINT8.as_int16()]
-    found = [(spec.qmin, spec.qmax, spec.dtype) for spec in specs]
-    assert found == [
+    actual = [(spec.qmin, spec.qmax, spec.dtype) for spec in specs]
+    assert actual == [
         (0, 15, "uint8"),
         (-7, 7, "int8"),
         (-128, 127, "int8"),

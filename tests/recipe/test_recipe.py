@@ -57,7 +57,7 @@ def test_paths_are_relative_to_the_recipe_and_keys_may_be_spelt_either_way():
 @pytest.mark.parametrize(
     ("file", "head"), [("quantkit.toml", ""), ("pyproject.toml", "[tool.quantkit]")]
 )
-def test_options_beat_the_found_recipe(file, head):
+def test_options_override_the_found_recipe(file, head):
     Path(file).write_text(f'{head}\nmodel = "a.onnx"\nholdout = 3\ninputs.x.color = "bgr"')
     recipe = resolve({"color": "rgb"}, None)
     assert (recipe.model, recipe.holdout) == (Path("a.onnx"), 3)
@@ -91,7 +91,7 @@ def test_a_runs_recipe_reproduces_it_from_anywhere(monkeypatch):
     assert contents(first) == contents(second.folder)
 
 
-def test_an_assumed_mean_is_warned_of_and_not_written_back():
+def test_an_assumed_mean_causes_a_warning_and_is_not_written_back():
     write_images()
     run = quantkit.calibrate(plain_net().save(), "dataset.txt")
     assert "--mean 0 --std 255 was assumed" in run.report.warnings[0]

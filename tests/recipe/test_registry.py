@@ -1,4 +1,4 @@
-"""Each registered name leads to its code, and shows in the help and in error messages."""
+"""Each registered name resolves to its code, and appears in the help and in error messages."""
 
 import pytest
 from nets import command

@@ -1,4 +1,4 @@
-"""The report and the run folder."""
+"""Tests of the report and the run folder."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import quantkit
 from quantkit import QuantkitError
 
 
-def test_the_report_is_true_of_the_written_file():
+def test_the_report_describes_the_written_file():
     net = plain_net()
     others = [{"x": feed["x"] * 1.5} for feed in net.feeds(3, seed=9)]
     run = net.calibrate(eval_dataset=others)
@@ -22,8 +22,8 @@ def test_the_report_is_true_of_the_written_file():
     assert output.sqnr_db == pytest.approx(sqnr(a, b), abs=0.01)
     assert output.cosine == pytest.approx(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
     assert output.worst_error == pytest.approx(np.abs(a - b).max(), rel=1e-4)
-    codes = np.rint(a / output.scale) + output.zero_point
-    assert 0 < output.clipped_share == np.mean((codes < 0) | (codes > 255))
+    integers = np.rint(a / output.scale) + output.zero_point
+    assert 0 < output.clipped_share == np.mean((integers < 0) | (integers > 255))
     assert run.report.model_sha256 == hashlib.sha256(run.model_path.read_bytes()).hexdigest()
     sizes = run.report.sizes
     assert sizes.float_bytes == Path("model.onnx").stat().st_size
@@ -46,7 +46,7 @@ def test_a_ruined_model_is_called_ruined():
         (40, {"eval_dataset": np.ones((2, 3, 12, 12))}, (40, 2, "eval-dataset", 0)),
     ],
 )
-def test_which_samples_judge(count, options, wanted):
+def test_which_samples_the_report_uses(count, options, wanted):
     net = plain_net()
     counts = net.calibrate(feeds=net.feeds(count), **options).report.samples
     assert (counts.calibration, counts.report, counts.source, counts.shared) == wanted
@@ -106,7 +106,7 @@ def test_a_failed_write_leaves_the_earlier_run(monkeypatch):
     assert {path.name for path in Path().iterdir()} == {"model.onnx", "quantkit-out"}
 
 
-def test_load_gives_the_run_back_or_says_why_not():
+def test_load_returns_the_run_or_says_why_not():
     run = plain_net().calibrate()
     assert quantkit.load("quantkit-out") == run
     report = run.folder / "report.json"
@@ -130,14 +130,16 @@ def test_dynamic_axes_stay_dynamic_unless_pinned(static, wanted):
         assert [dim.dim_value for dim in value.type.tensor_type.shape.dim[2:]] == wanted
 
 
-@pytest.mark.parametrize(("own", "asked", "written"), [(9, None, 11), (12, None, 12), (12, 19, 19)])
-def test_the_opset_of_the_file(own, asked, written):
-    net = Net(opset=own)
+@pytest.mark.parametrize(
+    ("model_opset", "asked", "written"), [(9, None, 11), (12, None, 12), (12, 19, 19)]
+)
+def test_the_opset_of_the_file(model_opset, asked, written):
+    net = Net(opset=model_opset)
     net.conv(net.x, 3, 2)
     assert onnx.load(net.calibrate(opset=asked).model_path).opset_import[0].version == written
 
 
-def test_names_stay_text_in_the_terminal():
+def test_names_are_not_read_as_terminal_markup():
     net = Net()
     net.conv(net.x, 3, 2, out="[red]y[/]:smile:")
     assert repr(net.calibrate()).count("[red]y[/]:smile:") == 3

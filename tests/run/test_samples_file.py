@@ -24,9 +24,9 @@ def no_rknn_toolkit(monkeypatch):
 
 def test_the_assumed_preprocessing_is_stored():
     write_images()
-    [fed] = stored(quantkit.calibrate(plain_net().save(), "img", effort="fast"))["inputs"]
-    assert (fed["name"], fed["shape"]) == ("x", [1, 3, 12, 12])
-    options = fed["preprocessing"]
+    [model_input] = stored(quantkit.calibrate(plain_net().save(), "img", effort="fast"))["inputs"]
+    assert (model_input["name"], model_input["shape"]) == ("x", [1, 3, 12, 12])
+    options = model_input["preprocessing"]
     assert (options["mean"], options["std"], options["layout"]) == ([0], [255], "nchw")
 
 
@@ -78,7 +78,7 @@ def test_an_export_needs_no_function_of_the_user():
 def test_the_gate_does_not_import_onnxruntime():
     run = plain_net().calibrate()
     words = ["gate", run.folder, "--min-sqnr", 1, "--allow-calibration-samples"]
-    done = command(*words, python=["-X", "importtime"])
-    assert done.returncode == 0
-    assert "pydantic" in done.stderr
-    assert "onnxruntime" not in done.stderr
+    process = command(*words, python=["-X", "importtime"])
+    assert process.returncode == 0
+    assert "pydantic" in process.stderr
+    assert "onnxruntime" not in process.stderr

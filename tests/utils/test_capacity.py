@@ -1,4 +1,4 @@
-"""Past a limit, a refusal; and no recursion on deep graphs."""
+"""Inputs above a size limit are refused, and deep graphs cause no recursion error."""
 
 import struct
 import zipfile
@@ -32,7 +32,7 @@ def test_an_image_is_refused_by_its_header(side):
     refused("huge.png", r"huge\.png: it has more than 160,000,000 pixels")
 
 
-def test_a_sliver_that_resizing_would_blow_up():
+def test_a_thin_image_that_resizing_would_make_too_large():
     Image.new("L", (60_000, 1)).save("sliver.png")
     refused("sliver.png", "once resized", resize="center-crop", resize_short=256)
 
@@ -45,16 +45,16 @@ def test_an_npz_is_refused_before_it_is_unpacked():
 
 
 def test_too_many_samples_in_a_list_or_an_array():
-    Path("dataset.txt").write_text("a.png\n" * (capacity.SAMPLES.most + 1))
+    Path("dataset.txt").write_text("a.png\n" * (capacity.SAMPLES.maximum + 1))
     refused("dataset.txt", "more than 1,000,000 samples")
-    np.save("rows.npy", np.zeros((capacity.SAMPLES.most + 1, 1), np.uint8))
+    np.save("rows.npy", np.zeros((capacity.SAMPLES.maximum + 1, 1), np.uint8))
     net = Net((1, 1))
     net.op("Relu", net.x)
     with pytest.raises(QuantkitError, match="more than 1,000,000 samples"):
         quantkit.calibrate(net.save(), "rows.npy")
 
 
-def test_a_recipe_nested_without_end():
+def test_a_recipe_that_is_nested_too_deeply():
     Path("deep.toml").write_text("mean = " + "[" * 5000)
     refused("img", "not valid TOML", recipe="deep.toml")
 

@@ -1,4 +1,4 @@
-"""Kills, interruptions, full disks and rival runs lose nothing."""
+"""Killed processes, interruptions, full disks and concurrent runs lose no data."""
 
 import os
 import subprocess
@@ -16,8 +16,8 @@ from quantkit.utils.atomic_folder import prepare_place, replacing, write_files
 from quantkit.utils.scratch import clear_abandoned, scratch_folder
 
 OLD = {name: [b"old"] for name in "abc"}
-# Replaces a folder, and dies without any clean-up at the n-th thing that it asks of the system.
-DYING = """
+# This script replaces a folder, and exits without any clean-up at its n-th system call.
+KILLED_WRITER = """
 import os, sys
 from pathlib import Path
 from quantkit.utils import atomic_folder
@@ -50,22 +50,24 @@ def replace(folder, files):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("way", ["exchange", "renames"])
 def test_a_kill_at_any_moment_leaves_a_whole_folder_and_the_next_run_clears_the_rest(way):
-    homes = [Path(str(moment)) for moment in range(1, 60)]
-    for home in homes:
-        replace(home / "out", OLD)
-    exits = subprocess.check_output([sys.executable, "-c", DYING, way, "60"], text=True).split()
+    parents = [Path(str(moment)) for moment in range(1, 60)]
+    for parent in parents:
+        replace(parent / "out", OLD)
+    exits = subprocess.check_output(
+        [sys.executable, "-c", KILLED_WRITER, way, "60"], text=True
+    ).split()
     assert (exits[0], exits[-1]) == ("9", "0")
-    ages = set()
-    for home in homes:
-        prepare_place(home / "out")
-        assert [path.name for path in home.iterdir()] == ["out"]
-        [age] = set((found := contents(home / "out")).values())
-        assert len(found) == 3
-        ages.add(age)
-    assert ages == {b"old", b"new"}
+    versions = set()
+    for parent in parents:
+        prepare_place(parent / "out")
+        assert [path.name for path in parent.iterdir()] == ["out"]
+        [version] = set((files := contents(parent / "out")).values())
+        assert len(files) == 3
+        versions.add(version)
+    assert versions == {b"old", b"new"}
 
 
-def test_rival_writers_leave_one_whole_folder():
+def test_concurrent_writers_leave_one_whole_folder():
     def write(number):
         prepare_place(Path("out"))
         replace("out", {name: [bytes([number])] for name in "abc"})
@@ -77,7 +79,7 @@ def test_rival_writers_leave_one_whole_folder():
     assert [path.name for path in Path().iterdir()] == ["out"]
 
 
-def test_a_folder_in_use_is_not_cleared_nor_is_one_of_the_users():
+def test_a_folder_in_use_and_a_users_folder_are_not_cleared():
     Path("work-notes").mkdir()
     Path("work-notes.lock").touch()
     with scratch_folder(Path(), "work-") as folder:

@@ -1,4 +1,4 @@
-"""ncnn: .param and .bin files in, and int8 ones out."""
+"""The ncnn backend: it imports float .param and .bin files, and exports int8 ones."""
 
 from quantkit.backends.backend import Backend, Importer
 from quantkit.backends.ncnn.export import export_ncnn

@@ -1,4 +1,4 @@
-"""An int8 ncnn model: a float one with our integers in place of its weights."""
+"""Export an int8 ncnn model, by replacing the weights of a float ncnn model with our integers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from quantkit.run.folder import FLOAT_BIN, FLOAT_PARAM
 from quantkit.utils.arrays import Array
 from quantkit.utils.units import listed, shape_text
 
-# For each type that has an int8 form: the keys of its bias and of its size, and the value of key 8.
+# For each layer type that has an int8 form: the key of its bias flag, the key of its weight count,
+# and the value to write for key 8 (int8_scale_term).
 INT8_LAYERS = {
     "Convolution": (5, 6, 2),
     "ConvolutionDepthWise": (5, 6, 1),
@@ -27,7 +28,7 @@ INT8_LAYERS = {
 
 @dataclass(frozen=True)
 class Match:
-    """A layer of ours, its line in the .param, and where its weights lie in the .bin."""
+    """One of our layers, its line in the .param, and the byte range of its weights in the .bin."""
 
     node: Node
     layer: NcnnLayer
@@ -36,7 +37,7 @@ class Match:
 
 
 def export_ncnn(job: ExportJob) -> ExportResult:
-    if is_own := (job.run / FLOAT_PARAM).is_file():
+    if was_imported := (job.run / FLOAT_PARAM).is_file():
         layers, content = read_param(job.run / FLOAT_PARAM), (job.run / FLOAT_BIN).read_bytes()
         matches = list(_match_by_name(job, layers, content))
         blobs = [*job.network.inputs, *job.network.outputs]
@@ -45,21 +46,23 @@ def export_ncnn(job: ExportJob) -> ExportResult:
         matches = list(_match_by_weights(job, layers, content))
         blobs = [
             f"{side}{i}"
-            for side, ends in (("in", job.network.inputs), ("out", job.network.outputs))
-            for i in range(len(ends))
+            for side, names in (("in", job.network.inputs), ("out", job.network.outputs))
+            for i in range(len(names))
         ]
-    if lost := set(job.layers) - {match.node for match in matches}:
+    if unmatched := set(job.layers) - {match.node for match in matches}:
         raise QuantkitError(
-            f"ncnn has no int8 layer for {listed(sorted(node.name for node in lost))}. "
+            f"ncnn has no int8 layer for {listed(sorted(node.name for node in unmatched))}. "
             "Calibrate with --keep-float for each."
         )
     _write(job, layers, content, matches)
-    ends = zip(blobs, [*job.network.inputs, *job.network.outputs], strict=True)
-    notes = [] if is_own else [f"The blobs are {', '.join(f'{b} for {n!r}' for b, n in ends)}."]
+    pairs = zip(blobs, [*job.network.inputs, *job.network.outputs], strict=True)
+    notes = (
+        [] if was_imported else [f"The blobs are {', '.join(f'{b} for {n!r}' for b, n in pairs)}."]
+    )
     if not NCNN.python(job.python):
         return [], [*notes, f"The model was not run. {NCNN.how_to_install}"]
     # ncnn has no batch axis.
-    feeds = job.send(
+    feeds = job.save_inputs(
         [
             {n: a[0] if a.shape[:1] == (1,) and a.ndim > 1 else a for n, a in f.items()}
             for f in job.feeds
@@ -67,20 +70,22 @@ def export_ncnn(job: ExportJob) -> ExportResult:
     )
     files = (job.folder / "model.param", job.folder / "model.bin")
     NCNN.run("run_ncnn.py", job.scratch, *files, feeds, *blobs, python=job.python)
-    return [job.as_accurate(job.received(), "ncnn")], notes
+    return [job.check_accuracy(job.load_outputs(), "ncnn")], notes
 
 
 def _through_pnnx(job: ExportJob) -> tuple[list[NcnnLayer], bytes]:
+    """Convert the float network with pnnx, and return the .param's layers and the .bin's bytes."""
     save_model(job.at_fixed_shapes(job.network), job.scratch / "float.onnx")
     sizes = ",".join(shape_text(array.shape) for array in job.feeds[0].values())
     PNNX.run(
         "run_pnnx.py", job.scratch, "float.onnx", f"inputshape={sizes}", "fp16=0", python=job.python
     )
     layers = read_param(job.scratch / "float.ncnn.param")
-    # pnnx leaves what it cannot convert under a dotted name, and still reports success.
-    if strange := [layer.kind for layer in layers if not layer.kind.isalnum()]:
+    # pnnx gives an operator that it cannot convert a type with a dot, and still reports success.
+    if unconverted := [layer.kind for layer in layers if not layer.kind.isalnum()]:
         raise QuantkitError(
-            f"pnnx cannot convert {listed(dict.fromkeys(strange))}. Cut before it with --outputs."
+            f"pnnx cannot convert {listed(dict.fromkeys(unconverted))}. "
+            "Cut before it with --outputs."
         )
     return layers, (job.scratch / "float.ncnn.bin").read_bytes()
 
@@ -98,21 +103,28 @@ def _match_by_name(job: ExportJob, layers: Sequence[NcnnLayer], content: bytes) 
 def _match_by_weights(
     job: ExportJob, layers: Sequence[NcnnLayer], content: bytes
 ) -> Iterator[Match]:
-    """pnnx renames everything, but writes the weights as they are, in the order of its lines."""
-    known = {
+    """Find our layers in pnnx's files by their weights.
+
+    pnnx renames everything, but it writes the weights unchanged and in the order of its layers.
+    """
+    weight_bytes = {
         node: bytes(4) + _matrices(job, node, job.network.constants[node.inputs[1]]).tobytes()
         for node in job.network.nodes
         if Linear.of(job.network, node)
     }
-    end, rounded = 0, set(job.layers)
+    end, quantized = 0, set(job.layers)
     for layer in (layer for layer in layers if layer.kind in INT8_LAYERS):
         bias_key, size_key, _ = INT8_LAYERS[layer.kind]
-        size = 4 + 4 * layer.whole(size_key)
-        starts = {node: content.find(own, end) for node, own in known.items() if len(own) == size}
-        if found := [node for node, start in starts.items() if start >= 0]:
-            del known[node := min(found, key=starts.__getitem__)]
-            end = starts[node] + size + 4 * layer.whole(0) * layer.whole(bias_key)
-            if node in rounded:
+        size = 4 + 4 * layer.integer(size_key)
+        starts = {
+            node: content.find(pattern, end)
+            for node, pattern in weight_bytes.items()
+            if len(pattern) == size
+        }
+        if candidates := [node for node, start in starts.items() if start >= 0]:
+            del weight_bytes[node := min(candidates, key=starts.__getitem__)]
+            end = starts[node] + size + 4 * layer.integer(0) * layer.integer(bias_key)
+            if node in quantized:
                 yield Match(node, layer, starts[node], end)
 
 
@@ -123,17 +135,17 @@ def _matrices(job: ExportJob, node: Node, weight: Array) -> Array:
 def _write(
     job: ExportJob, layers: Sequence[NcnnLayer], content: bytes, matches: Sequence[Match]
 ) -> None:
-    """ncnn's scales are codes to a unit: the inverses of ONNX's."""
-    pieces, weight_rows, data_rows, done = [], [], [], 0
+    """Write the int8 .param, .bin and .table. ncnn's scales are the inverses of ONNX's scales."""
+    pieces, weight_rows, data_rows, copied_to = [], [], [], 0
     for match in matches:
         node, layer = match.node, match.layer
         weight, bias = (job.encodings.constants[name] for name in node.inputs[1:3])
-        count = layer.whole(7, 1) if layer.kind == "ConvolutionDepthWise" else layer.whole(0)
-        scales = 1 / np.broadcast_to(weight.scale, layer.whole(0)).reshape(count, -1)[:, 0]
+        count = layer.integer(7, 1) if layer.kind == "ConvolutionDepthWise" else layer.integer(0)
+        scales = 1 / np.broadcast_to(weight.scale, layer.integer(0)).reshape(count, -1)[:, 0]
         data_scale = np.float32(1 / job.encodings.tensors[node.inputs[0]].scale)
         integers = _matrices(job, node, weight.integers).tobytes()
         pieces += [
-            content[done : match.start],
+            content[copied_to : match.start],
             INT8_TAG.to_bytes(4, "little"),
             integers,
             bytes(-len(integers) % 4),
@@ -141,10 +153,10 @@ def _write(
         pieces += [
             np.asarray(part, "<f4").tobytes() for part in (bias.values(), scales, data_scale)
         ]
-        done, (bias_key, _, mark) = match.end, INT8_LAYERS[layer.kind]
-        layer.settings |= {bias_key: "1", 8: str(mark)}
+        copied_to, (bias_key, _, int8_scale_term) = match.end, INT8_LAYERS[layer.kind]
+        layer.settings |= {bias_key: "1", 8: str(int8_scale_term)}
         weight_rows.append(" ".join([f"{layer.name}_param_0", *map(str, scales)]))
         data_rows.append(f"{layer.name} {data_scale!s}")
     (job.folder / "model.param").write_bytes(param_text(layers).encode())
-    (job.folder / "model.bin").write_bytes(b"".join([*pieces, content[done:]]))
+    (job.folder / "model.bin").write_bytes(b"".join([*pieces, content[copied_to:]]))
     (job.folder / "model.table").write_bytes("\n".join([*weight_rows, *data_rows, ""]).encode())

@@ -1,4 +1,4 @@
-"""An ncnn model as an ONNX graph. Blobs keep their names, and gain a batch axis of 1."""
+"""Import an ncnn model as an ONNX graph. Blobs keep their names, and get a batch axis of size 1."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,15 @@ from quantkit.graph.network import Network
 from quantkit.utils.arrays import Shape
 
 CONVERTERS = weighted.CONVERTERS | elementwise.CONVERTERS | moves.CONVERTERS
-COPIES = ("Split", "Noop")
+COPY_LAYERS = ("Split", "Noop")
 
 
 @dataclass(frozen=True)
 class Translation:
+    """The ONNX graph of an ncnn model, and the location of each layer's weights."""
+
     network: Network
-    spans: dict[str, tuple[int, int]]  # where each layer's weights lie in the .bin
+    spans: dict[str, tuple[int, int]]  # the byte range of each layer's weights in the .bin
 
 
 def is_ncnn(path: Path) -> bool:
@@ -28,7 +30,7 @@ def is_ncnn(path: Path) -> bool:
 
 
 def ncnn_files(path: Path) -> list[Path]:
-    """The .param file, and the .bin file beside it."""
+    """Return the .param file, and the .bin file next to it."""
     return [path, path.with_suffix(".BIN" if path.suffix.isupper() else ".bin")]
 
 
@@ -53,15 +55,15 @@ def translate(
 ) -> Translation:
     inputs: dict[str, Shape] = {}
     for layer in (layer for layer in layers if layer.kind == "Input"):
-        with located(f"{layer.place}: Input"):
+        with located(f"{layer.location}: Input"):
             name = layer.tops[0]
             inputs[name] = shapes.get(name) or shapes.get("") or _input_shape(layer, layers)
     graph = Builder(inputs, [top for layer in layers for top in layer.tops])
     tensors, spans = {name: name for name in inputs}, {}
     for layer in (layer for layer in layers if layer.kind != "Input"):
-        start, graph.stem = weights.offset, layer.name
-        with located(f"{layer.place}: {layer.kind} {layer.name!r}"):
-            tensors |= _add(layer, tensors, graph, weights)
+        start, graph.name_prefix = weights.offset, layer.name
+        with located(f"{layer.location}: {layer.kind} {layer.name!r}"):
+            tensors |= _add_layer(layer, tensors, graph, weights)
         spans[layer.name] = start, weights.offset
     read = {bottom for layer in layers for bottom in layer.bottoms}
     outputs = [top for top in tensors if top not in read and top not in inputs]
@@ -70,27 +72,29 @@ def translate(
     return Translation(graph.network(outputs), spans)
 
 
-def _add(
+def _add_layer(
     layer: NcnnLayer, tensors: Mapping[str, str], graph: Builder, weights: BinReader
 ) -> dict[str, str]:
-    """The tensor that holds each of the layer's tops."""
-    if layer.kind not in CONVERTERS and layer.kind not in COPIES:
-        hint = suggestion(layer.kind, CONVERTERS) or " Take it and all after it out of the .param."
+    """Convert one layer, and return the tensor for each of its output blobs (tops)."""
+    if layer.kind not in CONVERTERS and layer.kind not in COPY_LAYERS:
+        hint = (
+            suggestion(layer.kind, CONVERTERS) or " Remove it and all later layers from the .param."
+        )
         raise QuantkitError(f"quantkit cannot read this type of layer.{hint}")
     if missing := [name for name in layer.bottoms if name not in tensors]:
         raise QuantkitError(f"no layer before it makes the blob {missing[0]!r}.")
     if len(set(layer.tops) - tensors.keys()) < len(layer.tops):
         raise QuantkitError("it makes a blob whose name is taken. Rename it.")
-    given = [tensors[name] for name in layer.bottoms]
+    inputs = [tensors[name] for name in layer.bottoms]
     try:
-        if layer.kind in COPIES:
-            copies = given[:1] * len(layer.tops) if layer.kind == "Split" else given
+        if layer.kind in COPY_LAYERS:
+            copies = inputs[:1] * len(layer.tops) if layer.kind == "Split" else inputs
             return dict(zip(layer.tops, copies, strict=True))
         if isinstance(
-            made := CONVERTERS[layer.kind](LayerContext(layer, graph, weights), *given), str
+            result := CONVERTERS[layer.kind](LayerContext(layer, graph, weights), *inputs), str
         ):
             [top] = layer.tops
-            graph.rename(made, top)
+            graph.rename(result, top)
     except (ValueError, IndexError, KeyError, TypeError, ArithmeticError) as error:
         raise QuantkitError(f"its blobs and keys do not fit each other ({error}).") from error
     if unread := layer.unread():
@@ -99,16 +103,18 @@ def _add(
 
 
 def _input_shape(layer: NcnnLayer, layers: Sequence[NcnnLayer]) -> Shape:
-    """As the file declares it; else an image with as many channels as its reader takes."""
-    if sizes := [size for key in (2, 11, 1, 0) if (size := layer.whole(key)) > 0]:
+    """Return the declared shape, or else an image shape with the channels that its reader takes."""
+    if sizes := [size for key in (2, 11, 1, 0) if (size := layer.integer(key)) > 0]:
         return (1, *sizes)
-    if len(hint := layer.wholes(30)) == 4 and 0 < hint[0] <= 3 and min(hint) > 0:
+    if len(hint := layer.integers(30)) == 4 and 0 < hint[0] <= 3 and min(hint) > 0:
         return (1, *hint[hint[0] : 0 : -1])
     blobs = set(layer.tops)
     for reader in (reader for reader in layers if blobs.intersection(reader.bottoms)):
         if reader.kind == "Convolution":
-            each = reader.whole(0) * reader.whole(1) * reader.whole(11, reader.whole(1))
-            return (1, max(reader.whole(6) // max(each, 1), 1), None, None)
-        if reader.kind in (*COPIES, "Padding", *elementwise.CONVERTERS):
+            weights_per_channel = (
+                reader.integer(0) * reader.integer(1) * reader.integer(11, reader.integer(1))
+            )
+            return (1, max(reader.integer(6) // max(weights_per_channel, 1), 1), None, None)
+        if reader.kind in (*COPY_LAYERS, "Padding", *elementwise.CONVERTERS):
             blobs.update(reader.tops)
     return (1, None, None, None)

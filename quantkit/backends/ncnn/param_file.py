@@ -1,4 +1,4 @@
-"""The text of a .param file."""
+"""Read and write ncnn's text .param files."""
 
 import math
 from collections.abc import Sequence
@@ -10,24 +10,24 @@ from quantkit.utils import capacity
 from quantkit.utils.text_files import read_lines
 
 MAGIC = "7767517"
-ARRAY_KEYS = -23300  # An array's key is this, less its number.
-HINTS = (30, 31)  # shapes and feature masks, which change no result
+ARRAY_KEYS = -23300  # An array parameter's key is this value minus the parameter's number.
+HINTS = (30, 31)  # the keys of shape hints and feature masks, which do not affect results
 
 
 @dataclass
 class NcnnLayer:
-    """One line. It notes which keys were asked for, so that none is passed over unseen."""
+    """One layer of a .param file. It records which keys were read, so that none is ignored."""
 
     kind: str
     name: str
     bottoms: list[str]
     tops: list[str]
-    settings: dict[int, str]  # as written, by the key as written
-    place: str = ""
-    _asked: set[int] = field(default_factory=set)
+    settings: dict[int, str]  # the keys and values, exactly as they are in the file
+    location: str = ""
+    _read_keys: set[int] = field(default_factory=set)
 
     def numbers(self, key: int) -> list[float]:
-        self._asked.add(key)
+        self._read_keys.add(key)
         counted = self.settings.get(ARRAY_KEYS - key)
         if (text := counted or self.settings.get(key)) is None:
             return []
@@ -36,27 +36,29 @@ class NcnnLayer:
         except ValueError:
             values = [math.nan]
         if any(map(math.isnan, values)) or (counted and values[0] != len(values) - 1):
-            raise QuantkitError(f"key {key} is {text[:60]!r}, not the numbers that it should be.")
+            raise QuantkitError(
+                f"key {key} is {text[:60]!r}, which is not a valid number or array."
+            )
         return values[1:] if counted else values
 
-    def wholes(self, key: int) -> list[int]:
+    def integers(self, key: int) -> list[int]:
         values = self.numbers(key)
         if not all(value.is_integer() and abs(value) <= 2**31 for value in values):
-            raise QuantkitError(f"key {key} is not a whole number.")
+            raise QuantkitError(f"key {key} is not an integer.")
         return [int(value) for value in values]
 
     def number(self, key: int, default: float = 0) -> float:
         return (self.numbers(key) or [float(default)])[0]
 
-    def whole(self, key: int, default: int = 0) -> int:
-        return (self.wholes(key) or [default])[0]
+    def integer(self, key: int, default: int = 0) -> int:
+        return (self.integers(key) or [default])[0]
 
     def unread(self) -> list[int]:
-        """The keys that were never asked for, and are not 0."""
+        """Return the keys that were never read and whose value is not 0."""
         keys = {
             ARRAY_KEYS - k if k <= ARRAY_KEYS else k for k, v in self.settings.items() if v != "0"
         }
-        return sorted(keys - self._asked - set(HINTS))
+        return sorted(keys - self._read_keys - set(HINTS))
 
     def line(self) -> str:
         settings = (f"{key}={value}" for key, value in self.settings.items())
@@ -73,13 +75,13 @@ def read_param(path: Path) -> list[NcnnLayer]:
     capacity.GRAPH_NODES.check(len(lines), str(path))
     if lines[1][1].split()[0] != str(len(lines) - 2):
         raise QuantkitError(
-            f"{path}:{lines[1][0]}: does not count the {len(lines) - 2} layers that "
-            "follow. Fix the count, or copy the file again."
+            f"{path}:{lines[1][0]}: the layer count does not match the {len(lines) - 2} layers "
+            "that follow. Fix the count, or copy the file again."
         )
     layers = []
     for number, text in lines[2:]:
-        with located(place := f"{path}:{number}"):
-            layers.append(_layer(text.split(), place))
+        with located(location := f"{path}:{number}"):
+            layers.append(_layer(text.split(), location))
     return layers
 
 
@@ -88,16 +90,22 @@ def param_text(layers: Sequence[NcnnLayer]) -> str:
     return "\n".join([MAGIC, counts, *(layer.line() for layer in layers)]) + "\n"
 
 
-def _layer(words: list[str], place: str) -> NcnnLayer:
+def _layer(words: list[str], location: str) -> NcnnLayer:
     try:
         kind, name, *rest = words
-        ins, outs = int(rest[0]), int(rest[1])
-        blobs, pairs = rest[2 : 2 + ins + outs], rest[2 + ins + outs :]
+        input_count, output_count = int(rest[0]), int(rest[1])
+        blobs, pairs = (
+            rest[2 : 2 + input_count + output_count],
+            rest[2 + input_count + output_count :],
+        )
         settings = {int(key): value for key, value in (pair.split("=", 1) for pair in pairs)}
-        if ins >= 0 and outs > 0 and len(blobs) == ins + outs:
-            return NcnnLayer(kind, name, blobs[:ins], blobs[ins:], settings, place)
+        if input_count >= 0 and output_count > 0 and len(blobs) == input_count + output_count:
+            return NcnnLayer(
+                kind, name, blobs[:input_count], blobs[input_count:], settings, location
+            )
     except (ValueError, IndexError):
         pass
     raise QuantkitError(
-        "this is not a layer: a type, a name, two counts, that many blobs, and key=value pairs."
+        "this is not a layer. A layer has a type, a name, two counts, that many blobs, "
+        "and key=value pairs."
     )

@@ -1,4 +1,4 @@
-"""Paddle inference models in, and Paddle-Lite models out."""
+"""The Paddle backend: it imports Paddle inference models, and exports Paddle-Lite models."""
 
 from quantkit.backends.backend import Backend, Importer
 from quantkit.backends.paddle.export import export_paddle_lite

@@ -1,4 +1,4 @@
-"""A Paddle-Lite model, by way of x2paddle and Paddle's quantizer, which gets our scales."""
+"""Export a Paddle-Lite model through x2paddle and Paddle's quantizer, which receives our scales."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ def export_paddle_lite(job: ExportJob) -> ExportResult:
     network = replace(network, nodes=[_with_kernel_shape(network, n) for n in network.nodes])
     save_model(network, job.scratch / "refitted.onnx")
     qmax = job.target.weight_spec.qmax
-    layers = []  # For each: its weight, then the thresholds of its channels and of its input.
+    layers = []  # three arrays per layer: its weight, channel thresholds and input threshold
     for node in job.layers:
         weight, data = (
             job.encodings.constants[node.inputs[1]],
@@ -24,15 +24,15 @@ def export_paddle_lite(job: ExportJob) -> ExportResult:
         layers += [weight.values(), qmax * channels, np.array(qmax * data.scale)]
     np.savez(job.scratch / "layers.npz", *layers)
     PADDLE_LITE.run(
-        "to_paddle_lite.py", job.scratch, job.send(job.feeds), job.folder, python=job.python
+        "to_paddle_lite.py", job.scratch, job.save_inputs(job.feeds), job.folder, python=job.python
     )
-    return [job.as_accurate(job.received(), "Paddle's executor")], [
-        "model.nb is for ARM, and was not run: Paddle-Lite's x86 kernels are no test of it."
+    return [job.check_accuracy(job.load_outputs(), "Paddle's executor")], [
+        "model.nb is for ARM, and was not run: Paddle-Lite's x86 kernels cannot verify it."
     ]
 
 
 def _with_kernel_shape(network: Network, node: Node) -> Node:
-    """The attribute is optional in ONNX, but x2paddle needs it."""
+    """Add `kernel_shape` to a convolution. It is optional in ONNX, but x2paddle needs it."""
     if node.op not in ("Conv", "ConvTranspose") or "kernel_shape" in node.attributes:
         return node
     return node.changed(kernel_shape=(network.tensors[node.inputs[1]].shape or ())[2:])

@@ -1,4 +1,4 @@
-"""A Paddle inference model, through paddle2onnx."""
+"""Import a Paddle inference model through paddle2onnx."""
 
 import shutil
 from dataclasses import replace
@@ -25,41 +25,46 @@ def is_paddle(path: Path) -> bool:
 
 
 def paddle_files(path: Path) -> list[Path]:
-    """The program and its parameters. A folder must hold one such pair."""
+    """Return the program file and the parameter file. A folder must hold exactly one such pair."""
     programs = sorted(path.iterdir()) if path.is_dir() else [path]
     pairs = [
         [file, file.with_suffix(".pdiparams")]
         for file in programs
         if file.suffix.lower() in SUFFIXES
     ]
-    whole = [pair for pair in pairs if all(map(Path.is_file, pair))]
-    if len({params for _, params in whole}) != 1:
+    complete = [pair for pair in pairs if all(map(Path.is_file, pair))]
+    if len({params for _, params in complete}) != 1:
         raise QuantkitError(
             f"{path}: is not one Paddle inference model. Give a .pdmodel or .json file, "
             "with a .pdiparams of the same name beside it."
         )
-    return whole[0]
+    return complete[0]
 
 
 def import_paddle(path: Path, shapes: InputShapes, needs_weights: bool) -> Network:
     with temporary_folder() as folder:
-        # Copies, since the converter writes beside what it reads.
+        # Use copies, because the converter writes next to the files that it reads.
         files = [
             shutil.copyfile(f, folder / f"model{f.suffix.lower()}") for f in paddle_files(path)
         ]
         with located(path):
             PADDLE.run("paddle_to_onnx.py", folder, *files, "model.onnx")
-        network = _without_scalar_joins(load_network(folder / "model.onnx"))
-    # Paddle does not hold a model to the sizes that it was saved with.
-    own = {name: declared_shape(value) or () for name, value in network.inputs.items()}
-    for name, sizes in own.items():
-        if len(asked := shapes.get(name) or shapes.get("", ())) == len(sizes):
-            own[name] = tuple(a if a == b else None for a, b in zip(sizes, asked, strict=True))
-    return pin_shapes(network, own) if shapes else network
+        network = _fix_scalar_concats(load_network(folder / "model.onnx"))
+    # Paddle accepts input sizes other than those that the model was saved with.
+    input_shapes = {name: declared_shape(value) or () for name, value in network.inputs.items()}
+    for name, sizes in input_shapes.items():
+        if len(requested := shapes.get(name) or shapes.get("", ())) == len(sizes):
+            input_shapes[name] = tuple(
+                a if a == b else None for a, b in zip(sizes, requested, strict=True)
+            )
+    return pin_shapes(network, input_shapes) if shapes else network
 
 
-def _without_scalar_joins(network: Network) -> Network:
-    """paddle2onnx builds some shapes by a Concat of scalars, which ONNX does not allow."""
+def _fix_scalar_concats(network: Network) -> Network:
+    """Reshape the scalar inputs of Concat nodes to vectors.
+
+    paddle2onnx builds some shapes with a Concat of scalars, which ONNX does not allow.
+    """
     constants = {**network.constants, ONE: np.array([1])}
     inference, nodes = ShapeInference(replace(network, nodes=[], constants=constants), {}), []
     for node in network.nodes:
@@ -68,7 +73,7 @@ def _without_scalar_joins(network: Network) -> Network:
             if inference.tensors[name].rank == 0:
                 inputs[index] = vector = f"{node.output}_part{index}"
                 new.append(helper.make_node("Reshape", [name, ONE], [vector]))
-        for each in [*map(Node, new), node.changed(inputs)]:
-            inference.add(each)
-            nodes.append(each)
+        for new_node in [*map(Node, new), node.changed(inputs)]:
+            inference.add(new_node)
+            nodes.append(new_node)
     return without_dead_code(replace(network, nodes=nodes, constants=constants))

@@ -1,4 +1,4 @@
-"""Rockchip's RKNN toolkits."""
+"""The backend for Rockchip's RKNN toolkits."""
 
 from quantkit.backends.backend import Backend
 from quantkit.backends.rknn.export import export_rknn

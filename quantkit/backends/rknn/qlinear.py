@@ -1,4 +1,4 @@
-"""A QDQ graph with its convolutions as QLinearConv, for toolchains that take no other form."""
+"""Write a QDQ graph's convolutions as QLinearConv, for toolchains that accept no other form."""
 
 from dataclasses import replace
 
@@ -36,17 +36,15 @@ def with_qlinear_convs(network: Network, encodings: Encodings) -> Network:
         nodes = [helper.make_node("QLinearConv", inputs, [result + INTEGERS], conv.proto.name)]
         nodes[0].attribute.extend(conv.proto.attribute)
         bounds = encodings.tensors[result].quantize(_bounds(network, clamp))
-        if bounds.tolist() != [
-            np.iinfo(bounds.dtype).min,
-            np.iinfo(bounds.dtype).max,
-        ]:  # The range alone does not do the clamp's work.
+        # A Clip is needed if the clamp's bounds are narrower than the encoding's range.
+        if bounds.tolist() != [np.iinfo(bounds.dtype).min, np.iinfo(bounds.dtype).max]:
             names = [f"{result}{INTEGERS}_{word}" for word in ("wide", "least", "most")]
             constants |= {names[1]: np.array(bounds[0]), names[2]: np.array(bounds[1])}
             nodes[0].output[0] = names[0]
             nodes.append(helper.make_node("Clip", names, [result + INTEGERS]))
         replaced[result + INTEGERS] = list(map(Node, nodes))
-    whole = [new for node in lowered.nodes for new in replaced.get(node.output, [node])]
-    return without_dead_code(replace(lowered, nodes=whole, constants=constants))
+    all_nodes = [new for node in lowered.nodes for new in replaced.get(node.output, [node])]
+    return without_dead_code(replace(lowered, nodes=all_nodes, constants=constants))
 
 
 def _bounds(network: Network, clamp: Node | None) -> Array:

@@ -1,4 +1,4 @@
-"""Rewrites that leave a float graph's results unchanged; one a file.
+"""Rewrites that leave a float graph's results unchanged, one in each file.
 
 A pass takes an `Editor`, and yields the name of each node or tensor that it changed.
 """

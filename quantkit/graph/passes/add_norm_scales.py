@@ -1,8 +1,9 @@
-"""Give equalization a handle on both sides of each layer normalization, which runs in float.
+"""Let equalization scale channels on both sides of each layer normalization, which runs in float.
 
-A Mul by ones in front of it can undo any scaling of the residual sum's channels, and its own gain
-can apply one. Outlier channels thus move into the weights, and the sums can stay in 8 bits. Where
-layers and a sum both read its result, each side gets a copy, to be rounded on its own.
+A Mul by ones is inserted before the norm. It can undo any scaling of the residual sum's channels,
+and the norm's gain can apply a new scaling. This moves outlier channels into the weights, so the
+sums can stay in 8 bits. If both layers and a sum read the norm's result, each side gets a copy that
+is quantized separately.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,17 +23,19 @@ def add_norm_scales(editor: Editor) -> Iterator[str]:
         source, result = values[norm.input], values[norm.output]
         if gain is None or gain.ndim != 1 or gain.dtype != np.float32 or not source.producer():
             continue
-        inside = [values[node.output].producer() for node in norm.nodes]
+        norm_nodes = [values[node.output].producer() for node in norm.nodes]
         ones = editor.add_constant(f"{norm.output}_unscaling", np.ones_like(gain))
-        _divert(editor, source, "Mul", [ones], [use for use in source.uses() if use.node in inside])
+        _insert_before_uses(
+            editor, source, "Mul", [ones], [use for use in source.uses() if use.node in norm_nodes]
+        )
         layers = [use for use in result.uses() if is_op(use.node, "MatMul", "Gemm")]
         sums = [use for use in result.uses() if is_op(use.node, "Add")]
         for uses in (layers, sums) if layers and sums else ():
-            _divert(editor, result, "Identity", [], uses)
+            _insert_before_uses(editor, result, "Identity", [], uses)
         yield norm.output
 
 
-def _divert(
+def _insert_before_uses(
     editor: Editor,
     value: ir.Value,
     op: str,

@@ -1,6 +1,6 @@
-"""Spell each fully connected layer one way: a Gemm with no `alpha` or `beta`, and a flat bias.
+"""Write each fully connected layer as a Gemm with a 1-D bias and without `alpha` or `beta`.
 
-An integer kernel has no place for the two factors, and a MatMul of matrices has none for a bias.
+An integer kernel cannot apply these two factors, and a MatMul has no bias input.
 """
 
 from collections.abc import Iterator

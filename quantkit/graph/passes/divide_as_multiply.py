@@ -1,4 +1,4 @@
-"""Turn a Div by a constant into a Mul, which an NPU has, and which a layer can absorb."""
+"""Replace a Div by a constant with a Mul, which NPUs support and which can fold into a layer."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Fold an Add or Mul of one constant a channel into the layer before it."""
+"""Fold an Add or Mul by a per-channel constant into the layer before it."""
 
 from collections.abc import Iterator
 

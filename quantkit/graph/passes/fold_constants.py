@@ -1,7 +1,7 @@
-"""Store every tensor that follows from constants and fixed shapes alone.
+"""Replace every tensor that depends only on constants and fixed shapes with a constant.
 
-That includes weights held in Constant nodes or behind Unsqueeze and Transpose. Graph outputs, and
-constants that would grow large, keep their nodes.
+This includes weights in Constant nodes, or after an Unsqueeze or a Transpose. Graph outputs, and
+constants that would become too large, keep their nodes.
 """
 
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ def fold_constants(editor: Editor) -> Iterator[str]:
     for node in reversed(list(editor.model.graph)):
         if any(value.name not in known or value.is_graph_output() for value in node.outputs):
             continue
-        stored = {
+        replacements = {
             editor.add_constant(f"{value.name}_folded", known[str(value.name)]): value
             for value in node.outputs
             if value.uses()
         }
-        for new, old in stored.items():
+        for new, old in replacements.items():
             old.replace_all_uses_with(new)
             new.name = old.name
         editor.model.graph.remove(node, safe=True)

@@ -1,4 +1,4 @@
-"""Fold a Mul by one constant a column into the MatMul, and its bias, before it."""
+"""Fold a Mul by a per-column constant into the weight and bias of the MatMul before it."""
 
 from collections.abc import Iterator
 
@@ -17,10 +17,14 @@ def fold_into_matmul(editor: Editor) -> Iterator[str]:
         last = add if add is not None and bias else layer
         if (node := sole_reader(last.outputs[0])) is None or not is_op(node, "Mul"):
             continue
-        if not (found := with_constant(node)) or found[1].shape not in ((), (1,), weight.shape[1:]):
+        if not (operands := with_constant(node)) or operands[1].shape not in (
+            (),
+            (1,),
+            weight.shape[1:],
+        ):
             continue
-        editor.set_constant(layer, 1, weight * found[1])
+        editor.set_constant(layer, 1, weight * operands[1])
         if bias:
-            editor.set_constant(last, int(last.inputs[0] is bias[0]), bias[1] * found[1])
+            editor.set_constant(last, int(last.inputs[0] is bias[0]), bias[1] * operands[1])
         editor.replace(node, last.outputs[0])
         yield str(last.outputs[0].name)

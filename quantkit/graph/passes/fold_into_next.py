@@ -1,6 +1,6 @@
-"""Fold a Mul or Add of one constant a channel into the layer after it.
+"""Fold a Mul or Add by a per-channel constant into the layer after it.
 
-An Add cannot pass into a padded convolution, whose padding would not be shifted with the rest.
+An Add cannot be folded into a padded convolution, because the Add does not shift the padding.
 """
 
 from collections.abc import Iterator
@@ -26,8 +26,14 @@ def fold_into_next(editor: Editor) -> Iterator[str]:
                 break
             (weight, bias), groups = parameters(layer), layer.attributes.get_int("group", 1)
             values = per_channel(operands[1], groups * weight.shape[1], weight.ndim)
-            is_whole = (editor.tensor(operands[0]).shape or ())[1:2] == (groups * weight.shape[1],)
-            if values is None or not is_whole or (node.op_type == "Add" and _is_padded(layer)):
+            has_all_channels = (editor.tensor(operands[0]).shape or ())[1:2] == (
+                groups * weight.shape[1],
+            )
+            if (
+                values is None
+                or not has_all_channels
+                or (node.op_type == "Add" and _is_padded(layer))
+            ):
                 break
             kernels = weight.reshape(groups, -1, weight.shape[1], weight[0, 0].size)
             products = (kernels * values.reshape(groups, 1, -1, 1)).reshape(weight.shape)

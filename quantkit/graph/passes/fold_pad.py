@@ -24,6 +24,7 @@ def fold_pad(editor: Editor) -> Iterator[str]:
 
 
 def _spatial_zeros(node: ir.Node) -> Array | None:
+    """Return the spatial pads of a Pad node that adds only spatial zeros, or else None."""
     if not is_op(node, "Pad") or node.attributes.get_string("mode", "constant") != "constant":
         return None
     pads, fill = constant(node, 1), constant(node, 2)

@@ -1,7 +1,7 @@
 """Move a layer's bias, BatchNorm and activation in front of the Squeeze or Transpose after it.
 
-There they fold into the layer, or fuse with it. Paddle and Keras spell a 1-D convolution as a 2-D
-one between such moves.
+They can then be folded into the layer, or fused with it. Paddle and Keras write a 1-D convolution
+as a 2-D convolution between such data movement operators.
 """
 
 from collections.abc import Iterator
@@ -37,19 +37,21 @@ def hoist_over_moves(editor: Editor) -> Iterator[str]:
                 continue
             if (others := _parameters(editor, node, origins, rank)) is None:
                 break
-            result = ir.val(editor.fresh(f"{node.outputs[0].name}_early"))
+            result = ir.val(editor.unique_name(f"{node.outputs[0].name}_early"))
             inputs, attributes = [first.inputs[0], *others], list(node.attributes.values())
-            early = ir.Node("", node.op_type, inputs, attributes, outputs=[result], name=node.name)
-            editor.model.graph.insert_before(first, early)
+            hoisted = ir.Node(
+                "", node.op_type, inputs, attributes, outputs=[result], name=node.name
+            )
+            editor.model.graph.insert_before(first, hoisted)
             first.replace_input_with(0, result)
             editor.replace(node, last.outputs[0])
             yield str(last.outputs[0].name)
-            if is_op(early, *ACTIVATIONS):
+            if is_op(hoisted, *ACTIVATIONS):
                 break
 
 
 def _origins(move: ir.Node, before: list[int]) -> list[int] | None:
-    """The layer's axis that each axis after the move comes from; -1 for a new one."""
+    """Return the layer's axis that each axis after the move comes from, or -1 for a new axis."""
     if move.op_type == "Transpose":
         return [before[axis] for axis in move.attributes.get_ints("perm", range(len(before))[::-1])]
     axes = constant(move, 1) if has_input(move, 1) else move.attributes.get_ints("axes")
@@ -64,7 +66,7 @@ def _origins(move: ir.Node, before: list[int]) -> list[int] | None:
 def _parameters(
     editor: Editor, node: ir.Node, origins: list[int], rank: int
 ) -> list[ir.Value | None] | None:
-    """The node's other inputs as they must be before the moves; None if it cannot go there."""
+    """Return the node's other inputs, reshaped for use before the moves; None if it cannot move."""
     if is_op(node, "Add", "Mul") and (operands := with_constant(node)):
         values = _by_channel(operands[1], origins)
         if values is None:
@@ -73,8 +75,10 @@ def _parameters(
         return [editor.add_constant(f"{node.outputs[0].name}_early_operand", shaped)]
     is_norm = is_op(node, "BatchNormalization") and origins[1:2] == [1] and len(node.outputs) == 1
     others = range(1, len(node.inputs))
-    fixed = all(constant(node, i) is not None or not has_input(node, i) for i in others)
-    return list(node.inputs[1:]) if fixed and (is_norm or is_op(node, *ACTIVATIONS)) else None
+    all_constant = all(constant(node, i) is not None or not has_input(node, i) for i in others)
+    return (
+        list(node.inputs[1:]) if all_constant and (is_norm or is_op(node, *ACTIVATIONS)) else None
+    )
 
 
 def _by_channel(array: Array, origins: list[int]) -> Array | None:

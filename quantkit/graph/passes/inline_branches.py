@@ -1,6 +1,6 @@
 """Replace an If whose condition is a constant by the branch that it takes.
 
-Tracing exporters leave these around every Squeeze, and around whole sub-networks.
+Tracing exporters create such If nodes around every Squeeze, and around whole sub-networks.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,17 @@ def inline_branches(editor: Editor) -> Iterator[str]:
         if (condition := constant(node, 0)) is None:
             continue
         branch = node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
-        inner, results, stored = list(branch), list(branch.outputs), dict(branch.initializers)
+        inner, results, initializers = list(branch), list(branch.outputs), dict(branch.initializers)
         branch.outputs.clear()
         branch.initializers.clear()
         branch.remove(inner)
-        for value in (*stored.values(), *(value for each in inner for value in each.outputs)):
+        for value in (
+            *initializers.values(),
+            *(value for inner_node in inner for value in inner_node.outputs),
+        ):
             if value.name:
-                value.name = editor.fresh(value.name)  # Another branch may use the same name.
-        for value in stored.values():
+                value.name = editor.unique_name(value.name)  # Another branch may use the same name.
+        for value in initializers.values():
             graph.register_initializer(value)
         graph.insert_before(node, inner)
         for old, result in zip(node.outputs, results, strict=True):

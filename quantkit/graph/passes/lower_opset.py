@@ -1,7 +1,7 @@
-"""Write the graph at an older opset, which ONNX's own converter can seldom do.
+"""Convert the graph to an older opset, which ONNX's own converter can rarely do.
 
-Operators that the old opset lacks are spelled out, constant inputs turn back into attributes, and
-attributes that it lacks are dropped. The proof catches any that mattered.
+Operators that the old opset lacks are decomposed, constant inputs become attributes again, and
+attributes that it lacks are dropped. The equivalence check fails if a dropped attribute mattered.
 """
 
 import math
@@ -22,8 +22,8 @@ def lower_opset(editor: Editor, opset: int) -> Iterator[str]:
     if (old := editor.network.opset) <= opset:
         return
     for node in [node for node in editor.model.graph if node.domain == ""]:
-        if not onnx.defs.has(node.op_type, opset) or _softmax_moves(editor, node, opset):
-            _spell_out(editor, node, opset)
+        if not onnx.defs.has(node.op_type, opset) or _softmax_needs_transpose(editor, node, opset):
+            _decompose(editor, node, opset)
     for node in ir.traversal.RecursiveGraphIterator(editor.model.graph):
         if node.domain == "" and onnx.defs.has(node.op_type, opset):
             _fit_schema(editor, node, opset)
@@ -32,6 +32,7 @@ def lower_opset(editor: Editor, opset: int) -> Iterator[str]:
 
 
 def _fit_schema(editor: Editor, node: ir.Node, opset: int) -> None:
+    """Change the node's inputs and attributes to those of its schema in the old opset."""
     schema = onnx.defs.get_schema(node.op_type, opset)
     if node.op_type in ("Softmax", "LogSoftmax") and "axis" not in node.attributes:
         node.attributes.add(ir.AttrInt64("axis", -1 if editor.network.opset >= 13 else 1))
@@ -39,7 +40,7 @@ def _fit_schema(editor: Editor, node: ir.Node, opset: int) -> None:
     for index in reversed(range(schema.max_input, len(node.inputs))):
         name, values = newer.inputs[index].name, constant(node, index)
         if has_input(node, index) and (values is None or name not in schema.attributes):
-            raise _refusal(node, f"its input {name!r}", opset)
+            raise _unsupported(node, f"its input {name!r}", opset)
         if values is not None:
             node.attributes.add(ir.AttrInt64s(name, values.ravel().tolist()))
         node.resize_inputs(index)
@@ -50,15 +51,18 @@ def _fit_schema(editor: Editor, node: ir.Node, opset: int) -> None:
             node.replace_input_with(index, editor.add_constant("unused", np.zeros(0, np.float32)))
 
 
-def _softmax_moves(editor: Editor, node: ir.Node, opset: int) -> bool:
-    """Before opset 13, a Softmax takes all axes from its own onward together."""
+def _softmax_needs_transpose(editor: Editor, node: ir.Node, opset: int) -> bool:
+    """Return whether a Softmax's axis must be moved to the end.
+
+    Before opset 13, a Softmax normalizes over its axis and all later axes together.
+    """
     if node.op_type not in ("Softmax", "LogSoftmax") or not opset < 13 <= editor.network.opset:
         return False
     rank = editor.tensor(node.outputs[0]).rank or 1
     return node.attributes.get_int("axis", -1) % rank != rank - 1
 
 
-def _spell_out(editor: Editor, node: ir.Node, opset: int) -> None:
+def _decompose(editor: Editor, node: ir.Node, opset: int) -> None:
     last = node
 
     def emit(op: str, *inputs: ir.Value | float, **attributes: Any) -> ir.Value:
@@ -91,7 +95,7 @@ def _spell_out(editor: Editor, node: ir.Node, opset: int) -> None:
             y = emit(node.op_type, emit("Transpose", x, perm=order), axis=-1)
             y = emit("Transpose", y, perm=order)
         case _:
-            raise _refusal(node, "this operator", opset)
+            raise _unsupported(node, "this operator", opset)
     editor.replace(node, y)
 
 
@@ -100,13 +104,13 @@ def _layer_norm(emit: Emit, node: ir.Node, rank: int) -> ir.Value:
     axes, x = list(range(axis, 0 if axis < 0 else rank)), operand(node, 0)
     centred = emit("Sub", x, emit("ReduceMean", x, axes=axes))
     variance = emit("ReduceMean", emit("Pow", centred, 2.0), axes=axes)
-    spread = emit("Sqrt", emit("Add", variance, node.attributes.get_float("epsilon", 1e-5)))
-    y = emit("Mul", emit("Div", centred, spread), operand(node, 1))
+    std = emit("Sqrt", emit("Add", variance, node.attributes.get_float("epsilon", 1e-5)))
+    y = emit("Mul", emit("Div", centred, std), operand(node, 1))
     return emit("Add", y, operand(node, 2)) if has_input(node, 2) else y
 
 
-def _refusal(node: ir.Node, what: str, opset: int) -> QuantkitError:
+def _unsupported(node: ir.Node, feature: str, opset: int) -> QuantkitError:
     return QuantkitError(
-        f"{node.op_type} {node.name!r}: opset {opset} does not have {what}. "
+        f"{node.op_type} {node.name!r}: opset {opset} does not have {feature}. "
         "Export the model at the target's opset, or cut before this node with --outputs."
     )

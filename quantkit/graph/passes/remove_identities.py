@@ -1,4 +1,4 @@
-"""Remove Identity, Dropout, which does nothing at inference, and a Cast to the same type."""
+"""Remove nodes that do nothing at inference: Identity, Dropout, and a Cast to the same type."""
 
 from collections.abc import Iterator
 

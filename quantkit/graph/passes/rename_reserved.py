@@ -1,4 +1,4 @@
-"""Rename a tensor whose name the lowering will need for another tensor's codes or scale."""
+"""Rename a tensor whose name the lowering needs for another tensor's integers or scale."""
 
 from collections.abc import Iterator
 
@@ -20,5 +20,5 @@ def rename_reserved(editor: Editor) -> Iterator[str]:
                     raise QuantkitError(
                         f"quantkit needs the name {name!r} for {stem!r}. Rename it."
                     )
-                inner[0].name = editor.fresh(f"{inner[0].name}_")
+                inner[0].name = editor.unique_name(f"{inner[0].name}_")
                 yield name

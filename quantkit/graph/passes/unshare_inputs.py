@@ -1,4 +1,4 @@
-"""Give each layer a tensor of its own to read, for targets that round nothing else."""
+"""Give each layer its own copy of its input, for targets that quantize only layer inputs."""
 
 from collections.abc import Iterator
 
@@ -13,8 +13,8 @@ LAYERS = [op for op, operator in OPERATORS.items() if operator.kind is Kind.LAYE
 def unshare_inputs(editor: Editor) -> Iterator[str]:
     layers = [node for node in editor.nodes(*LAYERS) if constant(node, 1) is not None]
     for layer in [node for node in layers if not sole_reader(operand(node, 0))]:
-        own = ir.val(editor.fresh(f"{layer.outputs[0].name}_input"))
-        copy = ir.node("Identity", [layer.inputs[0]], outputs=[own], name=own.name)
+        layer_input = ir.val(editor.unique_name(f"{layer.outputs[0].name}_input"))
+        copy = ir.node("Identity", [layer.inputs[0]], outputs=[layer_input], name=layer_input.name)
         editor.model.graph.insert_before(layer, copy)
-        layer.replace_input_with(0, own)
-        yield str(own.name)
+        layer.replace_input_with(0, layer_input)
+        yield str(layer_input.name)

@@ -1,7 +1,7 @@
-"""Give each node its own copy of a shared weight, bias or operand, and each layer a bias.
+"""Give each node its own copy of a shared weight, bias or operand, and give each layer a bias.
 
-A constant's integers depend on its reader: a bias's scale follows the layer's input. With one
-reader each, a tensor's name is enough to key its encoding.
+A constant's quantization depends on its reader: for example, a bias's scale depends on the layer's
+input. When each constant has one reader, its name is enough to identify its encoding.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""What the rule for a type of layer works with.
+"""The interface of the functions that convert ncnn layers to ONNX.
 
-A rule gets a tensor for each bottom. It gives the tensor of its one top, or else makes all its
-tops under their own names.
+A converter receives a context, and a tensor for each input blob (bottom). It returns the tensor of
+its only output blob (top), or it creates all of its output blobs under their own names.
 """
 
 from collections.abc import Callable
@@ -12,24 +12,26 @@ from quantkit.backends.ncnn.param_file import NcnnLayer
 from quantkit.errors import QuantkitError
 from quantkit.graph.builder import Builder
 
-REST = -233  # stands for whatever is left, or for no value
+REST = -233  # ncnn's marker for "the remainder" or "no value"
 
 
 @dataclass(frozen=True)
 class LayerContext:
+    """The layer to convert, the graph to add it to, and the reader of its weights."""
+
     layer: NcnnLayer
     graph: Builder
     weights: BinReader
 
     def rank(self, x: str) -> int:
-        """With the batch axis."""
+        """Return the tensor's rank, including the batch axis."""
         return len(self.graph.shape(x))
 
-    def axis(self, x: str, own: int) -> int:
-        """ncnn's axes run from the outermost, without a batch."""
-        if not -(dims := self.rank(x) - 1) <= own < dims:
-            raise QuantkitError(f"its input has no axis {own}.")
-        return own % dims + 1
+    def axis(self, x: str, ncnn_axis: int) -> int:
+        """Convert an ncnn axis to an ONNX axis. ncnn counts from the outermost, without a batch."""
+        if not -(dims := self.rank(x) - 1) <= ncnn_axis < dims:
+            raise QuantkitError(f"its input has no axis {ncnn_axis}.")
+        return ncnn_axis % dims + 1
 
 
 Converter = Callable[..., str | list[str]]

@@ -1,4 +1,7 @@
-"""run_ncnn.py MODEL.param MODEL.bin inputs.npz INPUT... OUTPUT...   writes outputs.npz"""
+"""Run a model in ncnn, and write outputs.npz.
+
+Usage: run_ncnn.py MODEL.param MODEL.bin inputs.npz INPUT... OUTPUT...
+"""
 
 import sys
 
@@ -20,8 +23,8 @@ for sample in zip(*stacks, strict=True):
     extractor, arrays = net.create_extractor(), [np.array(a, np.float32, order="C") for a in sample]
     for name, array in zip(inputs, arrays, strict=True):
         extractor.input(name, ncnn.Mat(array).clone())
-    found = [extractor.extract(name) for name in outputs]
-    if any(status for status, _ in found):
+    extracted = [extractor.extract(name) for name in outputs]
+    if any(status for status, _ in extracted):
         sys.exit("ncnn cannot run the model.")
-    results.append([np.array(blob) for _, blob in found])
+    results.append([np.array(blob) for _, blob in extracted])
 np.savez("outputs.npz", *map(np.stack, zip(*results, strict=True)))

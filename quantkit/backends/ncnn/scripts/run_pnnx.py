@@ -1,4 +1,4 @@
-"""Run the program inside the pnnx package, which unlike its wrapper needs no torch."""
+"""Run the executable inside the pnnx package. Unlike its Python wrapper, it does not need torch."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""paddle_to_onnx.py PROGRAM PARAMETERS OUT.onnx"""
+"""Convert a Paddle model to ONNX. Usage: paddle_to_onnx.py PROGRAM PARAMETERS OUT.onnx"""
 
 import sys
 from pathlib import Path

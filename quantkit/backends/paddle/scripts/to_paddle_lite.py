@@ -1,4 +1,10 @@
-"""to_paddle_lite.py inputs.npz FOLDER   reads refitted.onnx and layers.npz; writes outputs.npz"""
+"""Convert a float ONNX model to Paddle-Lite with our scales, and write outputs.npz.
+
+It reads the model, whose weights are dequantized, from refitted.onnx, and the scales from
+layers.npz.
+
+Usage: to_paddle_lite.py inputs.npz FOLDER
+"""
 
 import json
 import sys
@@ -16,20 +22,23 @@ samples, folder = list(zip(*np.load(sys.argv[1]).values(), strict=True)), Path(s
 
 
 def scale_table(program: Any) -> tuple[dict[str, Any], list[str]]:
-    """x2paddle renames everything, so layers are found by their weights. Also those left over."""
-    arrays, table, others = list(np.load("layers.npz").values()), {}, []
-    ours = list(zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True))
+    """Return the thresholds by tensor name, and the names of the weights that stay in float.
+
+    x2paddle renames everything, so layers are found by their weights.
+    """
+    arrays, table, float_weights = list(np.load("layers.npz").values()), {}, []
+    unmatched = list(zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True))
     for op in (op for op in program.global_block().ops if op.type in CONVOLUTIONS):
         [name], [data] = op.input("Filter"), op.input("Input")
         weight = np.array(paddle.static.global_scope().find_var(name).get_tensor())
-        if found := [i for i, layer in enumerate(ours) if np.array_equal(layer[0], weight)]:
-            _, channels, threshold = ours.pop(found[0])
+        if matches := [i for i, layer in enumerate(unmatched) if np.array_equal(layer[0], weight)]:
+            _, channels, threshold = unmatched.pop(matches[0])
             table[name], table[data] = channels.tolist(), float(threshold)
         else:
-            others.append(name)
-    if ours:
-        sys.exit(f"x2paddle's model lacks {len(ours)} of the convolutions.")
-    return table, others
+            float_weights.append(name)
+    if unmatched:
+        sys.exit(f"x2paddle's model lacks {len(unmatched)} of the convolutions.")
+    return table, float_weights
 
 
 onnx2paddle("refitted.onnx", "float", disable_feedback=True)
