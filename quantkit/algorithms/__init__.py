@@ -1,1 +1,1 @@
-"""Steps that win back accuracy without changing what the chip must run."""
+"""Algorithms that recover accuracy without changing what the chip must run."""

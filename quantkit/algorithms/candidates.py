@@ -1,4 +1,4 @@
-"""The quantized models that compete, and the float models that they are made from."""
+"""The candidate quantized models, and the float models that they are made from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,7 @@ MOST_REOBSERVED = 256  # samples
 
 @dataclass(frozen=True)
 class SearchContext:
-    """What is the same for all candidates."""
+    """The target, samples and budgets that all candidates share."""
 
     target: Target
     range_options: RangeOptions
@@ -38,13 +38,13 @@ class SearchContext:
 
 @dataclass(frozen=True)
 class FloatModel:
-    """A float graph, maybe equalized, with its plan and its statistics on the fitting samples."""
+    """A float graph, possibly equalized, with its plan and statistics on the fitting samples."""
 
     context: SearchContext
     network: Network
     plan: Plan
     statistics: Mapping[str, Statistics]
-    factors: Mapping[str, Array] = field(default_factory=dict)  # of equalization
+    factors: Mapping[str, Array] = field(default_factory=dict)  # equalization factors, by tensor
     known_sensitivity: Sensitivity | None = None
 
     @cached_property
@@ -56,22 +56,27 @@ class FloatModel:
         return fisher_sensitivity(self.network, self.plan, self.statistics, samples)
 
     def samples(self, budget: SampleBudget) -> Samples:
-        """As many fitting samples, and augmented copies, as the budget allows for this graph."""
+        """Return as many fitting samples and augmented copies as the budget allows."""
         sizes = (self.network.tensors[name].size for name in self.plan.sources)
         return budget.of(self.context.fitting.augmented(self.context.effort.augmentations), sizes)
 
     def scaled(self, network: Network, factors: Mapping[str, Array]) -> "FloatModel":
-        """The model after equalization. Only the scaled tensors are observed again."""
+        """Return the model after equalization. Only the scaled tensors are observed again."""
         derived = DerivedStatistics(network, self.plan)
-        few = self.context.fitting.first(MOST_REOBSERVED)
-        found = observe(network, [name for name in derived.measured if name in factors], few)
-        for name, own in found.items():
-            found[name] = own.standing_for(self.statistics[name], factors[name])
-        statistics = derived.completed({**self.statistics, **found})
+        subset = self.context.fitting.first(MOST_REOBSERVED)
+        reobserved = observe(
+            network, [name for name in derived.measured if name in factors], subset
+        )
+        for name, of_subset in reobserved.items():
+            reobserved[name] = of_subset.standing_for(self.statistics[name], factors[name])
+        statistics = derived.completed({**self.statistics, **reobserved})
         return FloatModel(self.context, network, self.plan, statistics, factors)
 
     def quantized(self, clip_penalty: float | None = None) -> "Candidate":
-        """Weights are rounded to nearest. With a `clip_penalty`, ranges follow the sensitivity."""
+        """Return a candidate with weights rounded to nearest.
+
+        With a `clip_penalty`, the ranges are chosen with each value weighted by its sensitivity.
+        """
         options = self.context.range_options
         if clip_penalty is not None:
             options = replace(
@@ -87,8 +92,8 @@ class Candidate:
 
     model: FloatModel
     encodings: Encodings
-    statistics: Mapping[str, Statistics]  # from which its ranges were chosen
-    clip_penalty: float | None = None  # set if its ranges follow the sensitivity
+    statistics: Mapping[str, Statistics]  # the statistics from which its ranges were chosen
+    clip_penalty: float | None = None  # set if its ranges are weighted by sensitivity
     is_reconstructed: bool = False
 
     @property

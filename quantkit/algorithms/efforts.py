@@ -1,21 +1,23 @@
-"""How much work each effort may spend."""
+"""The amount of work that each value of `--effort` allows."""
 
 from dataclasses import dataclass
 
 from quantkit.algorithms.reconstruction.layer_fit import ReconstructionConfig
 from quantkit.data.budget import SampleBudget
 
-ROUGH_SAMPLES = 16  # are enough to weigh whole channels
+ROUGH_SAMPLES = 16  # enough samples to measure the sensitivity of whole channels
 
 
 @dataclass(frozen=True)
 class EffortBudget:
-    validation_samples: int  # at most, of an eighth of the samples
+    """The sample counts and search sizes for one value of `--effort`."""
+
+    validation_samples: int  # an eighth of the samples are used, up to this number
     sensitivity_samples: SampleBudget
     reconstruction_samples: SampleBudget
     reconstruction: ReconstructionConfig
-    augmentations: int = 0  # of each image
-    other_clip_penalties: tuple[float, ...] = ()  # each is tried with a refit of its own
+    augmentations: int = 0  # augmented copies of each image
+    other_clip_penalties: tuple[float, ...] = ()  # each is tried with its own layer reconstruction
 
 
 EFFORTS = {

@@ -3,19 +3,23 @@
 from quantkit.algorithms.selection import Selection
 from quantkit.algorithms.trials import Trial, TrialNote
 
-# The sensitivity already shows that large values matter, so this is lower than the default.
+# This is lower than the default, because the sensitivity already shows that large values matter.
 FISHER_CLIP_PENALTY = 2.5
 
 
 def try_fisher_ranges(selection: Selection) -> None:
-    """Scored with float weights: before reconstruction, their noise would hide the difference."""
+    """Make the candidate with Fisher-weighted ranges pending, if it scores higher.
+
+    Both are scored with float weights. Before layer reconstruction, the noise of quantized weights
+    would hide the difference.
+    """
     if selection.context.range_options.observer != "auto":
         selection.trials.append(Trial("ranges", note=TrialNote.NEEDS_AUTO_OBSERVER))
         return
     candidate = selection.best.model.quantized(FISHER_CLIP_PENALTY)
     before, after = (
-        selection.evaluator.score(each.network, each.encodings.of_activations())
-        for each in (selection.best, candidate)
+        selection.evaluator.score(compared.network, compared.encodings.of_activations())
+        for compared in (selection.best, candidate)
     )
     selection.trials.append(Trial("ranges", after > before, before, after, TrialNote.FLOAT_WEIGHTS))
     if after > before:

@@ -1,4 +1,4 @@
-"""Run each step that may win back accuracy, and keep its result only if it helps."""
+"""Run each step that may recover accuracy, and keep its result only if it helps."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -23,9 +23,10 @@ class Selection:
         self.all_statistics = fast.statistics  # of the fitting and the validation samples
         self.evaluator = Evaluator(fast.network, fast.plan, self.context.validation)
         self.best, self.score = fast, self.evaluator.score(fast.network, fast.encodings)
-        # `best` with other ranges, whose worth shows only after its weights are reconstructed.
+        # `best` with other ranges. Their benefit shows only after layer reconstruction.
         self.pending: Candidate | None = None
-        self.runner_up: FloatModel | None = None  # the equalized or the original, whichever lost
+        # Of the equalized and the original model, the one that scored lower.
+        self.runner_up: FloatModel | None = None
         self.trials: list[Trial] = []
         self.rewrites: list[Rewrite] = []
 
@@ -40,7 +41,7 @@ class Selection:
             self.rewrites = [replace(rewrite, kept=False) for rewrite in self.rewrites]
 
     def offer(self, step: str, candidate: Candidate) -> bool:
-        """Score the candidate, and keep it if it beats the best one."""
+        """Score the candidate, and keep it if it is better than `best`. Return whether it was."""
         score = self.evaluator.score(candidate.network, candidate.encodings)
         self.trials.append(Trial(step, kept := score > self.score, self.score, score))
         if kept:
@@ -48,6 +49,7 @@ class Selection:
         return kept
 
     def offer_pending(self) -> None:
+        """Offer the pending candidate as it is, with its weights rounded to nearest."""
         if self.pending:
             self.offer("ranges with rounded weights", self.pending)
             self.pending = None

@@ -7,6 +7,8 @@ FEWEST_SAMPLES_TO_SELECT = 4  # two to fit, and two to validate
 
 
 class TrialNote(Enum):
+    """The reason why a step was not run, or a remark on how it was scored."""
+
     SKIPPED = auto()
     TOO_FEW_SAMPLES = auto()
     NO_FREE_CHANNEL = auto()
@@ -17,7 +19,7 @@ class TrialNote(Enum):
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate, with the validation score before and after it. No scores: it was not run."""
+    """One step's validation score before and after it. The scores are None if it was not run."""
 
     step: str
     kept: bool = False

@@ -1,1 +1,1 @@
-"""One pass over the samples into mergeable statistics, and from those to encodings."""
+"""Collect mergeable statistics in one pass over the samples, and choose encodings from them."""

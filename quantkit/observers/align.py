@@ -1,7 +1,7 @@
-"""Line an activation function's output codes up with its input codes.
+"""Align the output levels of an activation function with its input levels.
 
-A function of one 8-bit tensor has just 256 results. Where the output's codes fall on the results
-that matter, rounding a second time adds next to nothing.
+A function of one 8-bit tensor has only 256 possible results. If the important results fall on
+output levels, quantizing the output adds almost no error.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from quantkit.quant.encoding import Encoding
 from quantkit.quant.spec import QuantSpec
 from quantkit.utils.arrays import Array
 
-MOST_ALIGNED_BITS = 8  # with more, a table of all results is large, and the gain is tiny
-STRETCHES = np.geomspace(0.8, 1.3, 97)
+MOST_ALIGNED_BITS = 8  # with more bits, the lookup table is large and the gain is tiny
+SCALE_FACTORS = np.geomspace(0.8, 1.3, 97)
 
 
 def aligned(
@@ -24,29 +24,50 @@ def aligned(
     clip_penalty: float,
     spec: QuantSpec,
 ) -> Encoding:
-    """`tables`: for each function whose result takes this encoding, its input's, and the input."""
+    """Search near `start` for the encoding with the least error on the functions' results.
+
+    `tables` has one entry for each function whose output takes this encoding: the encoding of its
+    input, and the function with its input distribution.
+    """
     levels, steps = np.arange(spec.qmin, spec.qmax + 1), spec.steps
     results = [
-        consumer_input.function(before.dequantize(levels)) for before, consumer_input in tables
+        consumer_input.function(input_encoding.dequantize(levels))
+        for input_encoding, consumer_input in tables
     ]
-    weights = np.concatenate(
-        [_level_weights(before, levels, consumer_input.seen) for before, consumer_input in tables]
+    mass = np.concatenate(
+        [
+            _mass_by_level(input_encoding, levels, consumer_input.seen)
+            for input_encoding, consumer_input in tables
+        ]
     )
-    straight = [abs(table[-1] - table[-2]) for table in results]  # As in a Swish's upper part.
-    tried = np.array([start.scale, *straight, *start.scale * STRETCHES], np.float32)
-    scales = np.repeat(tried[tried > start.scale / 2], 2)
-    zeros = (-start.low / scales.astype(float) + 1e-6).astype(int) + np.arange(len(scales)) % 2
-    zeros = zeros.clip(0, steps) - spec.avoid_middle_zero_point * (zeros == spec.levels // 2)
-    exact = np.concatenate(results) / scales[:, None] + zeros[:, None]
-    inside = exact.clip(0, steps)
-    errors = ((np.rint(inside) - inside) ** 2 + clip_penalty * (exact - inside) ** 2) @ weights
+    # The output step where the function is linear, as in the upper part of a Swish.
+    linear_steps = [abs(table[-1] - table[-2]) for table in results]
+    candidates = np.array([start.scale, *linear_steps, *start.scale * SCALE_FACTORS], np.float32)
+    scales = np.repeat(candidates[candidates > start.scale / 2], 2)
+    # For each scale, try the two zero points that keep the low end nearest to `start.low`.
+    zero_points = (-start.low / scales.astype(float) + 1e-6).astype(int) + np.arange(
+        len(scales)
+    ) % 2
+    zero_points = zero_points.clip(0, steps) - spec.avoid_middle_zero_point * (
+        zero_points == spec.levels // 2
+    )
+    exact = np.concatenate(results) / scales[:, None] + zero_points[:, None]
+    clipped = exact.clip(0, steps)
+    errors = ((np.rint(clipped) - clipped) ** 2 + clip_penalty * (exact - clipped) ** 2) @ mass
     best = (errors * scales.astype(float) ** 2).argmin()
-    return Encoding(float(scales[best]), int(zeros[best]) + spec.qmin, spec.dtype)
+    return Encoding(float(scales[best]), int(zero_points[best]) + spec.qmin, spec.dtype)
 
 
-def _level_weights(encoding: Encoding, levels: Array, seen: Distribution) -> Array:
-    if not seen.values.size:
+def _mass_by_level(encoding: Encoding, levels: Array, distribution: Distribution) -> Array:
+    """Return the mass of the distribution that is quantized to each level."""
+    if not distribution.values.size:
         return np.zeros(len(levels))
     edges = encoding.dequantize(levels[:-1] + 0.5)
-    below = np.interp(edges, seen.values, np.cumsum(seen.mass) - seen.mass / 2, 0, seen.mass.sum())
-    return np.asarray(np.diff(below, prepend=0, append=seen.mass.sum()))
+    below = np.interp(
+        edges,
+        distribution.values,
+        np.cumsum(distribution.mass) - distribution.mass / 2,
+        0,
+        distribution.mass.sum(),
+    )
+    return np.asarray(np.diff(below, prepend=0, append=distribution.mass.sum()))

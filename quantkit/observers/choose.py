@@ -1,4 +1,4 @@
-"""From statistics to an encoding for every tensor of a plan."""
+"""Choose an encoding for every tensor of a plan, from its statistics."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -22,9 +22,9 @@ Observer = Callable[[Distribution, QuantSpec], Range]
 def choose(
     network: Network, plan: Plan, statistics: Mapping[str, Statistics], options: RangeOptions
 ) -> Encodings:
-    """Activations by the observer; weights over their whole range, rounded to nearest."""
+    """Choose activation ranges with the observer, and round weights to nearest over min/max."""
     chooser = _Chooser(network, statistics, options)
-    makers = {
+    function_by_output = {
         consumer.measured_at: consumer
         for group in plan.groups
         for consumer in group.consumers
@@ -34,15 +34,21 @@ def choose(
     tensors: dict[str, Encoding] = {}
     for group in plan.groups:
         tensors |= dict.fromkeys((*group.tensors, *group.constants), chooser.encoding(group))
+    # Where all sources of a group are outputs of activation functions, align its levels.
     for group in plan.groups:
         is_free = chooser.is_free(group) and group.spec.is_unconstrained
-        if is_free and makers.keys() >= set(group.sources):
-            consumers = [makers[name] for name in group.sources]
+        if is_free and function_by_output.keys() >= set(group.sources):
+            consumers = [function_by_output[name] for name in group.sources]
             tables = [
-                (tensors[v.tensor], r)
-                for v, r in zip(consumers, chooser.consumer_inputs(consumers), strict=True)
+                (tensors[consumer.tensor], consumer_input)
+                for consumer, consumer_input in zip(
+                    consumers, chooser.consumer_inputs(consumers), strict=True
+                )
             ]
-            if all(specs[v.tensor].bits == group.spec.bits <= MOST_ALIGNED_BITS for v in consumers):
+            if all(
+                specs[consumer.tensor].bits == group.spec.bits <= MOST_ALIGNED_BITS
+                for consumer in consumers
+            ):
                 encoding = aligned(
                     tensors[group.tensors[0]], tables, options.clip_penalty, group.spec
                 )
@@ -64,9 +70,11 @@ class _Chooser:
     options: RangeOptions
 
     def is_free(self, group: EncodingGroup) -> bool:
-        """Whether nothing but the error of `auto` decides this group's range."""
-        bound = group.bounds or group.constants or self.options.given.keys() & group.tensors
-        return self.options.observer == "auto" and bool(group.sources) and not bound
+        """Whether this group's range depends only on the error that `auto` minimizes."""
+        is_constrained = (
+            group.bounds or group.constants or self.options.given.keys() & group.tensors
+        )
+        return self.options.observer == "auto" and bool(group.sources) and not is_constrained
 
     def encoding(self, group: EncodingGroup) -> Encoding:
         options = self.options
@@ -78,8 +86,10 @@ class _Chooser:
         if options.observer != "auto":
             if group.sources:
                 observer: Observer = resolve_entry(OBSERVERS[options.observer])
-                seen = Distribution.join([self.statistics[n].distribution() for n in group.sources])
-                ends += observer(seen, group.spec) if seen.low < seen.high else ()
+                joined = Distribution.join(
+                    [self.statistics[n].distribution() for n in group.sources]
+                )
+                ends += observer(joined, group.spec) if joined.low < joined.high else ()
         elif group.bounds:
             ends += group.bounds
         elif pixels := options.pixels.keys() & group.sources:
@@ -94,21 +104,26 @@ class _Chooser:
             consumer_inputs = self.consumer_inputs(list(group.consumers))
             ends += least_consumer_error(consumer_inputs, options.clip_penalty, group.spec)
             for consumer, consumer_input in zip(group.consumers, consumer_inputs, strict=True):
-                # Clipped top logits tie, and the answer is lost: leave room for unseen ones.
+                # Clipped top logits become equal, which loses the prediction. So leave headroom for
+                # larger logits in new samples.
                 if any(node.op == "Softmax" for node in self.network.readers[consumer.tensor]):
                     ends.append(consumer_input.seen.high)
         return group.spec.encoding(min(ends), max(ends))
 
     def consumer_inputs(self, consumers: list[Consumer]) -> list[ConsumerInput]:
-        """Weighed values and plain counts cannot be compared, so all are weighed or none is."""
+        """Return each consumer's input distribution, weighted by sensitivity if all have one.
+
+        Weighted values cannot be compared with plain counts, so either all are weighted or none is.
+        """
         by_value, consumer_inputs = self.options.by_value, []
-        weighed = all(consumer.measured_at in by_value for consumer in consumers)
+        is_weighted = all(consumer.measured_at in by_value for consumer in consumers)
         for consumer in consumers:
-            seen = self.statistics[consumer.tensor].distribution().with_unseen()
-            if weighed:
-                seen = replace(
-                    seen, mass=seen.mass * by_value[consumer.measured_at].at(seen.values)
+            distribution = self.statistics[consumer.tensor].distribution().with_unseen()
+            if is_weighted:
+                distribution = replace(
+                    distribution,
+                    mass=distribution.mass * by_value[consumer.measured_at].at(distribution.values),
                 )
             function = [function_of(self.network, consumer.function)] if consumer.function else []
-            consumer_inputs.append(ConsumerInput(seen, *function))
+            consumer_inputs.append(ConsumerInput(distribution, *function))
         return consumer_inputs

@@ -1,4 +1,4 @@
-"""The calibration runner: one pass, in constant memory."""
+"""Collect statistics in one pass over the samples, in constant memory."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,8 @@ CHECKPOINT_SECONDS = 20
 
 
 def observe(network: Network, names: Sequence[str], samples: Samples) -> dict[str, Statistics]:
-    return merged(found for _, found in _batches(network, names, samples))
+    """Run the float model on the samples, and return the statistics of the named tensors."""
+    return merged(statistics for _, statistics in _batches(network, names, samples))
 
 
 def observe_rest(
@@ -27,17 +28,17 @@ def observe_rest(
     known: StatisticsFile,
     checkpoint: Path,
 ) -> StatisticsFile:
-    """Add the samples that `known` lacks, and save the sum now and then."""
+    """Add the samples that `known` lacks, and save a checkpoint at regular intervals."""
     rest = replace(
         samples, items=[s for s in samples.items if s.position[0] not in known.positions]
     )
-    positions, total, saved = set(known.positions), known.statistics, time.monotonic()
-    for batch, found in _batches(network, names, rest):
-        total = merged([total, found])
+    positions, total, saved_at = set(known.positions), known.statistics, time.monotonic()
+    for batch, statistics in _batches(network, names, rest):
+        total = merged([total, statistics])
         positions.update(sample.position[0] for sample in batch)
-        if time.monotonic() - saved > CHECKPOINT_SECONDS:
+        if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
             write_statistics(checkpoint, StatisticsFile(known.origin, frozenset(positions), total))
-            saved = time.monotonic()
+            saved_at = time.monotonic()
     return StatisticsFile(known.origin, frozenset(positions), total)
 
 
@@ -55,4 +56,7 @@ def _batches(
 
 
 def _statistics(samples: list[dict[str, TensorSummary]]) -> dict[str, Statistics]:
-    return {name: Statistics.of_summaries([own[name] for own in samples]) for name in samples[0]}
+    return {
+        name: Statistics.of_summaries([summaries[name] for summaries in samples])
+        for name in samples[0]
+    }

@@ -1,4 +1,4 @@
-"""Weighted values: the form in which observers read statistics."""
+"""The form in which observers read statistics: a list of values, each with a mass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,19 @@ from quantkit.utils.arrays import Array
 
 Range = tuple[float, float]
 
-TAIL = 8
-# An unseen extreme, in mean excesses beyond the seen one, with the chance of each.
+TAIL = 8  # the number of extreme values from which a tail is estimated
+# How far a new extreme may lie beyond the observed one, in mean excesses, and the probability of
+# each distance.
 UNSEEN_EXCESSES, UNSEEN_SHARES = np.array([0.7, 2, 4.5]), np.array([0.7, 0.25, 0.05])
 
 
 @dataclass(frozen=True)
 class Distribution:
+    """The values of a tensor, each with its mass: a count, or a count times a sensitivity."""
+
     values: Array  # ascending
     mass: Array
-    low: float  # the exact extremes, widened to hold 0
+    low: float  # the exact min and max, widened to include 0
     high: float
 
     @classmethod
@@ -38,10 +41,11 @@ class Distribution:
         )
 
     def with_unseen(self) -> Self:
-        """Add the one value that as many new samples would bring beyond each end.
+        """Extrapolate both tails: add a mass of 1 beyond each end.
 
-        Among millions of values it counts for nothing. Among a hundred samples' top logits, whose
-        clipping would change the answer, it earns headroom.
+        This is the one more extreme value to expect from the same number of new samples. Among
+        millions of values it has no effect. For the top logits of a hundred samples, where clipping
+        would change the prediction, it adds headroom.
         """
         if self.mass.sum() < 4 * TAIL:
             return self
@@ -53,8 +57,11 @@ class Distribution:
         return self.of(values, mass, below.min(), above.max())
 
 
-def _mean_excess(falling: Array, mass: Array) -> float:
-    """How far the largest few values lie over the next, which sets an exponential tail's length."""
-    shares = np.diff(np.minimum(np.cumsum(mass), TAIL), prepend=0)
-    threshold = falling[np.searchsorted(np.cumsum(mass), TAIL, side="right")]
-    return float(shares @ (falling - threshold)) / TAIL
+def _mean_excess(descending: Array, mass: Array) -> float:
+    """Return the mean distance of the `TAIL` largest values above the next one.
+
+    This estimates the scale of an exponential tail.
+    """
+    tail_mass = np.diff(np.minimum(np.cumsum(mass), TAIL), prepend=0)
+    threshold = descending[np.searchsorted(np.cumsum(mass), TAIL, side="right")]
+    return float(tail_mass @ (descending - threshold)) / TAIL

@@ -1,7 +1,7 @@
-"""A histogram on fixed bins: a float32's own sign, exponent and first mantissa bits.
+"""A histogram with fixed bins, defined by a float32's sign, exponent and first mantissa bits.
 
-Fixed bins add up, so histograms merge exactly and in any order. Only the octaves just under the
-largest magnitude are kept; whatever is smaller counts as zero.
+Counts in fixed bins can be added, so histograms merge exactly and in any order. Only `OCTAVES`
+powers of two below the largest magnitude are kept; smaller values count as zero.
 """
 
 from collections.abc import Callable
@@ -19,31 +19,35 @@ _SHIFT = 23 - MANTISSA_BITS
 _MAGNITUDE = 0x7FFFFFFF
 
 
-def _places(values: Array, largest: float) -> tuple[int, Array]:
-    """The key of the first bin, and each value's place among the counts."""
+def _bin_indices(values: Array, largest: float) -> tuple[int, Array]:
+    """Return the key of the first bin, and each value's index into the flattened counts."""
     top = max(int(np.float32(largest).view(np.int32) & _MAGNITUDE) >> _SHIFT, BINS)
     bits = np.ascontiguousarray(values, np.float32).view(np.int32)
-    places = (bits & _MAGNITUDE) >> _SHIFT
-    np.minimum(np.subtract(top, places, out=places), BINS, out=places)
-    places += (bits >> 31) & (BINS + 1)
-    return top, places
+    indices = (bits & _MAGNITUDE) >> _SHIFT
+    np.minimum(np.subtract(top, indices, out=indices), BINS, out=indices)
+    indices += (bits >> 31) & (BINS + 1)  # Negative values go to the second row.
+    return top, indices
 
 
 @dataclass(frozen=True)
 class Histogram:
-    top: int  # the key of the first bin
-    counts: Array  # positive then negative values; by falling magnitude, with zero last
+    """Counts of values in logarithmic bins. A bin's key is its exponent and mantissa bits."""
+
+    top: int  # the key of the first bin, which holds the largest magnitudes
+    counts: Array  # a positive and a negative row; by descending magnitude, with zero last
 
     @classmethod
     def of(cls, values: Array, largest: float, weight: int = 1) -> Self:
-        """Each value counts `weight` times. None may have a magnitude over `largest`."""
-        top, places = _places(values, largest)
-        return cls(top, np.bincount(places, minlength=2 * (BINS + 1)).reshape(2, -1) * weight)
+        """Count each value `weight` times. No magnitude may exceed `largest`."""
+        top, indices = _bin_indices(values, largest)
+        return cls(top, np.bincount(indices, minlength=2 * (BINS + 1)).reshape(2, -1) * weight)
 
     def mapped(self, function: Callable[[Array], Array], low: float, high: float) -> Self:
-        """Of `function(value)`, which lies between `low` and `high`."""
-        top, places = _places(function(self.centres().ravel()).clip(low, high), max(-low, high))
-        counts = np.bincount(places, self.counts.ravel(), 2 * (BINS + 1))
+        """Return the histogram of `function(value)`, which lies between `low` and `high`."""
+        top, indices = _bin_indices(
+            function(self.centres().ravel()).clip(low, high), max(-low, high)
+        )
+        counts = np.bincount(indices, self.counts.ravel(), 2 * (BINS + 1))
         return type(self)(top, counts.astype(np.int64).reshape(2, -1))
 
     def __add__(self, other: Self) -> Self:
@@ -55,7 +59,7 @@ class Histogram:
         return type(self)(high.top, counts)
 
     def centres(self) -> Array:
-        """The value in the middle of each bin, in the shape of `counts`."""
+        """Return the value in the middle of each bin, in the shape of `counts`."""
         keys = (self.top - np.arange(BINS, dtype=np.int32) << _SHIFT) + (1 << _SHIFT - 1)
         magnitudes = np.append(keys.view(np.float32).astype(float), 0)
         return np.stack([magnitudes, -magnitudes])

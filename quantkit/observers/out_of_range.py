@@ -1,4 +1,4 @@
-"""Find the tensors that cannot live in 8 bits, from their statistics."""
+"""Find the tensors that cannot be quantized, from their statistics."""
 
 from collections.abc import Mapping
 
@@ -12,16 +12,16 @@ from quantkit.targets.float_fallback import LARGEST_VALUE
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import Plan
 
-LEAST_STAND_IN = 1000
-# One scale would leave the smaller part of a result under 16 codes.
-UNLIKE = 16
+MIN_MASK_MAGNITUDE = 1000
+# If a Concat's inputs differ more in range, one scale leaves the smallest fewer than 16 levels.
+MAX_RANGE_RATIO = 16
 
 
 def out_of_range(
     network: Network, plan: Plan, statistics: Mapping[str, Statistics]
 ) -> dict[Node | str, FloatReason]:
-    """Tensors and nodes to leave in float, with the reasons."""
-    found: dict[Node | str, FloatReason] = {
+    """Return the tensors and nodes that must stay in float, each with its reason."""
+    reasons: dict[Node | str, FloatReason] = {
         name: FloatReason.NOT_FINITE for name in plan.observed if _holds_infinity(statistics[name])
     }
     feeding = feeding_layers(network)
@@ -33,30 +33,39 @@ def out_of_range(
             and not fused.float_reason
             and node.output not in feeding
         ):
-            sizes = [_size(network, name, statistics) for name in node.inputs]
-            if max(sizes) > UNLIKE * min(size or np.inf for size in sizes):
-                found[node] = FloatReason.DECODING
-    return found
+            magnitudes = [_magnitude(network, name, statistics) for name in node.inputs]
+            if max(magnitudes) > MAX_RANGE_RATIO * min(
+                magnitude or np.inf for magnitude in magnitudes
+            ):
+                reasons[node] = FloatReason.DECODING
+    return reasons
 
 
-def _holds_infinity(seen: Statistics) -> bool:
-    """Or a stand-in for it: values far below zero, and none between them and the rest."""
-    if not np.abs([seen.low, seen.high]).max() < LARGEST_VALUE:
+def _holds_infinity(statistics: Statistics) -> bool:
+    """Whether a tensor holds infinity, or a mask value that represents it.
+
+    A mask value is far below zero, with a wide gap between it and all other values.
+    """
+    if not np.abs([statistics.low, statistics.high]).max() < LARGEST_VALUE:
         return True
-    if seen.low > -LEAST_STAND_IN or seen.high > -seen.low / 50:
+    if statistics.low > -MIN_MASK_MAGNITUDE or statistics.high > -statistics.low / 50:
         return False
-    shares = seen.distribution().values / seen.low
-    return bool((shares < 1 / 50).any() and not ((shares > 1 / 50) & (shares < 1 / 2)).any())
+    fractions = statistics.distribution().values / statistics.low
+    return bool(
+        (fractions < 1 / 50).any() and not ((fractions > 1 / 50) & (fractions < 1 / 2)).any()
+    )
 
 
-def _size(network: Network, name: str, statistics: Mapping[str, Statistics]) -> float:
-    """The largest magnitude. A moved tensor is not observed, but what it was moved from is."""
-    waiting, size = [name], 0.0
-    while waiting:
-        if (name := waiting.pop()) in statistics:
+def _magnitude(network: Network, name: str, statistics: Mapping[str, Statistics]) -> float:
+    """Return a tensor's largest magnitude. If it was not observed, use the inputs of its node."""
+    pending, magnitude = [name], 0.0
+    while pending:
+        if (name := pending.pop()) in statistics:
             node = network.producer.get(name)
             bounds = OPERATORS[node.op].bounds if node and node.op in OPERATORS else None
-            size = max(size, *np.abs(bounds or (statistics[name].low, statistics[name].high)))
+            magnitude = max(
+                magnitude, *np.abs(bounds or (statistics[name].low, statistics[name].high))
+            )
         elif name in network.producer:
-            waiting += operands(network.producer[name])
-    return size
+            pending += operands(network.producer[name])
+    return magnitude

@@ -1,4 +1,4 @@
-"""What is kept of one tensor's values, whatever the number of samples."""
+"""Mergeable statistics of one tensor. Their size does not depend on the number of samples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from quantkit.observers.distribution import Distribution
 from quantkit.observers.histogram import Histogram
 from quantkit.utils.arrays import Array, coprime_stride
 
-SUBSAMPLE = 4096
-CLOSE = 4
+SUBSAMPLE = 4096  # the approximate number of values taken from each sample
+DENSE_RANGE = 4  # `Statistics.mapped` evaluates a function densely up to this magnitude
 
 
 class TensorSummary(NamedTuple):
-    """What is taken of one sample's tensor."""
+    """Per-channel min/max and a strided subsample of one tensor, for one sample."""
 
     lows: Array  # of each channel
     highs: Array
@@ -33,10 +33,12 @@ class TensorSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class Statistics:
+    """Per-channel min/max and two histograms of one tensor, over many samples."""
+
     lows: Array  # exact, for each channel; NaN if any value was
     highs: Array
-    sampled: Histogram  # of a strided subsample, scaled up to the whole
-    peaks: Histogram  # of each channel's extremes in each sample
+    sampled: Histogram  # of a strided subsample, with counts scaled up to the whole tensor
+    peaks: Histogram  # of each channel's min and max in each sample
 
     @classmethod
     def of(cls, values: Array, channel_axis: int | None = None) -> Self:
@@ -44,20 +46,24 @@ class Statistics:
 
     @classmethod
     def of_summaries(cls, summaries: Sequence[TensorSummary]) -> Self:
-        """The sum of each one's statistics, with less work."""
-        ends = np.array([(each.lows.ravel(), each.highs.ravel()) for each in summaries])
-        lows, highs = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
-        is_sound = np.isfinite(ends).all(axis=(1, 2))
-        largest = np.abs(ends[is_sound]).max(initial=0)
+        """Return the merged statistics of the summaries. This is faster than adding one by one."""
+        extremes = np.array(
+            [(summary.lows.ravel(), summary.highs.ravel()) for summary in summaries]
+        )
+        lows, highs = extremes[:, 0].min(axis=0), extremes[:, 1].max(axis=0)
+        is_finite = np.isfinite(extremes).all(axis=(1, 2))
+        largest = np.abs(extremes[is_finite]).max(initial=0)
         sampled = Histogram.of(lows[:0], largest)
-        sound = [each for each, flag in zip(summaries, is_sound, strict=True) if flag]
-        for stride in {each.stride for each in sound}:
-            values = np.concatenate([each.subsample for each in sound if each.stride == stride])
-            if np.isnan(values.min(initial=0)):  # onnxruntime's reductions may pass over a NaN.
+        finite = [summary for summary, flag in zip(summaries, is_finite, strict=True) if flag]
+        for stride in {summary.stride for summary in finite}:
+            values = np.concatenate(
+                [summary.subsample for summary in finite if summary.stride == stride]
+            )
+            if np.isnan(values.min(initial=0)):  # onnxruntime's reductions may ignore a NaN.
                 lows[:] = np.nan
             else:
                 sampled += Histogram.of(values, largest, stride)
-        return cls(lows, highs, sampled, Histogram.of(ends[is_sound].ravel(), largest))
+        return cls(lows, highs, sampled, Histogram.of(extremes[is_finite].ravel(), largest))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -68,12 +74,15 @@ class Statistics:
         )
 
     def mapped(self, function: Callable[[Array], Array]) -> Self:
-        """Of `function(value)`, taking each channel to have every value between its extremes."""
+        """Return the statistics of `function(value)`.
+
+        Each channel is assumed to contain every value between its min and max.
+        """
         if not np.isfinite([self.low, self.high]).all():
             return self
-        # An activation turns near 0, so that is where it is looked at closely.
-        close = np.linspace(-CLOSE, CLOSE, 2049, dtype=np.float32)
-        points = np.concatenate([close, np.linspace(self.low, self.high, 256, dtype=np.float32)])
+        # An activation function bends near 0, so the points are dense there.
+        dense = np.linspace(-DENSE_RANGE, DENSE_RANGE, 2049, dtype=np.float32)
+        points = np.concatenate([dense, np.linspace(self.low, self.high, 256, dtype=np.float32)])
         results, ends = function(points), function(np.stack([self.lows, self.highs]))
         inside = (self.lows[:, None] <= points) & (points <= self.highs[:, None])
         lows = np.minimum(ends.min(axis=0), np.where(inside, results, np.inf).min(axis=1))
@@ -84,15 +93,19 @@ class Statistics:
         )
 
     def standing_for(self, whole: Self, factors: Array) -> Self:
-        """These are of some samples after scaling, and `whole` is of all, before it."""
-        some, everything = (int(each.sampled.counts.sum()) for each in (self, whole))
-        if everything <= some or factors.size not in (1, whole.lows.size):
+        """Extend these statistics, which are of a subset of the samples, to all samples.
+
+        `self` was observed after the channels were scaled by `factors`, and `whole` on all samples
+        before that. The result covers the scaled min/max of `whole`, and has about its count.
+        """
+        subset_count, whole_count = (int(part.sampled.counts.sum()) for part in (self, whole))
+        if whole_count <= subset_count or factors.size not in (1, whole.lows.size):
             return self
-        ends = (np.stack([whole.lows, whole.highs]) * factors.ravel()).astype(np.float32)
-        more = self.sampled.counts * (round(everything / max(some, 1)) - 1)
-        peaks = Histogram.of(ends.ravel(), np.abs(ends).max())
-        sampled = Histogram(self.sampled.top, more) + Histogram(peaks.top, 0 * more)
-        return self + type(self)(ends[0], ends[1], sampled, peaks)
+        extremes = (np.stack([whole.lows, whole.highs]) * factors.ravel()).astype(np.float32)
+        extra_counts = self.sampled.counts * (round(whole_count / max(subset_count, 1)) - 1)
+        peaks = Histogram.of(extremes.ravel(), np.abs(extremes).max())
+        sampled = Histogram(self.sampled.top, extra_counts) + Histogram(peaks.top, 0 * extra_counts)
+        return self + type(self)(extremes[0], extremes[1], sampled, peaks)
 
     @property
     def low(self) -> float:
@@ -103,7 +116,11 @@ class Statistics:
         return float(self.highs.max(initial=0))
 
     def distribution(self) -> Distribution:
-        """A subsample misses rare values, but each tail holds at least the peaks seen in it."""
+        """Return the distribution of the values.
+
+        The subsample misses rare values, so each tail's count is raised to at least the number of
+        peaks in that tail.
+        """
         tails = self.sampled.counts.cumsum(axis=1)
         tails[:, :-1] = np.maximum(tails, self.peaks.counts.cumsum(axis=1))[:, :-1]
         counts = np.diff(tails, axis=1, prepend=0).clip(0)

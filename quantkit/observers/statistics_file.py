@@ -1,4 +1,4 @@
-"""Statistics as a file: an .npz of plain arrays, with a JSON header."""
+"""Read and write statistics as an .npz file of plain arrays, with a JSON header."""
 
 import os
 from collections.abc import Mapping
@@ -18,12 +18,12 @@ from quantkit.utils.scratch import clear_abandoned, scratch_folder
 
 
 class Origin(BaseModel):
-    """Digests of what the statistics were gathered on."""
+    """Digests of the model and the samples from which the statistics were collected."""
 
     model: str
     preprocessing: str
-    listing: str  # the same on any machine that has these samples
-    stamps: str  # of the files' sizes and times, by which a checkpoint is known to be fresh
+    listing: str  # of the sample list; the same on any machine that has these samples
+    stamps: str  # of the files' sizes and times; it shows whether a checkpoint is stale
 
 
 class _Header(BaseModel):
@@ -35,23 +35,29 @@ class _Header(BaseModel):
 
 @dataclass(frozen=True)
 class StatisticsFile:
+    """The contents of a statistics file."""
+
     origin: Origin
-    positions: frozenset[int]  # of its samples in their list
+    positions: frozenset[int]  # the indices of the observed samples in the sample list
     statistics: Mapping[str, Statistics]
 
 
 def write_statistics(path: Path, observed: StatisticsFile) -> None:
-    """Whole or not at all."""
+    """Write the file atomically: completely, or not at all."""
     header = _Header(
         format="quantkit.statistics", origin=observed.origin, tensors=list(observed.statistics)
     )
-    own = list(observed.statistics.values())
-    histograms = [histogram for each in own for histogram in (each.sampled, each.peaks)]
+    statistics = list(observed.statistics.values())
+    histograms = [
+        histogram for tensor in statistics for histogram in (tensor.sampled, tensor.peaks)
+    ]
     arrays: dict[str, Any] = {
         "header": np.frombuffer(header.model_dump_json().encode(), np.uint8),
         "positions": np.array(sorted(observed.positions), np.int64),
-        "channels": np.array([len(each.lows) for each in own], np.int64),
-        "extremes": np.hstack([np.zeros((2, 0), np.float32), *([e.lows, e.highs] for e in own)]),
+        "channels": np.array([len(tensor.lows) for tensor in statistics], np.int64),
+        "extremes": np.hstack(
+            [np.zeros((2, 0), np.float32), *([e.lows, e.highs] for e in statistics)]
+        ),
         "tops": np.array([histogram.top for histogram in histograms], np.int64),
         "counts": np.array([histogram.counts for histogram in histograms], np.int64),
     }
@@ -64,19 +70,23 @@ def write_statistics(path: Path, observed: StatisticsFile) -> None:
                 os.fsync(file.fileno())
             (staging / "new").replace(path)
     except OSError as error:
-        raise QuantkitError(f"cannot write {path}: {error.strerror}. Fix that.") from error
+        raise QuantkitError(
+            f"cannot write {path}: {error.strerror}. Fix the cause and try again."
+        ) from error
 
 
 def read_statistics(path: Path) -> StatisticsFile:
     if not path.is_file():
-        raise QuantkitError(f"{path}: no such file of statistics. Check the path.")
+        raise QuantkitError(f"{path}: no such statistics file. Check the path.")
     try:
         arrays = dict(open_arrays(path))
         header = _Header.model_validate_json(arrays["header"].tobytes())
         statistics = _statistics(header, arrays) if header.version == 1 else None
         positions = frozenset(arrays["positions"].tolist())
     except (QuantkitError, ValueError, KeyError, TypeError) as error:
-        raise QuantkitError(f"{path}: is damaged, or is no file of `quantkit observe`.") from error
+        raise QuantkitError(
+            f"{path}: is damaged, or was not written by `quantkit observe`."
+        ) from error
     if statistics is None:
         raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
     return StatisticsFile(header.origin, positions, statistics)
@@ -87,6 +97,8 @@ def _statistics(header: _Header, arrays: Mapping[str, Array]) -> dict[str, Stati
     extremes = np.split(arrays["extremes"], np.cumsum(arrays["channels"]), axis=1)[:-1]
     tops, counts = arrays["tops"].reshape(count, 2), arrays["counts"].reshape(count, 2, 2, BINS + 1)
     return {
-        name: Statistics(*own, *map(Histogram, top.tolist(), pair))
-        for name, own, top, pair in zip(header.tensors, extremes, tops, counts, strict=True)
+        name: Statistics(*lows_and_highs, *map(Histogram, top.tolist(), pair))
+        for name, lows_and_highs, top, pair in zip(
+            header.tensors, extremes, tops, counts, strict=True
+        )
     }

@@ -1,4 +1,4 @@
-"""A glimpse of each tensor. Large ones are reduced inside the graph, while still in the cache."""
+"""Summarize one sample's tensors. Large ones are reduced in the graph, while still in the cache."""
 
 import zlib
 from collections.abc import Sequence
@@ -19,61 +19,74 @@ START = "__start_{}"
 
 
 class Summarizer:
+    """A function object that runs one sample and returns a `TensorSummary` for each name."""
+
     def __init__(
         self, network: Network, names: Sequence[str], is_uniform: bool, provider: str
     ) -> None:
-        """`is_uniform`: all samples have the traced shapes. Either way gives the same result."""
+        """`is_uniform` says that all samples have the traced shapes. It affects only the speed."""
         self._names, self._axes = names, channel_axes(network)
         sizes = {name: network.tensors[name].size for name in names if name in network.producer}
         large = (name for name, size in sizes.items() if is_uniform and size >= FEWEST_REDUCED)
         self._strides = {name: coprime_stride(sizes[name], SUBSAMPLE) for name in large}
         exposed = [n + part for n in sizes for part in (PARTS if n in self._strides else [""])]
         self._session = Session(
-            self._reducing(network).exposing(exposed or network.outputs), provider=provider
+            self._with_reductions(network).exposing(exposed or network.outputs), provider=provider
         )
 
     def __call__(self, feed: Feed) -> dict[str, TensorSummary]:
-        # It follows the data, not the sample's place in the list, so that any split agrees.
+        # The offset depends on the data, not on the sample's index, so that every split of the list
+        # into shards has the same result.
         offset = zlib.crc32(
             b"".join(a.ravel()[:: 1 + a.size // 1021].tobytes() for a in feed.values())
         )
         starts = {START.format(n): np.array([offset % n]) for n in set(self._strides.values())}
-        found = feed | self._session.run(feed | starts)
+        tensors = feed | self._session.run(feed | starts)
 
         def summary(name: str) -> TensorSummary:
             if name not in self._strides:
-                return TensorSummary.of(found[name], self._axes.get(name), offset)
-            lows, highs, subsample = (found[name + part].copy() for part in PARTS)
+                return TensorSummary.of(tensors[name], self._axes.get(name), offset)
+            lows, highs, subsample = (tensors[name + part].copy() for part in PARTS)
             return TensorSummary(lows, highs, subsample, self._strides[name])
 
         return {name: summary(name) for name in self._names}
 
-    def _reducing(self, network: Network) -> Network:
-        nodes, constants, inputs = (
-            list(network.nodes),
-            dict(network.constants),
-            dict(network.inputs),
-        )
+    def _with_reductions(self, network: Network) -> Network:
+        """Return the graph with nodes that compute each large tensor's min, max and subsample."""
+        nodes = list(network.nodes)
+        constants, inputs = dict(network.constants), dict(network.inputs)
 
-        def numbers(*values: int) -> str:
+        def int_constant(*values: int) -> str:
             constants[name := f"__numbers{values}"] = np.array(values, np.int64)
             return name
 
-        # onnxruntime starts from the last node, so in this order each tensor is soon done with.
+        # onnxruntime schedules from the last node, so this order frees each tensor early.
         for node in reversed(network.nodes):
             for name in (name for name in node.outputs if name in self._strides):
                 tensor, stride = network.tensors[name], self._strides[name]
                 axes = [axis for axis in range(tensor.rank or 0) if axis != self._axes.get(name)]
                 start, flat = START.format(stride), f"{name}__flat"
                 inputs[start] = Tensor(np.dtype(np.int64), (1,)).declared(start)
-                as_input = network.opset >= 18
-                given, told = ([name, numbers(*axes)], None) if as_input else ([name], axes)
-                cut = [flat, start, numbers(tensor.size), numbers(0), numbers(stride)]
+                axes_are_input = network.opset >= 18
+                reduce_inputs, axes_attribute = (
+                    ([name, int_constant(*axes)], None) if axes_are_input else ([name], axes)
+                )
+                slice_inputs = [
+                    flat,
+                    start,
+                    int_constant(tensor.size),
+                    int_constant(0),
+                    int_constant(stride),
+                ]
                 added = (
-                    helper.make_node("ReduceMin", given, [name + PARTS[0]], axes=told),
-                    helper.make_node("ReduceMax", given, [name + PARTS[1]], axes=told),
-                    helper.make_node("Reshape", [name, numbers(-1)], [flat]),
-                    helper.make_node("Slice", cut, [name + PARTS[2]]),
+                    helper.make_node(
+                        "ReduceMin", reduce_inputs, [name + PARTS[0]], axes=axes_attribute
+                    ),
+                    helper.make_node(
+                        "ReduceMax", reduce_inputs, [name + PARTS[1]], axes=axes_attribute
+                    ),
+                    helper.make_node("Reshape", [name, int_constant(-1)], [flat]),
+                    helper.make_node("Slice", slice_inputs, [name + PARTS[2]]),
                 )
                 nodes += map(Node, added)
         return replace(network, nodes=nodes, constants=constants, inputs=inputs)

@@ -1,1 +1,1 @@
-"""How much an error in each tensor matters to the outputs: autograd and Fisher sensitivities."""
+"""Autograd and Fisher sensitivities, which measure how much each tensor's error matters."""

@@ -1,7 +1,7 @@
-"""Carry a gradient from a float graph's results back to every tensor before them.
+"""Backpropagate a gradient from a float graph's results to every tensor before them.
 
-With a random gradient at the results, its square at a tensor estimates how much of an error there
-reaches the results. One pass thus weighs every tensor at once.
+With a random output gradient, the squared gradient at a tensor estimates how much of an error in
+that tensor reaches the results. So one pass measures the sensitivity of every tensor.
 """
 
 from collections.abc import Collection, Iterator
@@ -18,36 +18,42 @@ from quantkit.graph.queries import is_elementwise, kind_of, operands
 from quantkit.sensitivity.vjp import VJPS, Tensors, Vjp
 from quantkit.utils.arrays import Array, Feed
 
-NUDGE = np.float32(0.01)
-# Past this, float32 cannot number a tensor's elements.
-MOST_NUMBERED = 2**24
+DELTA = np.float32(0.01)  # the step of the finite differences
+# float32 cannot represent larger element indices exactly.
+MAX_INDEXED_ELEMENTS = 2**24
 
 
 class Autograd:
+    """Reverse-mode differentiation of a graph, in numpy."""
+
     def __init__(self, network: Network) -> None:
         self._network = network
         self._origins: dict[Node, tuple[Any, Feed]] = {}
         self._functions: dict[Node, Function] = {}
 
     def can_cross(self, node: Node) -> bool:
+        """Whether the node has a VJP, so that a gradient can pass through it."""
         return self._vjp(node) is not None
 
     def backward(
         self, tensors: Tensors, output_gradients: Tensors, unwanted: Collection[str] = ()
     ) -> Iterator[tuple[str, Array]]:
-        """Each tensor that the seeds depend on, with its gradient, from the last to the first."""
-        waiting = dict(output_gradients)
+        """Yield each tensor that the results depend on, with its gradient, from last to first.
+
+        A node is skipped if all its non-constant inputs are in `unwanted`.
+        """
+        pending = dict(output_gradients)
         for node in reversed(self._network.nodes):
-            arrived = {name: waiting.pop(name) for name in node.outputs if name in waiting}
-            yield from arrived.items()
+            gradients = {name: pending.pop(name) for name in node.outputs if name in pending}
+            yield from gradients.items()
             wanted = (name not in unwanted for name in self._network.live.intersection(node.reads))
-            if not (arrived and any(wanted)) or (vjp_rule := self._vjp(node)) is None:
+            if not (gradients and any(wanted)) or (vjp := self._vjp(node)) is None:
                 continue
-            for name, part in zip(node.inputs, vjp_rule(node, tensors, arrived), strict=False):
+            for name, part in zip(node.inputs, vjp(node, tensors, gradients), strict=False):
                 if name in self._network.live and tensors[name].dtype == np.float32:
                     part = _unbroadcast(part, tensors[name].shape)
-                    waiting[name] = waiting[name] + part if name in waiting else part
-        yield from waiting.items()
+                    pending[name] = pending[name] + part if name in pending else part
+        yield from pending.items()
 
     def _vjp(self, node: Node) -> Vjp | None:
         network = self._network
@@ -61,46 +67,52 @@ class Autograd:
         ):
             return None
         if Linear.of(network, node):
-            return self._layer
+            return self._layer_vjp
         if node.op in VJPS:
             return VJPS[node.op]
         if is_elementwise(network, node):
-            return self._function
-        if kind_of(node) is Kind.MOVE and network.tensors[node.inputs[0]].size < MOST_NUMBERED:
-            return self._move
+            return self._function_vjp
+        if (
+            kind_of(node) is Kind.MOVE
+            and network.tensors[node.inputs[0]].size < MAX_INDEXED_ELEMENTS
+        ):
+            return self._move_vjp
         return None
 
-    def _layer(self, node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+    def _layer_vjp(self, node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
         data, weight = tensors[node.inputs[0]], tensors[node.inputs[1]]
-        return [Linear(node, weight.shape).vjp(weight, arrived[node.output], data.shape)]
+        return [Linear(node, weight.shape).vjp(weight, gradients[node.output], data.shape)]
 
-    def _function(self, node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-        """Any other activation, by finite differences."""
+    def _function_vjp(self, node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+        """Compute the VJP of any other element-wise operator, by central finite differences."""
         if node not in self._functions:
             self._functions[node] = function_of(self._network, [node])
         function, x = self._functions[node], tensors[node.inputs[0]]
-        return [arrived[node.output] * (function(x + NUDGE) - function(x - NUDGE)) / (2 * NUDGE)]
+        return [gradients[node.output] * (function(x + DELTA) - function(x - DELTA)) / (2 * DELTA)]
 
-    def _move(self, node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-        """Moving the numbers of the elements shows where each output comes from."""
+    def _move_vjp(self, node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+        """Compute the VJP of an operator that only moves values.
+
+        Running it on the element indices shows which input element each output element comes from.
+        """
         data = tensors[node.inputs[0]]
         key = (
             data.shape,
             [tensors[name].tobytes() for name in node.reads if name not in operands(node)],
         )
-        known, origins = self._origins.get(node, (None, {}))
-        if known != key:
-            numbers = np.arange(1, data.size + 1, dtype=np.float32).reshape(data.shape)
-            given = {name: tensors[name] for name in node.reads} | {node.inputs[0]: numbers}
-            moved = run_node(self._network, _nearest(node), given)
+        cached_key, origins = self._origins.get(node, (None, {}))
+        if cached_key != key:
+            indices = np.arange(1, data.size + 1, dtype=np.float32).reshape(data.shape)
+            inputs = {name: tensors[name] for name in node.reads} | {node.inputs[0]: indices}
+            moved = run_node(self._network, _nearest(node), inputs)
             origins = {n: a.clip(0, data.size).astype(np.int32).ravel() for n, a in moved.items()}
             self._origins[node] = (key, origins)
-        sums = [np.bincount(origins[n], g.ravel(), data.size + 1) for n, g in arrived.items()]
+        sums = [np.bincount(origins[n], g.ravel(), data.size + 1) for n, g in gradients.items()]
         return [np.stack(sums).sum(axis=0)[1:].astype(np.float32).reshape(data.shape)]
 
 
 def _nearest(node: Node) -> Node:
-    """An interpolating Resize spreads a gradient much as a nearest one does."""
+    """Replace an interpolating Resize by a nearest one, which has about the same gradient."""
     if node.op != "Resize":
         return node
     copy = onnx.NodeProto(op_type=node.op, input=node.inputs, output=node.outputs)
@@ -109,6 +121,7 @@ def _nearest(node: Node) -> Node:
 
 
 def _unbroadcast(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """Sum a gradient over the axes along which a tensor of this shape was broadcast."""
     if gradient.shape == shape:
         return gradient
     padded = (1,) * (gradient.ndim - len(shape)) + shape

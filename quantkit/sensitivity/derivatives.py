@@ -1,7 +1,7 @@
-"""Derivatives of the operators that work element by element.
+"""Derivatives of the element-wise operators.
 
-Each rule takes the node, its output `y` and its inputs, and gives a slope for each input that
-carries data. None stands for a slope of 1.
+Each rule takes the node, its output `y` and its inputs. It returns a derivative for each input that
+carries data. None means a derivative of 1.
 """
 
 import math
@@ -15,7 +15,7 @@ from quantkit.utils.arrays import Array
 TINY = 1e-12
 
 
-def _leak(x: Array, slope: Any) -> Array:
+def _leaky_relu_slope(x: Array, slope: Any) -> Array:
     result: Array = (x > 0) * np.float32(1 - slope) + np.float32(slope)
     return result
 
@@ -37,14 +37,14 @@ DERIVATIVES: dict[str, Callable[..., list[Any]]] = {
         ((y > 0) & (y < 1)) * np.float32(node.attributes.get("alpha", 0.2))
     ],
     "HardSwish": lambda node, y, x: [np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0)],
-    "LeakyRelu": lambda node, y, x: [_leak(x, node.attributes.get("alpha", 0.01))],
+    "LeakyRelu": lambda node, y, x: [_leaky_relu_slope(x, node.attributes.get("alpha", 0.01))],
     "Log": lambda node, y, x: [1 / np.maximum(x, TINY)],
     "Max": lambda node, y, *xs: [x == y for x in xs],
     "Mean": lambda node, y, *xs: [np.float32(1 / len(xs))] * len(xs),
     "Min": lambda node, y, *xs: [x == y for x in xs],
     "Mul": lambda node, y, a, b: [b, a],
     "Neg": lambda node, y, x: [-1],
-    "PRelu": lambda node, y, x, slope: [_leak(x, slope)],
+    "PRelu": lambda node, y, x, slope: [_leaky_relu_slope(x, slope)],
     "Pow": lambda node, y, x, power: [(power * y / np.where(x == 0, 1, x)).astype(np.float32)],
     "Reciprocal": lambda node, y, x: [-y * y],
     "Relu": lambda node, y, x: [x > 0],

@@ -1,4 +1,8 @@
-"""Measure sensitivities: one forward and one backward pass for each sample."""
+"""Measure Fisher sensitivities, with one forward and one backward pass for each sample.
+
+A sensitivity is a squared gradient, that is, the diagonal of the Fisher information. It is used to
+weight errors as in BRECQ (Li et al. 2021).
+"""
 
 import zlib
 from collections import ChainMap
@@ -18,11 +22,11 @@ from quantkit.sensitivity.sensitivity import Sensitivity, ValueSensitivity
 from quantkit.targets.plan import Plan
 from quantkit.utils.arrays import Array, Feed, by_channel, coprime_stride
 
-PLACES_FOR_MOMENTS = 512
+POSITIONS_FOR_MOMENTS = 512
 
 
 class Bounded(Protocol):
-    """Anything that knows a tensor's smallest and largest value, such as its statistics."""
+    """An object with a tensor's smallest and largest value, such as its statistics."""
 
     @property
     def low(self) -> float: ...
@@ -32,13 +36,13 @@ class Bounded(Protocol):
 
 
 class BackwardPass:
-    """Gives a sample's float tensors, and the gradients that reach them from the results."""
+    """The forward pass and the output gradients that backpropagation needs for one sample."""
 
     def __init__(self, network: Network, plan: Plan) -> None:
         self._network, self.autograd = network, Autograd(network)
         self._session = Session(network.exposing(network.producer))
         self._output_gradients = OutputGradients(network)
-        # What enters an operator that has no gradient here must count as a result itself.
+        # No gradient passes an operator without a VJP, so its inputs count as results.
         self._results = dict.fromkeys(plan.results) | dict.fromkeys(
             name
             for node in network.nodes
@@ -48,9 +52,9 @@ class BackwardPass:
         )
 
     def start(self, feed: Feed) -> tuple[Mapping[str, Array], Feed]:
-        """All tensors, and the seeds for `autograd.backward`."""
+        """Run the sample. Return all tensors, and the output gradients for `autograd.backward`."""
         tensors = ChainMap(feed, self._session.run(feed), dict(self._network.constants))
-        # Seeded by the sample itself, so that neither order nor threads matter.
+        # The seed comes from the sample's data, so sample order and threads have no effect.
         random = np.random.default_rng(
             [zlib.crc32(np.ravel(array).data) for array in feed.values()]
         )
@@ -63,14 +67,12 @@ class BackwardPass:
 def fisher_sensitivity(
     network: Network, plan: Plan, ranges: Mapping[str, Bounded], samples: Samples
 ) -> Sensitivity:
-    images = samples.pixel_ranges().keys() & network.inputs  # Their ranges are settled.
-    backward_pass, axes, sources = (
-        BackwardPass(network, plan),
-        channel_axes(network),
-        set(plan.sources),
-    )
+    """Return the sensitivities of the plan's layers and quantized tensors on these samples."""
+    images = samples.pixel_ranges().keys() & network.inputs  # Their ranges are fixed.
+    backward_pass = BackwardPass(network, plan)
+    axes, sources = channel_axes(network), set(plan.sources)
     layers = {
-        each.output: found for each in plan.layers if (found := Linear.of(network, each.node))
+        layer.output: linear for layer in plan.layers if (linear := Linear.of(network, layer.node))
     }
     consumed = {
         consumer.measured_at: consumer.tensor
@@ -79,39 +81,45 @@ def fisher_sensitivity(
     }
 
     def record(
-        found: Sensitivity, tensors: Mapping[str, Array], name: str, gradient: Array
+        sensitivity: Sensitivity, tensors: Mapping[str, Array], name: str, gradient: Array
     ) -> None:
         squares = np.square(gradient)
         if name in consumed:
-            seen = ranges[consumed[name]]
-            found.by_value[name] = ValueSensitivity.of(
-                tensors[consumed[name]], squares, seen.low, seen.high
+            bounds = ranges[consumed[name]]
+            sensitivity.by_value[name] = ValueSensitivity.of(
+                tensors[consumed[name]], squares, bounds.low, bounds.high
             )
         if linear := layers.get(name):
-            found.moments[name] = _moments(tensors[linear.node.inputs[0]], linear.input_axis)
-            found.places[0][name] = linear.by_channel(squares).sum(axis=0)
+            sensitivity.moments[name] = _moments(tensors[linear.node.inputs[0]], linear.input_axis)
+            sensitivity.places[0][name] = linear.by_channel(squares).sum(axis=0)
         elif name in sources:
-            squares *= tensors[name] != 0  # Zero lies on a code, and so has no error.
+            squares *= tensors[name] != 0  # Zero is a level, so it has no error.
         if linear or name in sources:
             others = tuple(axis for axis in range(squares.ndim) if axis != axes.get(name))
-            found.channels[name] = np.atleast_1d(squares.sum(others)).astype(float)
+            sensitivity.channels[name] = np.atleast_1d(squares.sum(others)).astype(float)
 
     def measure(feed: Feed) -> Sensitivity:
-        found = Sensitivity(places=[{}])
+        sensitivity = Sensitivity(places=[{}])
         tensors, output_gradients = backward_pass.start(feed)
         with np.errstate(all="ignore"):
             for name, gradient in backward_pass.autograd.backward(
                 tensors, output_gradients, images
             ):
                 if name in consumed or name in layers or name in sources:
-                    is_sound = np.isfinite(np.vdot(gradient, gradient))
-                    record(found, tensors, name, gradient if is_sound else np.zeros_like(gradient))
-        return found
+                    is_finite = np.isfinite(np.vdot(gradient, gradient))
+                    record(
+                        sensitivity,
+                        tensors,
+                        name,
+                        gradient if is_finite else np.zeros_like(gradient),
+                    )
+        return sensitivity
 
-    return sum(samples.map(measure, "Weighing"), Sensitivity())
+    return sum(samples.map(measure, "Measuring sensitivity"), Sensitivity())
 
 
 def _moments(data: Array, axis: int) -> Array:
+    """Return each channel's count, sum and sum of squares, over a subsample of positions."""
     rows = by_channel(data, axis)
-    rows = rows[:, :: coprime_stride(rows.shape[1], PLACES_FOR_MOMENTS)].astype(float)
+    rows = rows[:, :: coprime_stride(rows.shape[1], POSITIONS_FOR_MOMENTS)].astype(float)
     return np.stack([np.full(len(rows), rows.shape[1]), rows.sum(1), np.square(rows).sum(1)])

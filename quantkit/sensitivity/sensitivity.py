@@ -1,4 +1,4 @@
-"""How much an error in each tensor matters to the results: by channel, by value and by place."""
+"""The effect of each tensor's error on the results: by channel, by value and by position."""
 
 from dataclasses import dataclass, field
 
@@ -9,25 +9,26 @@ from quantkit.utils.arrays import Array, coprime_stride
 
 LEVELS = 32
 SUBSAMPLE, SEARCHED = 8192, 2**17
-# The share with which a bin's values also count in the next bin, so that few can stand for many.
+# A bin's values also count in the next bin with this weight. This smooths sparsely filled bins.
 BLEND = 0.3
 
 
 @dataclass(frozen=True)
 class ValueSensitivity:
-    """The squared gradient against the value, as sums over equal bins."""
+    """The squared gradient as a function of a tensor's value, in bins of equal width."""
 
-    levels: Array
-    sums: Array
+    levels: Array  # the centres of the bins
+    sums: Array  # of the squared gradients in each bin
     counts: Array
 
     @classmethod
     def of(cls, values: Array, squares: Array, low: float, high: float) -> Self:
+        """Bin the squared gradients of an even subsample and of extra large values. Skip zeros."""
         values, squares, width = values.ravel(), squares.ravel(), (high - low) / LEVELS or 1
-        spread = np.arange(0, values.size, coprime_stride(values.size, SUBSAMPLE))
-        stride = coprime_stride(values.size, SEARCHED)  # for large values, which are rare
-        far = stride * np.flatnonzero(np.abs(values[::stride]) > max(-low, high) / 3)
-        picked = np.concatenate([spread, far[:: 1 + len(far) // SUBSAMPLE]])
+        even = np.arange(0, values.size, coprime_stride(values.size, SUBSAMPLE))
+        stride = coprime_stride(values.size, SEARCHED)  # to search for large values, which are rare
+        large = stride * np.flatnonzero(np.abs(values[::stride]) > max(-low, high) / 3)
+        picked = np.concatenate([even, large[:: 1 + len(large) // SUBSAMPLE]])
         picked = picked[values[picked] != 0]
         bins = ((values[picked] - low) / width).astype(int).clip(0, LEVELS - 1)
         levels = low + (np.arange(LEVELS) + 0.5) * width
@@ -39,6 +40,7 @@ class ValueSensitivity:
         return type(self)(self.levels, self.sums + other.sums, self.counts + other.counts)
 
     def at(self, values: Array) -> Array:
+        """Return the mean squared gradient at these values, smoothed over neighbouring bins."""
         blend = BLEND ** np.abs(np.arange(LEVELS) - np.arange(LEVELS)[:, None])
         means = blend @ self.sums / np.maximum(blend @ self.counts, 1e-30)
         return np.asarray(np.interp(values, self.levels, means))
@@ -48,18 +50,21 @@ class ValueSensitivity:
 class Sensitivity:
     """Squared gradients, summed over samples. A layer's key is the name of its output."""
 
-    channels: dict[str, Array] = field(default_factory=dict)  # of layers and rounded tensors
+    # Per channel, for layers and quantized tensors.
+    channels: dict[str, Array] = field(default_factory=dict)
     by_value: dict[str, ValueSensitivity] = field(default_factory=dict)  # by `Consumer.measured_at`
-    moments: dict[str, Array] = field(default_factory=dict)  # 0th to 2nd, of a layer's inputs
-    places: list[dict[str, Array]] = field(default_factory=list)  # of layers, for each sample
+    # Count, sum and sum of squares of each input channel of a layer.
+    moments: dict[str, Array] = field(default_factory=dict)
+    # For each sample: per position in each layer's output.
+    places: list[dict[str, Array]] = field(default_factory=list)
 
     def __add__(self, other: Self) -> Self:
         if not self.places:
             return other
         return type(self)(
-            {name: own + other.channels[name] for name, own in self.channels.items()},
-            {name: own + other.by_value[name] for name, own in self.by_value.items()},
-            {name: own + other.moments[name] for name, own in self.moments.items()},
+            {name: value + other.channels[name] for name, value in self.channels.items()},
+            {name: value + other.by_value[name] for name, value in self.by_value.items()},
+            {name: value + other.moments[name] for name, value in self.moments.items()},
             self.places + other.places,
         )
 

@@ -1,4 +1,4 @@
-"""The gradient at each input of an operator, from those that have arrived at its outputs."""
+"""Vector-Jacobian products (VJPs): an operator's input gradients from its output gradients."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,97 +10,101 @@ from quantkit.sensitivity.derivatives import DERIVATIVES
 from quantkit.utils.arrays import Array
 
 Tensors = Mapping[str, Array]
+# Takes the node, all forward tensors, and the gradients at the node's outputs.
 Vjp = Callable[[Node, Tensors, Tensors], list[Array]]
 
 
-def _elementwise(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+def _elementwise(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
     inputs = [tensors[name] if name else None for name in node.inputs]
     slopes = DERIVATIVES[node.op](node, tensors[node.output], *inputs)
-    gradient = arrived[node.output]
+    gradient = gradients[node.output]
     return [gradient if slope is None else gradient * slope for slope in slopes]
 
 
-def _reshape(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    return [arrived[node.output].reshape(tensors[node.inputs[0]].shape)]
+def _reshape(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+    return [gradients[node.output].reshape(tensors[node.inputs[0]].shape)]
 
 
 def _with_reduced_axes(node: Node, tensors: Tensors, reduced: Array) -> Array:
+    """Restore the axes that a reduction removed, with size 1."""
     if reduced.ndim == (rank := tensors[node.inputs[0]].ndim):
         return reduced
     axes = tuple(node.attributes.get("axes", tensors.get(node.input(1), ())))
     return np.expand_dims(reduced, axes or tuple(range(rank)))
 
 
-def _sum(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+def _sum(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
     data, gradient = (
         tensors[node.inputs[0]],
-        _with_reduced_axes(node, tensors, arrived[node.output]),
+        _with_reduced_axes(node, tensors, gradients[node.output]),
     )
-    share = 1 if node.op == "ReduceSum" else gradient.size / max(data.size, 1)
-    return [np.broadcast_to(gradient * share, data.shape)]
+    factor = 1 if node.op == "ReduceSum" else gradient.size / max(data.size, 1)
+    return [np.broadcast_to(gradient * factor, data.shape)]
 
 
-def _extreme(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    gradient, found = (
-        _with_reduced_axes(node, tensors, t[node.output]) for t in (arrived, tensors)
+def _min_or_max(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+    gradient, extreme = (
+        _with_reduced_axes(node, tensors, t[node.output]) for t in (gradients, tensors)
     )
-    return [gradient * (tensors[node.inputs[0]] == found)]
+    return [gradient * (tensors[node.inputs[0]] == extreme)]
 
 
-def _concat(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+def _concat(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
     axis = node.attributes["axis"]
     ends = np.cumsum([tensors[name].shape[axis] for name in node.inputs])
-    return np.split(arrived[node.output], ends[:-1], axis)
+    return np.split(gradients[node.output], ends[:-1], axis)
 
 
-def _split(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    parts = [arrived[n] if n in arrived else np.zeros_like(tensors[n]) for n in node.outputs]
+def _split(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+    parts = [gradients[n] if n in gradients else np.zeros_like(tensors[n]) for n in node.outputs]
     return [np.concatenate(parts, node.attributes.get("axis", 0))]
 
 
-def _transpose(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+def _transpose(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
     order = node.attributes.get("perm")
-    return [arrived[node.output].transpose(None if order is None else np.argsort(order))]
+    return [gradients[node.output].transpose(None if order is None else np.argsort(order))]
 
 
-def _pool(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+def _pool(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
     data, result = tensors[node.inputs[0]], tensors[node.output]
     window = Window.of(node, node.attributes["kernel_shape"], data.shape[2:], result.shape[2:])
-    pulled = np.zeros_like(data)
-    left = arrived[node.output] / (1 if node.op == "MaxPool" else len(window.offsets))
-    for _, fine, coarse in window.regions():
-        if node.op == "MaxPool":  # Of equal maxima, the first takes all.
-            taken = left[coarse] * (data[fine] == result[coarse])
-            left[coarse] -= taken
-            pulled[fine] += taken
+    input_gradient = np.zeros_like(data)
+    remaining = gradients[node.output] / (1 if node.op == "MaxPool" else len(window.offsets))
+    for _, input_region, output_region in window.regions():
+        if node.op == "MaxPool":  # If maxima are equal, the first takes the whole gradient.
+            taken = remaining[output_region] * (data[input_region] == result[output_region])
+            remaining[output_region] -= taken
+            input_gradient[input_region] += taken
         else:
-            pulled[fine] += left[coarse]
-    return [pulled]
+            input_gradient[input_region] += remaining[output_region]
+    return [input_gradient]
 
 
-def _softmax(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    shares, gradient = tensors[node.output], arrived[node.output]
-    mean = (gradient * shares).sum(node.attributes.get("axis", -1), keepdims=True)
-    return [shares * (gradient - mean)]
+def _softmax(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+    probabilities, gradient = tensors[node.output], gradients[node.output]
+    mean = (gradient * probabilities).sum(node.attributes.get("axis", -1), keepdims=True)
+    return [probabilities * (gradient - mean)]
 
 
-def _normalization(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    x, gradient = tensors[node.inputs[0]], arrived[node.output] * tensors[node.inputs[1]]
+def _normalization(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+    x, gradient = tensors[node.inputs[0]], gradients[node.output] * tensors[node.inputs[1]]
     axes = tuple(range(node.attributes.get("axis", -1) % x.ndim, x.ndim))
     if node.op == "LayerNormalization":
-        x, gradient = (each - each.mean(axes, keepdims=True) for each in (x, gradient))
-    power = np.square(x).mean(axes, keepdims=True) + node.attributes.get("epsilon", 1e-5)
-    return [(gradient - x * (gradient * x).mean(axes, keepdims=True) / power) / np.sqrt(power)]
+        x, gradient = (array - array.mean(axes, keepdims=True) for array in (x, gradient))
+    variance = np.square(x).mean(axes, keepdims=True) + node.attributes.get("epsilon", 1e-5)
+    return [
+        (gradient - x * (gradient * x).mean(axes, keepdims=True) / variance) / np.sqrt(variance)
+    ]
 
 
-def _where(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
-    chosen, gradient = tensors[node.inputs[0]], arrived[node.output]
-    return [gradient, gradient * chosen, gradient * ~chosen]
+def _where(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
+    condition, gradient = tensors[node.inputs[0]], gradients[node.output]
+    return [gradient, gradient * condition, gradient * ~condition]
 
 
-def _product(node: Node, tensors: Tensors, arrived: Tensors) -> list[Array]:
+def _matmul(node: Node, tensors: Tensors, gradients: Tensors) -> list[Array]:
     left, right = (tensors[name] for name in node.inputs)
-    gradient = arrived[node.output]
+    gradient = gradients[node.output]
     if right.ndim == 1:
         return [gradient[..., None] * right, gradient[..., None] * left]
     if left.ndim == 1:
@@ -114,14 +118,14 @@ VJPS: dict[str, Vjp] = {
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean", "ReduceSum"), _sum),
     "AveragePool": _pool,
     "Concat": _concat,
-    "GlobalMaxPool": _extreme,
+    "GlobalMaxPool": _min_or_max,
     "LayerNormalization": _normalization,
     "RMSNormalization": _normalization,
     "Where": _where,
-    "MatMul": _product,
+    "MatMul": _matmul,
     "MaxPool": _pool,
-    "ReduceMax": _extreme,
-    "ReduceMin": _extreme,
+    "ReduceMax": _min_or_max,
+    "ReduceMin": _min_or_max,
     "Softmax": _softmax,
     "Split": _split,
     "Transpose": _transpose,

@@ -1,1 +1,1 @@
-"""Lowering to QDQ, which is both the file that ships and the simulator."""
+"""Lowering to a QDQ graph, which is both the exported model and the simulator."""

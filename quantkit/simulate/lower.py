@@ -1,7 +1,8 @@
-"""The one lowering: a float graph and its encodings become a standard QDQ graph.
+"""Lower a float graph and its encodings to a standard QDQ graph.
 
-A rounded tensor's name passes to its DequantizeLinear, so the same name means the same place in
-the float graph and in this one. Only a graph input's name must stay with the unrounded value.
+The output of a DequantizeLinear takes the name of the quantized tensor, so a name refers to the
+same point in the float graph and in the QDQ graph. Only a graph input keeps its name on the value
+before quantization.
 """
 
 from dataclasses import replace
@@ -19,22 +20,26 @@ from quantkit.utils.arrays import Feed
 
 
 def lower(network: Network, encodings: Encodings) -> Network:
-    """Tensors without an encoding stay in float, so a subset simulates just those quantizers."""
-    rounded, stored = encodings.tensors, encodings.constants
+    """Return the QDQ graph.
+
+    Tensors without an encoding stay in float, so a subset of the encodings simulates only those
+    quantizers.
+    """
+    quantized, stored = encodings.tensors, encodings.constants
     constants = {name: value for name, value in network.constants.items() if name not in stored}
     nodes: list[onnx.NodeProto] = []
 
     def add_quantizer(name: str, source: str, result: str) -> None:
-        constants.update(_parameters(name, rounded[name]))
+        constants.update(_parameters(name, quantized[name]))
         nodes.append(_node("QuantizeLinear", source, name + INTEGERS, name))
         nodes.append(_node("DequantizeLinear", name + INTEGERS, result, name))
 
-    def add_constant(name: str, own: QuantizedArray) -> None:
-        constants[name + SCALE], constants[name + ZERO_POINT] = own.scale, own.zero_point
-        constants[name + INTEGERS], axis = own.integers, own.axis if own.scale.ndim else None
+    def add_constant(name: str, array: QuantizedArray) -> None:
+        constants[name + SCALE], constants[name + ZERO_POINT] = array.scale, array.zero_point
+        constants[name + INTEGERS], axis = array.integers, array.axis if array.scale.ndim else None
         nodes.append(_node("DequantizeLinear", name + INTEGERS, name, name, axis))
 
-    aliases = {name: name + AFTER_QUANTIZE for name in network.inputs if name in rounded}
+    aliases = {name: name + AFTER_QUANTIZE for name in network.inputs if name in quantized}
     for name, alias in aliases.items():
         add_quantizer(name, name, alias)
     for node in network.nodes:
@@ -45,30 +50,30 @@ def lower(network: Network, encodings: Encodings) -> Network:
         copy.CopyFrom(node.proto)
         copy.input[:] = [aliases.get(name, name) for name in copy.input]
         copy.output[:] = [
-            name + BEFORE_QUANTIZE if name in rounded else name for name in copy.output
+            name + BEFORE_QUANTIZE if name in quantized else name for name in copy.output
         ]
         nodes.append(copy)
         for name in node.outputs:
-            if name in rounded:
+            if name in quantized:
                 add_quantizer(name, name + BEFORE_QUANTIZE, name)
 
-    signed = network.with_header(producer_name="quantkit", producer_version=__version__)
-    return replace(signed, nodes=list(map(Node, nodes)), constants=constants)
+    with_producer = network.with_header(producer_name="quantkit", producer_version=__version__)
+    return replace(with_producer, nodes=list(map(Node, nodes)), constants=constants)
 
 
 def lower_segment(segment: Network, encodings: Encodings) -> Network:
-    """Like `lower`, but rounded inputs and outputs cross as their codes."""
-    rounded = encodings.tensors
+    """Lower a segment like `lower`, but pass its quantized inputs and outputs as integers."""
+    quantized = encodings.tensors
     lowered = lower(replace(segment, inputs={}), encodings)
     constants, inputs, nodes = dict(lowered.constants), {}, []
     for name, declared in segment.inputs.items():
-        if name in rounded:
-            constants |= _parameters(name, rounded[name])
+        if name in quantized:
+            constants |= _parameters(name, quantized[name])
             nodes.append(Node(_node("DequantizeLinear", name + INTEGERS, name, name)))
-            declared = Tensor(np.dtype(rounded[name].dtype)).declared(name + INTEGERS)
+            declared = Tensor(np.dtype(quantized[name].dtype)).declared(name + INTEGERS)
         inputs[declared.name] = declared
     lowered = replace(lowered, nodes=[*nodes, *lowered.nodes], constants=constants, inputs=inputs)
-    outputs = (name + INTEGERS if name in rounded else name for name in segment.outputs)
+    outputs = (name + INTEGERS if name in quantized else name for name in segment.outputs)
     return without_dead_code(lowered.exposing(outputs))
 
 

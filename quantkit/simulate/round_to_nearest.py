@@ -1,4 +1,7 @@
-"""A layer's weight and bias as integers."""
+"""Quantize a layer's weight and bias for integer arithmetic (Jacob et al. 2018).
+
+The bias is int32, with zero point 0 and scale = input scale x weight scale.
+"""
 
 from dataclasses import dataclass
 
@@ -11,15 +14,15 @@ from quantkit.targets.plan import Layer
 from quantkit.utils.arrays import Array
 
 # Half of int32's range: the accumulator needs the other half for the products.
-LARGEST_BIAS_CODE = 2.0**30
+LARGEST_QUANTIZED_BIAS = 2.0**30
 
 
 @dataclass(frozen=True)
 class WeightScales:
-    """One scale and zero point for each of a layer's `scales` runs of output channels."""
+    """A scale and a zero point for each of the `layer.scale_count` channel slices of a weight."""
 
     layer: Layer
-    data: Encoding
+    data: Encoding  # of the layer's input
     scale: Array
     zero_point: Array
 
@@ -27,17 +30,18 @@ class WeightScales:
     def of(
         cls, layer: Layer, data: Encoding, lows: Array, highs: Array, bias: Array | None
     ) -> "WeightScales":
-        """For these ranges, but wider where the bias would overflow int32."""
+        """Fit the scales to these ranges, and raise them where the bias would overflow int32."""
         scale, zero_point = layer.spec.fit(lows, highs)
         if bias is not None:
             largest = (
                 np.abs(bias).reshape(layer.scale_count, -1).max(axis=1, initial=0).astype(float)
             )
-            scale = np.maximum(scale, largest / (data.scale * LARGEST_BIAS_CODE))
+            scale = np.maximum(scale, largest / (data.scale * LARGEST_QUANTIZED_BIAS))
         scale = scale.clip(scale.max() / layer.spec.max_scale_ratio)
         return cls(layer, data, layer.spec.allowed_scale(scale).astype(np.float32), zero_point)
 
     def stored(self, integers: Array, bias: Array | None) -> Encodings:
+        """Return the encodings of the weight, given as `integers`, and of the float `bias`."""
         layer, axis = self.layer, weight_axis(self.layer.node) % max(integers.ndim, 1)
         scale, zero = (
             a.repeat(integers.shape[axis] // a.size) if a.size > 1 else a.reshape(())
@@ -56,13 +60,13 @@ class WeightScales:
 
 
 def round_to_nearest(network: Network, layer: Layer, data: Encoding) -> Encodings:
-    """Over the weight's whole range."""
+    """Quantize a layer by rounding to nearest, over the full min/max range of its weight."""
     weight, bias = network.constants[layer.weight], network.constants.get(layer.bias or "")
-    turned = np.moveaxis(weight, axis := weight_axis(layer.node), 0)
-    runs, spec = turned.reshape(layer.scale_count, -1), layer.spec
+    channels_first = np.moveaxis(weight, axis := weight_axis(layer.node), 0)
+    slices, spec = channels_first.reshape(layer.scale_count, -1), layer.spec
     scales = WeightScales.of(
-        layer, data, runs.min(axis=1, initial=0), runs.max(axis=1, initial=0), bias
+        layer, data, slices.min(axis=1, initial=0), slices.max(axis=1, initial=0), bias
     )
-    integers = np.rint(runs / scales.scale[:, None]) + scales.zero_point[:, None]
-    integers = integers.clip(spec.qmin, spec.qmax).reshape(turned.shape)
+    integers = np.rint(slices / scales.scale[:, None]) + scales.zero_point[:, None]
+    integers = integers.clip(spec.qmin, spec.qmax).reshape(channels_first.shape)
     return scales.stored(np.moveaxis(integers, 0, axis), bias)

@@ -1,4 +1,4 @@
-"""Run a streaming model as the device does: feeding on its own state."""
+"""Run a model on samples. A streaming model reads its own previous state, as on the device."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -10,18 +10,25 @@ from quantkit.utils.arrays import Feed
 
 
 class Runner(Protocol):
+    """An object that computes a model's outputs for one sample."""
+
     def run(self, feed: Feed) -> Feed: ...
 
 
 def runner(
     network: Network, feedback: Mapping[str, str], samples: Samples, is_float: bool = False
 ) -> Runner:
-    """For one pass over the samples. With feedback, they must come in order, on one thread."""
+    """Return a runner for one pass over the samples.
+
+    With feedback, the samples must be run in order, on one thread.
+    """
     session = Session(network, True, samples.provider) if is_float else Session(network, False)
     return _Loop(session, feedback, samples) if feedback else session
 
 
 class _Loop:
+    """A runner that feeds state outputs back as inputs, except at the first step of a stream."""
+
     def __init__(self, session: Session, feedback: Mapping[str, str], samples: Samples) -> None:
         assert samples == samples.in_sequence()
         self._session, self._feedback = session, feedback

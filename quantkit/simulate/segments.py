@@ -9,24 +9,31 @@ from quantkit.targets.plan import FusedOp
 
 @dataclass(frozen=True)
 class Segment:
-    """A layer, with the steps up to the next one."""
+    """A layer, and the fused ops that follow it up to the next layer."""
 
     fused_ops: Sequence[FusedOp]
     nodes: Sequence[Node]
-    outputs: Sequence[str]  # what later segments read of it
-    carried: frozenset[str]  # all that later segments read, of this one and earlier ones
+    outputs: Sequence[str]  # its tensors that later segments read
+    carried: frozenset[str]  # tensors of this and earlier segments that later segments read
 
 
 def segments(network: Network, fused_ops: Sequence[FusedOp]) -> Iterator[Segment]:
-    runs: list[list[FusedOp]] = []
+    groups: list[list[FusedOp]] = []
     for fused in fused_ops:
-        if fused.layer or not runs:
-            runs.append([])
-        runs[-1].append(fused)
-    nodes = [[node for fused in run for node in fused.nodes] for run in runs]
-    last_read = {name: i for i, own in enumerate(nodes) for node in own for name in node.reads}
+        if fused.layer or not groups:
+            groups.append([])
+        groups[-1].append(fused)
+    nodes = [[node for fused in group for node in fused.nodes] for group in groups]
+    last_read = {
+        name: i
+        for i, group_nodes in enumerate(nodes)
+        for node in group_nodes
+        for name in node.reads
+    }
     carried = frozenset(network.inputs)
-    for i, (run, own) in enumerate(zip(runs, nodes, strict=True)):
-        outputs = [name for node in own for name in node.outputs if last_read.get(name, i) > i]
+    for i, (group, group_nodes) in enumerate(zip(groups, nodes, strict=True)):
+        outputs = [
+            name for node in group_nodes for name in node.outputs if last_read.get(name, i) > i
+        ]
         carried = frozenset(name for name in (*carried, *outputs) if last_read.get(name, i) > i)
-        yield Segment(run, own, outputs, carried)
+        yield Segment(group, group_nodes, outputs, carried)

@@ -1,4 +1,4 @@
-"""Decide which steps stay in float, and why."""
+"""Decide which fused ops stay in float, and why."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,50 +18,60 @@ from quantkit.targets.target import Target
 from quantkit.targets.unquantizable import masked_scores, parameters
 from quantkit.utils.disjoint_sets import DisjointSets
 
-# Past this, a value is a stand-in for infinity, as in an attention mask.
+# A value of this magnitude represents infinity, as in an attention mask.
 LARGEST_VALUE = 1e30
 
 
 def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, FloatReason]:
-    """Only * and ? are special in a pattern: names often hold brackets."""
+    """Return the nodes and tensors that match the `--keep-float` patterns.
+
+    Only * and ? are special in a pattern, because names often contain brackets.
+    """
     names: dict[Node | str, str] = {node: node.name for node in network.nodes}
     names |= {name: name for name in (*network.inputs, *network.producer, *network.constants)}
-    found: dict[Node | str, FloatReason] = {}
+    reasons: dict[Node | str, FloatReason] = {}
     for pattern in patterns:
-        rule = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
+        regex = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
         if not (
             matches := {
-                key: FloatReason.REQUESTED for key, name in names.items() if rule.fullmatch(name)
+                key: FloatReason.REQUESTED for key, name in names.items() if regex.fullmatch(name)
             }
         ):
             raise QuantkitError(
                 f"--keep-float {pattern!r} matches no node or tensor of the prepared graph."
                 + (suggestion(pattern, names.values()) or " Use * for any part of a name.")
             )
-        found |= matches
-    return found
+        reasons |= matches
+    return reasons
 
 
 def mark_floats(
     network: Network, fused_ops: Sequence[FusedOp], target: Target, plan_options: PlanOptions
 ) -> list[FusedOp]:
+    """Return the fused ops, with `float_reason` set on those that must run in float."""
     exempt, before_layers = _exempt(network, plan_options), feeding_layers(network)
-    reasons = {fused: _own_reason(network, fused, target, exempt) for fused in fused_ops}
-    made_in_float: set[str] = set()
+    reasons = {fused: _local_reason(network, fused, target, exempt) for fused in fused_ops}
+    float_tensors: set[str] = set()
     decoded: set[str] = set()
     for fused, reason in reasons.items():
         node, kind = fused.nodes[0], kind_of(fused.nodes[0])
+        # The tail is the part after the last layer. There, arithmetic with a constant starts the
+        # decoding (into pixels, for example), and all that follows it stays in float.
         is_tail = bool(before_layers) and before_layers.isdisjoint(fused.outputs)
         if is_tail and not reason and kind is not Kind.LAYER:
-            scales = kind is Kind.ARITHMETIC and not network.live.issuperset(node.inputs)
-            follows = not decoded.isdisjoint(node.reads)
-            reason = FloatReason.DECODING if follows or (scales and not fused.is_function) else None
-        if not reason and kind is Kind.MOVE and made_in_float.issuperset(operands(node)):
+            uses_constant = kind is Kind.ARITHMETIC and not network.live.issuperset(node.inputs)
+            follows_decoding = not decoded.isdisjoint(node.reads)
+            reason = (
+                FloatReason.DECODING
+                if follows_decoding or (uses_constant and not fused.is_function)
+                else None
+            )
+        if not reason and kind is Kind.MOVE and float_tensors.issuperset(operands(node)):
             reason = FloatReason.MOVES_FLOATS
         if reason:
-            reasons[fused], made = reason, network.live.intersection(fused.outputs)
-            made_in_float |= made
-            decoded |= made if is_tail and reason != FloatReason.PROMOTED else set()
+            reasons[fused], outputs = reason, network.live.intersection(fused.outputs)
+            float_tensors |= outputs
+            decoded |= outputs if is_tail and reason != FloatReason.PROMOTED else set()
     if before_layers:
         reasons |= dict.fromkeys(_islands(network, reasons), FloatReason.FLOAT_NEIGHBOURS)
     return [
@@ -71,12 +81,12 @@ def mark_floats(
 
 
 def _exempt(network: Network, plan_options: PlanOptions) -> Exempt:
-    """A later reason replaces an earlier one."""
-    exact, exempt = parameters(network), dict[Node | str, FloatReason]()
+    """Collect what must stay in float. A later reason replaces an earlier one."""
+    parameter_tensors, exempt = parameters(network), dict[Node | str, FloatReason]()
     exempt |= {
         node: FloatReason.COMPUTES_PARAMETER
         for node in network.nodes
-        if exact.issuperset(node.outputs)
+        if parameter_tensors.issuperset(node.outputs)
     }
     exempt |= {
         node: FloatReason.NORMALIZATION for norm in find_norms(network) for node in norm.nodes
@@ -86,26 +96,27 @@ def _exempt(network: Network, plan_options: PlanOptions) -> Exempt:
     return {**exempt, **plan_options.exempt}
 
 
-def _own_reason(
+def _local_reason(
     network: Network, fused: FusedOp, target: Target, exempt: Exempt
 ) -> FloatReason | None:
+    """Return the reason to run this fused op in float, without looking at its neighbours."""
     first = fused.nodes[0]
     if first.output not in network.live:
         return FloatReason.SHAPE_ARITHMETIC
-    if all(_is_whole(network, name) for name in (*first.reads, *first.outputs)):
+    if all(_is_integer(network, name) for name in (*first.reads, *first.outputs)):
         return FloatReason.INTEGER_OPERATOR
-    read = [
+    inputs = [
         *fused.data(network),
         *filter(None, [fused.layer.weight, fused.layer.bias] if fused.layer else []),
     ]
-    made = [name for node in fused.nodes for name in node.outputs]
-    if fused.layer and target.float_results:  # Its sums can be handed on unrounded.
-        made = [name for name in made if exempt.get(name) != FloatReason.PROMOTED]
-    keys: list[Node | str] = [*fused.nodes, *made, *read]
-    asked = next((exempt[key] for key in keys if key in exempt), None)
+    outputs = [name for node in fused.nodes for name in node.outputs]
+    if fused.layer and target.float_results:  # The layer can output its sums as floats.
+        outputs = [name for name in outputs if exempt.get(name) != FloatReason.PROMOTED]
+    keys: list[Node | str] = [*fused.nodes, *outputs, *inputs]
+    exemption = next((exempt[key] for key in keys if key in exempt), None)
     if first.op not in OPERATORS and not fused.is_function:
-        own = FLOAT_OPERATORS.get(first.op, FloatReason.UNKNOWN_OPERATOR)
-        return asked if asked and asked != FloatReason.PROMOTED else own
+        operator_reason = FLOAT_OPERATORS.get(first.op, FloatReason.UNKNOWN_OPERATOR)
+        return exemption if exemption and exemption != FloatReason.PROMOTED else operator_reason
     if _unsupported(network, fused, target):
         return FloatReason.UNSUPPORTED
     if kind_of(first) is Kind.LAYER and not fused.layer:
@@ -113,7 +124,7 @@ def _own_reason(
             return FloatReason.COMPUTED_WEIGHT
         if target.rounds == "layer-inputs":
             return FloatReason.ACTIVATION_PRODUCT
-    for name in () if asked else (*read, *made):
+    for name in () if exemption else (*inputs, *outputs):
         if network.tensors[name].dtype != np.float32:
             return FloatReason.NOT_FLOAT32
         if (
@@ -121,10 +132,11 @@ def _own_reason(
             and not np.abs(network.constants[name]).max(initial=0) < LARGEST_VALUE
         ):
             return FloatReason.NOT_FINITE
-    return asked
+    return exemption
 
 
 def _subject(network: Network, fused: FusedOp, target: Target, reason: FloatReason | None) -> str:
+    """Return the operator or data type that the report names together with the reason."""
     if reason is FloatReason.UNSUPPORTED:
         return _unsupported(network, fused, target)[0]
     if reason is FloatReason.NOT_FLOAT32:
@@ -134,24 +146,30 @@ def _subject(network: Network, fused: FusedOp, target: Target, reason: FloatReas
 
 
 def _unsupported(network: Network, fused: FusedOp, target: Target) -> list[str]:
-    ops = (op for node in fused.nodes for op in _spellings(network, node))
+    ops = (op for node in fused.nodes for op in _operator_names(network, node))
     return [op for op in ops if op in target.unsupported]
 
 
-def _spellings(network: Network, node: Node) -> list[str]:
+def _operator_names(network: Network, node: Node) -> list[str]:
+    """Return the names by which a target can list this node, such as Conv and Conv2d."""
     rank = network.tensors[node.inputs[1]].rank if node.op == "Conv" else None
     return [node.op, f"Conv{rank - 2}d"] if rank else [node.op]
 
 
-def _is_whole(network: Network, name: str) -> bool:
+def _is_integer(network: Network, name: str) -> bool:
     return (dtype := network.tensors[name].dtype) is not None and dtype.kind in "biu"
 
 
 def _islands(network: Network, reasons: Mapping[FusedOp, FloatReason | None]) -> list[FusedOp]:
-    """Steps that are linked to no layer in 8 bits: converting for them would gain nothing."""
+    """Return the fused ops that are not connected to any quantized layer.
+
+    Quantizing them would only add conversions.
+    """
     quantized = [fused for fused, reason in reasons.items() if not reason]
     sets: DisjointSets[str] = DisjointSets()
     for fused in quantized:
         sets.join(*fused.outputs, *fused.data(network))
-    with_layers = {sets.root(s.outputs[0]) for s in quantized if kind_of(s.nodes[0]) is Kind.LAYER}
+    with_layers = {
+        sets.root(fused.outputs[0]) for fused in quantized if kind_of(fused.nodes[0]) is Kind.LAYER
+    }
     return [fused for fused in quantized if sets.root(fused.outputs[0]) not in with_layers]

@@ -1,4 +1,4 @@
-"""Why each ONNX operator that is not in the operator table runs in float."""
+"""The reason to run in float, for each ONNX operator that is not in the operator table."""
 
 from quantkit.targets.float_reasons import FloatReason
 
@@ -40,4 +40,4 @@ _OPERATORS_BY_REASON = {
     FloatReason.DEPRECATED: "Upsample",
 }
 
-FLOAT_OPERATORS = {op: why for why, ops in _OPERATORS_BY_REASON.items() for op in ops.split()}
+FLOAT_OPERATORS = {op: reason for reason, ops in _OPERATORS_BY_REASON.items() for op in ops.split()}

@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class FloatReason(str, Enum):
-    """The values are stored in report.json, so they must not change."""
+    """The reason why a node runs in float. report.json stores the values: do not change them."""
 
     # Chosen by the user, or by the planner.
     REQUESTED = "requested"
@@ -38,7 +38,7 @@ class FloatReason(str, Enum):
     UNKNOWN_OPERATOR = "unknown-operator"
 
 
-# These reasons call for no action from the user.
+# These reasons need no action from the user.
 BY_DESIGN = (
     FloatReason.REQUESTED,
     FloatReason.PROMOTED,

@@ -1,4 +1,4 @@
-"""Gather a graph's nodes into the steps that a target runs."""
+"""Group a graph's nodes into the fused ops that a target runs."""
 
 from collections.abc import Collection, Mapping
 from itertools import chain
@@ -13,7 +13,10 @@ LONGEST_ACTIVATION = 12  # nodes
 
 
 def fuse(network: Network, target: Target) -> list[FusedOp]:
-    """Each step stands where its last node stood, so all that it reads comes before it."""
+    """Return the fused ops in execution order.
+
+    Each is at the position of its last node, so all its inputs are computed before it.
+    """
     fused_ops: dict[Node, FusedOp] = {}
     taken: set[Node] = set()
     order = {node: index for index, node in enumerate(network.nodes)}
@@ -27,6 +30,7 @@ def fuse(network: Network, target: Target) -> list[FusedOp]:
 
 
 def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]) -> FusedOp | None:
+    """Fuse a node that has a constant weight with its bias and its activation."""
     if kind_of(node) is not Kind.LAYER or node.inputs[0] in network.constants:
         return None
     if any(name and name not in network.constants for name in node.inputs[1:]):
@@ -37,23 +41,23 @@ def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]
         columns = network.constants[node.inputs[1]].shape[1:][-1:]
         if other in network.constants and network.constants[other].shape == columns:
             nodes, bias = [node, add], other
-    scales = _scale_count(network, node, bias, target)
-    layer = Layer(node, bias, nodes[-1].output, target.weight_spec, scales)
-    after = network.sole_reader(layer.output)
-    fuses = after and after not in taken and after.op in target.fused_activations
-    if after and fuses and network.live.isdisjoint(after.inputs[1:]):
-        nodes.append(after)
+    scale_count = _scale_count(network, node, bias, target)
+    layer = Layer(node, bias, nodes[-1].output, target.weight_spec, scale_count)
+    activation = network.sole_reader(layer.output)
+    can_fuse = activation and activation not in taken and activation.op in target.fused_activations
+    if activation and can_fuse and network.live.isdisjoint(activation.inputs[1:]):
+        nodes.append(activation)
     return FusedOp(tuple(nodes), layer)
 
 
 def _scale_count(network: Network, node: Node, bias: str | None, target: Target) -> int:
     shape, groups = network.constants[node.inputs[1]].shape, node.attributes.get("group", 1)
-    # ONNX has one axis for scales, along which these layers' output channels do not all lie.
-    is_tangled = (node.op == "ConvTranspose" and groups > 1) or (
+    # ONNX allows one axis for scales, but no single axis holds these layers' output channels.
+    has_no_channel_axis = (node.op == "ConvTranspose" and groups > 1) or (
         node.op == "MatMul" and len(shape) != 2
     )
     granularity = target.weight_spec.granularity
-    if granularity == "tensor" or is_tangled:
+    if granularity == "tensor" or has_no_channel_axis:
         return 1
     channels = shape[weight_axis(node)]
     if bias and network.constants[bias].shape != (channels,):
@@ -62,26 +66,26 @@ def _scale_count(network: Network, node: Node, bias: str | None, target: Target)
 
 
 def _gated(network: Network, gate: Node, order: Mapping[Node, int]) -> FusedOp | None:
-    """`x * gate(x)`, with any scalar arithmetic around the gate: Swish, Mish, or either GELU."""
+    """Match `x * gate(x)`, with scalar arithmetic around the gate: Swish, Mish or either GELU."""
     while (product := network.sole_reader(gate.output)) and is_elementwise(network, product):
         gate = product
     if not (product and product.op == "Mul"):
         return None
-    # Both factors are followed back, the later node first, until they meet in one tensor.
-    nodes, ends = {product}, set(network.live.intersection(product.inputs))
-    while len(ends) > 1 and len(nodes) <= LONGEST_ACTIVATION:
-        makers = [network.producer[name] for name in ends if name in network.producer]
-        node = max(makers, key=order.__getitem__, default=None)
+    # Follow both factors backwards, the later node first, until they meet in one tensor.
+    nodes, frontier = {product}, set(network.live.intersection(product.inputs))
+    while len(frontier) > 1 and len(nodes) <= LONGEST_ACTIVATION:
+        producers = [network.producer[name] for name in frontier if name in network.producer]
+        node = max(producers, key=order.__getitem__, default=None)
         if node is None or not _is_scalar_arithmetic(network, node):
             return None
         if node.output in network.outputs or not nodes.issuperset(network.readers[node.output]):
             return None
         nodes.add(node)
-        ends = (ends - {node.output}) | network.live.intersection(node.inputs)
+        frontier = (frontier - {node.output}) | network.live.intersection(node.inputs)
     last = network.sole_reader(product.output)
     if last and last.op == "Mul" and is_elementwise(network, last) and len(nodes) > 2:
-        nodes.add(last)  # GELU's half
-    return FusedOp(tuple(sorted(nodes, key=order.__getitem__))) if len(ends) == 1 else None
+        nodes.add(last)  # GELU's factor of 0.5
+    return FusedOp(tuple(sorted(nodes, key=order.__getitem__))) if len(frontier) == 1 else None
 
 
 def _is_scalar_arithmetic(network: Network, node: Node) -> bool:

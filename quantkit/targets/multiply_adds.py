@@ -1,4 +1,4 @@
-"""How much work a plan's steps are, and how much of it is done in 8 bits."""
+"""Count the multiply-adds of a plan, and the share of them that runs in 8 bits."""
 
 import math
 
@@ -9,7 +9,7 @@ from quantkit.targets.plan import FusedOp, Plan
 
 
 def multiply_adds(network: Network, fused: FusedOp) -> int:
-    """At the traced shapes; an axis of unknown size counts as 1."""
+    """Count the multiply-adds at the traced shapes. An axis of unknown size counts as 1."""
     node = fused.nodes[0]
     if kind_of(node) is not Kind.LAYER:
         return 0
@@ -26,7 +26,7 @@ def elements(network: Network, name: str) -> int:
 
 
 def wide_ops(network: Network, plan: Plan) -> set[FusedOp]:
-    """Those that are rounded, but read 16 bits."""
+    """Return the quantized fused ops that read a 16-bit tensor or weight."""
     wide = {name for group in plan.groups if group.spec.bits > 8 for name in group.tensors}
     return {
         fused
@@ -37,11 +37,9 @@ def wide_ops(network: Network, plan: Plan) -> set[FusedOp]:
 
 
 def share_in_8_bits(network: Network, plan: Plan) -> float:
-    work, wide = (
-        {fused: multiply_adds(network, fused) for fused in plan.fused_ops},
-        wide_ops(network, plan),
-    )
-    narrow = sum(
+    work = {fused: multiply_adds(network, fused) for fused in plan.fused_ops}
+    wide = wide_ops(network, plan)
+    in_8_bits = sum(
         count for fused, count in work.items() if not fused.float_reason and fused not in wide
     )
-    return narrow / max(sum(work.values()), 1)
+    return in_8_bits / max(sum(work.values()), 1)

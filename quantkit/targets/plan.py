@@ -1,4 +1,4 @@
-"""A plan: which tensors are rounded, which of them share an encoding, and what stays in float."""
+"""The plan says which tensors are quantized, which share an encoding, and what stays in float."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from quantkit.graph.queries import operands
 from quantkit.quant.spec import UINT8, QuantSpec
 from quantkit.targets.float_reasons import FloatReason
 
-# What must stay in float, with the reason: nodes, and tensors by name.
+# The nodes and tensor names that must stay in float, each with its reason.
 Exempt = Mapping[Node | str, FloatReason]
 
 
@@ -20,9 +20,9 @@ class Layer:
 
     node: Node
     bias: str | None
-    output: str  # after the bias, which for a MatMul is an Add of its own
+    output: str  # the tensor after the bias, which for a MatMul is a separate Add
     spec: QuantSpec = UINT8
-    scale_count: int = 1  # of the weight; each is for an equal run of output channels
+    scale_count: int = 1  # number of weight scales; each covers an equal channel slice
 
     @property
     def data(self) -> str:
@@ -35,7 +35,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class FusedOp:
-    """Nodes that the chip runs as one operator, with no rounding between them."""
+    """Nodes that the chip runs as one operator, with no quantization between them."""
 
     nodes: tuple[Node, ...]
     layer: Layer | None = None
@@ -48,11 +48,11 @@ class FusedOp:
 
     @property
     def is_function(self) -> bool:
-        """Whether it is an activation that is spelled out in several nodes."""
+        """Whether this is an activation function that is decomposed into several nodes."""
         return len(self.nodes) > 1 and not self.layer
 
     def data(self, network: Network) -> list[str]:
-        """What an 8-bit kernel reads as codes, other than a layer's weight and bias."""
+        """Return the inputs that a kernel reads as integers, except a layer's weight and bias."""
         if self.layer:
             return [self.layer.data]
         names = operands(self.nodes[0]) if self.nodes[0].op in OPERATORS else self.nodes[0].reads
@@ -61,32 +61,32 @@ class FusedOp:
 
 @dataclass(frozen=True)
 class Consumer:
-    """A rounded tensor as a step outside its group reads it."""
+    """One use of a quantized tensor: by a fused op outside its group, or as a graph output."""
 
     tensor: str
-    function: tuple[Node, ...] = ()  # the reader's nodes, if it works on each value alone
+    function: tuple[Node, ...] = ()  # the fused op's nodes, if it is element-wise
 
     @property
     def measured_at(self) -> str:
-        """Where the error in this tensor is measured."""
+        """The tensor at which the quantization error is measured: after `function`, if any."""
         return self.function[-1].output if self.function else self.tensor
 
 
 @dataclass(frozen=True)
 class EncodingGroup:
-    """Tensors with one encoding."""
+    """Tensors that share one encoding."""
 
     tensors: tuple[str, ...]
-    sources: tuple[str, ...]  # those whose values make up all the others'
+    sources: tuple[str, ...]  # the tensors that decide the range; the others are derived
     consumers: tuple[Consumer, ...]
     constants: tuple[str, ...] = ()
-    bounds: tuple[float, float] | None = None  # for a result, such as a probability, that has any
+    bounds: tuple[float, float] | None = None  # known range of a result, such as a probability
     spec: QuantSpec = UINT8
 
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """What a plan must follow, besides the target's rules."""
+    """The constraints on a plan that do not come from the target."""
 
     exempt: Exempt = field(default_factory=dict)
     promotion: Literal["float", "int16"] = "float"
@@ -99,15 +99,18 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class Plan:
-    fused_ops: Sequence[FusedOp]  # every node, in an order that can be run
+    """A target applied to a graph: its fused ops and its groups of quantized tensors."""
+
+    fused_ops: Sequence[FusedOp]  # they cover every node, in execution order
     groups: Sequence[EncodingGroup]
-    results: Sequence[str]  # the graph's outputs, or what a float tail decodes them from
+    results: Sequence[str]  # the graph's outputs, or the inputs of their float decoding
     before_results: Collection[str]  # the results, and all that they depend on
-    quantizes_all: bool = True  # or only what layers read
-    skipped: Collection[str] = ()  # rounded in the file, but not by the target's compiler
+    quantizes_all: bool = True  # if False, only the inputs of layers are quantized
+    skipped: Collection[str] = ()  # quantized in the file, but not by the target's compiler
 
     @property
     def layers(self) -> list[Layer]:
+        """The layers that are quantized."""
         return [fused.layer for fused in self.fused_ops if fused.layer and not fused.float_reason]
 
     @property
@@ -122,4 +125,5 @@ class Plan:
 
     @property
     def observed(self) -> list[str]:
+        """The tensors for which statistics are needed."""
         return list(dict.fromkeys(self.sources + self.consumed))

@@ -18,37 +18,43 @@ from quantkit.targets.target import Target
 
 def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Plan:
     fused_ops = mark_floats(network, fuse(network, target), target, plan_options)
-    fused_ops = [_with_wide_weight(fused, plan_options) for fused in fused_ops]
+    fused_ops = [_with_promoted_weight(fused, plan_options) for fused in fused_ops]
     results = _results(network, fused_ops)
-    before = without_dead_code(network.exposing(results)).producer
+    before_results = without_dead_code(network.exposing(results)).producer
     groups = share(network, fused_ops, target, plan_options)
     skipped = _skipped(network, fused_ops, target)
-    return Plan(fused_ops, groups, results, before, target.rounds == "all", skipped)
+    return Plan(fused_ops, groups, results, before_results, target.rounds == "all", skipped)
 
 
-def _with_wide_weight(fused: FusedOp, plan_options: PlanOptions) -> FusedOp:
+def _with_promoted_weight(fused: FusedOp, plan_options: PlanOptions) -> FusedOp:
     if not (fused.layer and fused.layer.weight in plan_options.promoted_to("int16")):
         return fused
     return replace(fused, layer=replace(fused.layer, spec=fused.layer.spec.as_int16()))
 
 
 def _skipped(network: Network, fused_ops: Sequence[FusedOp], target: Target) -> list[str]:
-    """The result of a layer, for each step that the compiler fuses into that layer."""
+    """Return the layer outputs that the compiler does not quantize, as it fuses their consumer."""
     quantized = [fused for fused in fused_ops if not fused.float_reason]
-    results = {s.layer.output for s in quantized if s.layer} & {
-        n for s in quantized for n in s.outputs
+    layer_outputs = {fused.layer.output for fused in quantized if fused.layer} & {
+        name for fused in quantized for name in fused.outputs
     }
     skipped = []
     for fused in (
         fused for fused in quantized if fused.nodes[0].op in target.skips_rounding_before
     ):
-        own = (n for n in fused.nodes[0].inputs if n in results and n not in network.outputs)
-        skipped += [name for name in own if set(network.readers[name]) <= set(fused.nodes)][:1]
+        inputs = (
+            n for n in fused.nodes[0].inputs if n in layer_outputs and n not in network.outputs
+        )
+        skipped += [name for name in inputs if set(network.readers[name]) <= set(fused.nodes)][:1]
     return skipped
 
 
 def _results(network: Network, fused_ops: Sequence[FusedOp]) -> list[str]:
-    """A decoded output mixes pixels with scores, so its error would speak of the pixels alone."""
+    """Return the tensors at which the error is measured: the outputs, before any float decoding.
+
+    A decoded output mixes pixel coordinates with scores, and the coordinates would dominate its
+    error.
+    """
     feeding, results = feeding_layers(network), dict.fromkeys(network.outputs)
     for fused in reversed(fused_ops):
         node = fused.nodes[0]

@@ -1,4 +1,4 @@
-"""What a target's toolchain would not take."""
+"""Find the parts of a model that a target's toolchain would reject."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from quantkit.utils.units import shape_text
 
 
 def refusals(network: Network, target: Target) -> Iterator[str]:
+    """Yield one message for each operator or input shape that the target rejects."""
     for node in (node for node in network.nodes if node.op in target.refused):
         yield f"{target.name} cannot run {node}. Cut the model before it with --outputs."
     for name in network.inputs if target.static_shapes else ():

@@ -1,4 +1,4 @@
-"""Group the rounded tensors by the encoding that they must share."""
+"""Group the quantized tensors by the encoding that they must share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,23 +17,28 @@ from quantkit.utils.disjoint_sets import DisjointSets
 def share(
     network: Network, fused_ops: Sequence[FusedOp], target: Target, plan_options: PlanOptions
 ) -> list[EncodingGroup]:
+    """Return the encoding groups. Each quantized tensor is in exactly one of them."""
     spec = target.activation_spec
     if target.rounds == "layer-inputs":
-        read = dict.fromkeys(s.layer.data for s in fused_ops if s.layer and not s.float_reason)
-        return [EncodingGroup((name,), (name,), (Consumer(name),), spec=spec) for name in read]
+        layer_inputs = dict.fromkeys(
+            fused.layer.data for fused in fused_ops if fused.layer and not fused.float_reason
+        )
+        return [
+            EncodingGroup((name,), (name,), (Consumer(name),), spec=spec) for name in layer_inputs
+        ]
     sets: DisjointSets[str] = DisjointSets()
     derived: set[str] = set()
     fixed: dict[str, tuple[float, int]] = {}  # encodings that the target prescribes
-    unrounded, wide = plan_options.promoted_to("float"), plan_options.promoted_to("int16")
+    in_float, in_int16 = plan_options.promoted_to("float"), plan_options.promoted_to("int16")
     for fused in (fused for fused in fused_ops if not fused.float_reason):
         node = fused.nodes[0]
         inputs = fused.data(network)
-        sets.add(*inputs, *(name for name in fused.outputs if name not in unrounded))
+        sets.add(*inputs, *(name for name in fused.outputs if name not in in_float))
         moves = only_moves(network, node) and node.op not in target.rescaling
         if len(fused.nodes) == 1 and node.op in target.fixed_encodings:
             fixed[node.output] = target.fixed_encodings[node.op]
         elif len({fixed.get(name) for name in inputs}) > 1:
-            continue  # A fixed encoding cannot also hold the other inputs, so this op rescales.
+            continue  # A fixed encoding cannot also cover the other inputs, so this op rescales.
         elif node.op in target.sharing or moves:
             sets.join(*inputs, *fused.outputs)
             fixed |= {name: fixed[inputs[0]] for name in fused.outputs if inputs[0] in fixed}
@@ -43,10 +48,10 @@ def share(
             and inputs[0] not in fixed
             and _can_clamp_early(network, inputs[0], derived)
         ):
-            # The range does the clamp's work, so rounding before it costs nothing.
+            # Quantization clips to the same range, so quantizing before the clamp adds no error.
             sets.join(inputs[0], node.output)
             derived.add(inputs[0])
-    for state, result in plan_options.feedback.items():  # On the chip, a state stays in codes.
+    for state, result in plan_options.feedback.items():  # On the chip, a state stays quantized.
         if sets.together(state, state) and sets.together(result, result):
             sets.join(state, result)
     feeding, consumers = feeding_layers(network), _consumers(network, fused_ops, sets)
@@ -56,16 +61,18 @@ def share(
         constants = tuple(name for name in members if name in network.constants)
         sources = tuple(name for name in tensors if name not in derived)
         is_result = any(name in network.outputs or name not in feeding for name in tensors)
-        seen = tuple(consumer for name in tensors for consumer in consumers[name])
-        own = replace(spec, fixed=next((fixed[name] for name in tensors if name in fixed), None))
+        group_consumers = tuple(consumer for name in tensors for consumer in consumers[name])
+        group_spec = replace(
+            spec, fixed=next((fixed[name] for name in tensors if name in fixed), None)
+        )
         groups.append(
             EncodingGroup(
                 tensors,
                 sources,
-                seen,
+                group_consumers,
                 constants,
                 _bounds(network, sources, is_result),
-                own if wide.isdisjoint(members) else own.as_int16(),
+                group_spec if in_int16.isdisjoint(members) else group_spec.as_int16(),
             )
         )
     return groups
@@ -74,19 +81,22 @@ def share(
 def _consumers(
     network: Network, fused_ops: Sequence[FusedOp], sets: DisjointSets[str]
 ) -> dict[str, list[Consumer]]:
+    """Return each tensor's consumers, without the ops that only pass it on within its group."""
     consumers: dict[str, dict[Consumer, None]] = defaultdict(dict)
     for name in network.outputs:
         consumers[name][Consumer(name)] = None
     for fused in fused_ops:
         first = fused.nodes[0]
-        passes = kind_of(first) in (Kind.MOVE, Kind.CLAMP) and not fused.float_reason
-        if first.op in SHAPE_READERS or (passes and sets.together(first.inputs[0], first.output)):
+        passes_on = kind_of(first) in (Kind.MOVE, Kind.CLAMP) and not fused.float_reason
+        if first.op in SHAPE_READERS or (
+            passes_on and sets.together(first.inputs[0], first.output)
+        ):
             continue
         is_function = fused.is_function or is_elementwise(network, first)
         function = fused.nodes if is_function and not fused.float_reason else ()
         for name in first.reads:
             consumers[name][Consumer(name, function)] = None
-    return defaultdict(list, {name: list(found) for name, found in consumers.items()})
+    return defaultdict(list, {name: list(unique) for name, unique in consumers.items()})
 
 
 def _can_clamp_early(network: Network, name: str, derived: set[str]) -> bool:
@@ -96,6 +106,7 @@ def _can_clamp_early(network: Network, name: str, derived: set[str]) -> bool:
 def _bounds(
     network: Network, sources: Sequence[str], is_result: bool
 ) -> tuple[float, float] | None:
+    """Return the range of a result group if all its sources are bounded, as a Sigmoid is."""
     ops = [network.producer[name].op if name in network.producer else "" for name in sources]
     known = [bounds for op in ops if op in OPERATORS and (bounds := OPERATORS[op].bounds)]
     if not (is_result and known and len(known) == len(sources)):

@@ -1,4 +1,4 @@
-"""What a target declares. The built-in ones are the .toml files beside this module."""
+"""Target declarations and their loading. The built-in targets are the files in `builtin/`."""
 
 import math
 from pathlib import Path
@@ -27,7 +27,7 @@ Integers = Literal["uint8", "int8", "uint8-symmetric", "int8-symmetric"]
 
 
 class Target(BaseModel):
-    """docs/target.md explains each key."""
+    """The quantization rules of one chip or runtime. docs/target.md explains each key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -41,14 +41,14 @@ class Target(BaseModel):
     avoid_middle_zero_point: bool = False
     power_of_two_scales: bool = False
     fixed_encodings: dict[str, tuple[PositiveFloat, int]] = {}
-    rounds: Literal["all", "layer-inputs"] = "all"
+    rounds: Literal["all", "layer-inputs"] = "all"  # which tensors are quantized
     fused_activations: tuple[str, ...] = ()
     gates: tuple[str, ...] = ()
     rescaling: tuple[str, ...] = ()
     sharing: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()
-    skips_rounding_before: tuple[str, ...] = ()
+    skips_rounding_before: tuple[str, ...] = ()  # operators the compiler may fuse into a layer
     float_results: bool = True
     promotions: tuple[Literal["float", "int16"], ...] = ("float", "int16")
     static_shapes: bool = False
@@ -73,11 +73,15 @@ class Target(BaseModel):
             (self.refused, [*OPERATORS, *FLOAT_OPERATORS]),
         ):
             for op in (op for op in ops if op not in known):
-                raise ValueError(f"{op!r} is no operator for that key.{suggestion(op, known)}")
+                raise ValueError(
+                    f"{op!r} is not a valid operator for this key.{suggestion(op, known)}"
+                )
         if self.weight_scales != "tensor" and (self.max_opset or 99) < PER_CHANNEL_OPSET:
-            raise ValueError(f"several scales a weight need a max_opset of {PER_CHANNEL_OPSET}")
+            raise ValueError(
+                f"several scales per weight need a max_opset of {PER_CHANNEL_OPSET} or higher"
+            )
         if self.avoid_middle_zero_point and "symmetric" in self.activations + self.weights:
-            raise ValueError("symmetric codes cannot avoid the middle zero point")
+            raise ValueError("symmetric quantization cannot avoid the middle zero point")
         spec = self.activation_spec
         for op, (_, zero_point) in self.fixed_encodings.items():
             if not spec.qmin <= zero_point <= spec.qmax:
@@ -93,7 +97,7 @@ class Target(BaseModel):
         return self._spec(self.weights, self.weight_scales)
 
     def grid(self, codes: Integers) -> QuantSpec:
-        """The per-tensor spec for these integers. The name is part of the released API."""
+        """Return the per-tensor spec for the integer type `codes`. Both names are released API."""
         return self._spec(codes, "tensor")
 
     def _spec(self, integers: Integers, granularity: Granularity) -> QuantSpec:
@@ -108,6 +112,7 @@ class Target(BaseModel):
 
 
 def load_target(name: str) -> Target:
+    """Load a built-in target by its name, or a target from a .toml file."""
     table = _table(path := declaration(name))
     if (like := table.pop("like", None)) is not None:
         if str(like).lower() not in BUILT_IN:
@@ -116,15 +121,16 @@ def load_target(name: str) -> Target:
     try:
         return Target(**{"name": path.stem} | table)
     except ValidationError as error:
-        fault = error.errors()[0]
-        if not fault["loc"]:
-            raise QuantkitError(f"{path}: {fault['msg'].removeprefix('Value error, ')}") from None
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise QuantkitError(f"{path}: {first['msg'].removeprefix('Value error, ')}") from None
         raise QuantkitError(
-            f"{path}: {fault['loc'][0]}: {fault['msg']}. Keys: {', '.join(Target.model_fields)}."
+            f"{path}: {first['loc'][0]}: {first['msg']}. Keys: {', '.join(Target.model_fields)}."
         ) from None
 
 
 def declaration(name: str) -> Path:
+    """Return the path of the .toml file that declares the target."""
     if name.lower().endswith(".toml"):
         return Path(name)
     if (path := BUILT_IN.get(name.strip().lower().replace("_", "-"))) is None:

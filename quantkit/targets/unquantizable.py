@@ -1,4 +1,4 @@
-"""Find the tensors that cannot live in 8 bits, from the graph alone."""
+"""Find the tensors that cannot be quantized, from the graph alone."""
 
 import numpy as np
 
@@ -6,26 +6,26 @@ from quantkit.graph.network import Network, Node
 from quantkit.graph.operators import OPERATORS, Kind
 from quantkit.graph.queries import kind_of, operands
 
-# Attention masks add -10000 or less, where a Softmax is to ignore a place.
-LEAST_MASK = 1e4
+# An attention mask adds -10000 or less at the positions that a Softmax must ignore.
+MIN_MASK_MAGNITUDE = 1e4
 
 
 def masked_scores(network: Network) -> set[str]:
-    """What lies between a huge constant and a Softmax, even if no sample is ever masked."""
-    between = [node for node in network.nodes if kind_of(node) is not Kind.LAYER]
-    before: set[str] = set()
-    for node in reversed(between):
-        if node.op in ("Softmax", "LogSoftmax") or before.intersection(node.outputs):
-            before.update(_data(node))
-    masks = {name for name in before & network.constants.keys() if _is_huge(network, name)}
-    for node in between:
+    """Return the tensors between a huge constant and a Softmax, even if no sample is masked."""
+    non_layers = [node for node in network.nodes if kind_of(node) is not Kind.LAYER]
+    before_softmax: set[str] = set()
+    for node in reversed(non_layers):
+        if node.op in ("Softmax", "LogSoftmax") or before_softmax.intersection(node.outputs):
+            before_softmax.update(_data(node))
+    masks = {name for name in before_softmax & network.constants.keys() if _is_huge(network, name)}
+    for node in non_layers:
         if masks.intersection(_data(node)):
-            masks.update(before.intersection(node.outputs))
+            masks.update(before_softmax.intersection(node.outputs))
     return masks
 
 
 def parameters(network: Network) -> set[str]:
-    """What is computed from the inputs only to steer other operators, as Resize's scales are."""
+    """Return the computed tensors that only configure other operators, such as Resize's scales."""
     after_layers: set[str] = set()
     for node in network.nodes:
         if kind_of(node) is Kind.LAYER or not after_layers.isdisjoint(node.reads):
@@ -46,4 +46,7 @@ def _is_float(network: Network, name: str) -> bool:
 
 
 def _is_huge(network: Network, name: str) -> bool:
-    return _is_float(network, name) and np.abs(network.constants[name]).max(initial=0) >= LEAST_MASK
+    return (
+        _is_float(network, name)
+        and np.abs(network.constants[name]).max(initial=0) >= MIN_MASK_MAGNITUDE
+    )

@@ -9,34 +9,35 @@ GAINS = np.geomspace(0.01, 1, 8)
 
 
 def uneven(net):
+    """Add a convolution whose output channels differ 100 times in range."""
     return net.conv(net.x, 3, 8, gains=GAINS)
 
 
-def evened(net, x, gains=GAINS, **attributes):
-    """A layer that needs its weak input channels as much as its strong ones."""
+def compensating_layer(net, x, gains=GAINS, **attributes):
+    """Add a layer that depends on its small input channels as much as on its large ones."""
     weight = net.weights(4, len(gains), 1, 1) / gains[:, None, None]
     return net.op("Conv", x, weight, out="y", **attributes)
 
 
 def depthwise(net):
     hidden = net.op("Conv", net.op("Relu", uneven(net)), net.weights(8, 1, 3, 3), group=8)
-    evened(net, net.op("Relu", hidden))
+    compensating_layer(net, net.op("Relu", hidden))
 
 
 def residual(net):
-    evened(net, net.op("Relu", net.op("Add", uneven(net), uneven(net))))
+    compensating_layer(net, net.op("Relu", net.op("Add", uneven(net), uneven(net))))
 
 
 def shuffled(net):
     joined = net.op("Concat", net.op("LeakyRelu", uneven(net)), uneven(net), axis=1)
     groups = net.op("Transpose", net.op("Reshape", joined, [1, 2, 8, 12, 12]), perm=[0, 2, 1, 3, 4])
-    evened(net, net.op("Reshape", groups, [1, 16, 12, 12]), GAINS.repeat(2))
+    compensating_layer(net, net.op("Reshape", groups, [1, 16, 12, 12]), GAINS.repeat(2))
 
 
 def excited(net):
     hidden = net.op("Relu", uneven(net))
     gate = net.op("Sigmoid", net.conv(net.op("GlobalAveragePool", hidden), 8, 8, 1))
-    evened(net, net.op("Mul", gate, net.op("MaxPool", hidden, kernel_shape=[2, 2])))
+    compensating_layer(net, net.op("Mul", gate, net.op("MaxPool", hidden, kernel_shape=[2, 2])))
 
 
 def flattened(net):
@@ -52,7 +53,7 @@ def transposed(net):
 
 
 def clipped(net):
-    evened(net, net.op("Clip", uneven(net), 0.0, 1.0, out="hidden"))
+    compensating_layer(net, net.op("Clip", uneven(net), 0.0, 1.0, out="hidden"))
 
 
 def equalized(build, **options):
@@ -98,8 +99,8 @@ def test_channels_that_reach_a_clips_bound_are_left_alone():
         lambda net, x: net.op("Pad", x, [0, 0, 1, 1] * 2, 0.5),
     ],
 )
-def test_nothing_is_scaled_across_an_operator_that_would_notice(between):
-    _, run = equalized(lambda net: evened(net, between(net, uneven(net))))
+def test_nothing_is_scaled_across_an_operator_that_does_not_commute(between):
+    _, run = equalized(lambda net: compensating_layer(net, between(net, uneven(net))))
     assert run.report.steps[0].note == "no channel can be scaled freely"
     assert run.encodings.equalization == []
 

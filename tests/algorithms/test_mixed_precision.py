@@ -15,8 +15,8 @@ from quantkit.algorithms.reconstruction import step
 WIDTH, FRAGILE = 8, (6, 13)
 
 
-def planted(layers=20):
-    """Sound layers, but two have a huge weight for a channel that nothing reads."""
+def net_with_fragile_layers(layers=20):
+    """Build a chain of well-conditioned layers. Two have a huge weight for an unused channel."""
     net = Net((1, WIDTH, 6, 6))
     x = net.x
     for index in range(layers):
@@ -40,7 +40,7 @@ def search(net, **options):
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
 def test_two_fragile_layers_among_twenty_are_promoted_and_no_more(effort):
-    net = planted()
+    net = net_with_fragile_layers()
     assert net.calibrate(feeds=net.feeds(40)).report.outputs[0].sqnr_db < 5
     run = search(net, effort=effort)
     assert promoted_layers(run) == [f"layer{index}" for index in FRAGILE]
@@ -48,12 +48,12 @@ def test_two_fragile_layers_among_twenty_are_promoted_and_no_more(effort):
     assert run.report.share_in_8_bits == 0.9
     [chosen] = (point for point in run.report.trade_off.points if point.chosen)
     assert (chosen.share_in_8_bits, chosen.promoted_layers, chosen.measured) == (0.9, 2, True)
-    assert "Accuracy against work" in (run.folder / "report.html").read_text()
+    assert "Accuracy against multiply-adds" in (run.folder / "report.html").read_text()
     assert len(run.report.plot_trade_off().axes[0].lines) == 3
 
 
 def test_the_recipe_reproduces_the_choice_with_no_search_and_can_be_edited(monkeypatch):
-    net = planted()
+    net = net_with_fragile_layers()
     np.save("samples.npy", [feed["x"] for feed in net.feeds(40)])
     run = quantkit.calibrate(net.save(), "samples.npy", mixed_precision="float", min_sqnr=20)
     monkeypatch.delattr("quantkit.algorithms.mixed_precision.promoter.search_promotions")
@@ -69,12 +69,12 @@ def test_the_recipe_reproduces_the_choice_with_no_search_and_can_be_edited(monke
 
 
 def test_a_model_that_meets_the_limit_is_left_as_it_is():
-    run = search(planted(3))
+    run = search(net_with_fragile_layers(3))
     assert (run.recipe.promoted, run.report.share_in_8_bits) == ((), 1)
 
 
 def test_int16_keeps_every_layer_in_integers():
-    net = planted(8)
+    net = net_with_fragile_layers(8)
     run, feed = search(net, mixed_precision="int16", min_sqnr=15), net.feeds(seed=9)[0]
     onnx.checker.check_model(run.model_path, full_check=True)
     assert not any(layer.float_reason for layer in run.report.layers)
@@ -84,7 +84,7 @@ def test_int16_keeps_every_layer_in_integers():
 
 
 def test_other_limits():
-    net = planted(8)
+    net = net_with_fragile_layers(8)
     assert quantkit.gate(search(net, min_sqnr=None, min_cosine=0.995))
     net.op("Softmax", net.op("Flatten", net.op("Slice", net.nodes[-1].output[0], [0], [1], [1])))
     run = search(net, min_sqnr=None, max_drop=20, task="classification")
@@ -92,7 +92,7 @@ def test_other_limits():
 
 
 def test_a_limit_that_cannot_be_met_writes_the_best_and_exits_1():
-    net = planted()
+    net = net_with_fragile_layers()
     np.save("samples.npy", [feed["x"] for feed in net.feeds(40)])
     options = ["--mixed-precision=float", "--min-sqnr=20", "--max-float-layers=1", "--effort=fast"]
     done = command("calibrate", "--model", net.save(), "--dataset", "samples.npy", *options)
@@ -100,18 +100,18 @@ def test_a_limit_that_cannot_be_met_writes_the_best_and_exits_1():
     assert not quantkit.load("quantkit-out").report.trade_off.met
 
 
-def test_the_search_takes_a_few_refits_however_many_layers(monkeypatch):
-    calls, refit = [], step.reconstruct
-    monkeypatch.setattr(step, "reconstruct", lambda *given: calls.append(1) or refit(*given))
-    run = search(planted(40), min_sqnr=26)
+def test_the_search_takes_a_few_reconstructions_for_any_number_of_layers(monkeypatch):
+    calls, reconstruct = [], step.reconstruct
+    monkeypatch.setattr(step, "reconstruct", lambda *args: calls.append(1) or reconstruct(*args))
+    run = search(net_with_fragile_layers(40), min_sqnr=26)
     assert 2 < len(promoted_layers(run)) < 40
     assert len(calls) <= 8
 
 
-def test_a_target_without_float_results_rounds_every_integer_layer():
-    run = search(planted(8), target="rk3588", min_sqnr=32)
-    rounded = [layer.output for layer in run.report.layers if not layer.float_reason]
-    assert set(rounded) <= run.encodings.tensors.keys()
+def test_a_target_without_float_results_quantizes_every_integer_layer():
+    run = search(net_with_fragile_layers(8), target="rk3588", min_sqnr=32)
+    quantized = [layer.output for layer in run.report.layers if not layer.float_reason]
+    assert set(quantized) <= run.encodings.tensors.keys()
 
 
 @pytest.mark.parametrize(
@@ -124,5 +124,5 @@ def test_a_target_without_float_results_rounds_every_integer_layer():
 )
 def test_refusals(options, message):
     with pytest.raises(QuantkitError, match=message):
-        search(planted(2), **options)
+        search(net_with_fragile_layers(2), **options)
     assert not Path("quantkit-out").exists()

@@ -8,7 +8,7 @@ from nets import Net, plain_net
 from quantkit.algorithms.selection import Selection
 
 
-def test_weighed_ranges_clip_a_channel_that_hardly_matters():
+def test_fisher_weighted_ranges_clip_a_channel_that_hardly_matters():
     net, gains = Net(), np.array([50.0] + [1] * 7)
     hidden = net.op("Relu", net.conv(net.x, 3, 8, 1, gains=gains))
     net.op("Conv", hidden, net.weights(4, 8, 1, 1) / gains[:, None, None] ** 3)
@@ -18,20 +18,23 @@ def test_weighed_ranges_clip_a_channel_that_hardly_matters():
     assert runs[0].report.outputs[0].sqnr_db > runs[1].report.outputs[0].sqnr_db + 3
 
 
-def test_harmful_steps_are_dropped_and_the_fast_result_stands(monkeypatch):
-    def ruinous_refit(network, plan, encodings, *_):
-        spoilt = {
-            n: replace(own, integers=0 * own.integers) for n, own in encodings.constants.items()
+def test_harmful_steps_are_dropped_and_the_fast_result_is_kept(monkeypatch):
+    def harmful_reconstruction(network, plan, encodings, *_):
+        zeroed = {
+            n: replace(array, integers=0 * array.integers)
+            for n, array in encodings.constants.items()
         }
-        return replace(encodings, constants=spoilt)
+        return replace(encodings, constants=zeroed)
 
-    def ruinous_factors(noises, lowest, highest):
+    def harmful_factors(noises, lowest, highest):
         return np.clip(np.where(np.arange(len(lowest)) % 2, 0.01, 1), lowest, highest)
 
     net = plain_net()
     fast = net.calibrate().model_path.read_bytes()
-    monkeypatch.setattr("quantkit.algorithms.reconstruction.step.reconstruct", ruinous_refit)
-    monkeypatch.setattr("quantkit.algorithms.equalization.equalize.solve_factors", ruinous_factors)
+    monkeypatch.setattr(
+        "quantkit.algorithms.reconstruction.step.reconstruct", harmful_reconstruction
+    )
+    monkeypatch.setattr("quantkit.algorithms.equalization.equalize.solve_factors", harmful_factors)
     monkeypatch.setattr("quantkit.algorithms.fisher_ranges.FISHER_CLIP_PENALTY", 1e-6)
     run = net.calibrate(effort="balanced")
     assert [trial.step for trial in run.report.steps] == ["equalize", "ranges", "refit"]
@@ -40,34 +43,36 @@ def test_harmful_steps_are_dropped_and_the_fast_result_stands(monkeypatch):
     assert repr(run).count("dropped") == 3
 
 
-def test_no_step_is_fitted_to_the_samples_that_judge_it(monkeypatch):
-    settings, search = [], Selection.__init__
+def test_no_step_is_fitted_to_the_validation_set(monkeypatch):
+    contexts, original_init = [], Selection.__init__
     monkeypatch.setattr(
         Selection,
         "__init__",
-        lambda *given: settings.append(given[1].model.context) or search(*given),
+        lambda *args: contexts.append(args[1].model.context) or original_init(*args),
     )
     plain_net().calibrate(feeds=plain_net().feeds(48), effort="balanced")
-    fitting, judging = (
-        {s.name for s in part.items} for part in (settings[0].fitting, settings[0].validation)
+    fitting, validation = (
+        {s.name for s in part.items} for part in (contexts[0].fitting, contexts[0].validation)
     )
-    assert (len(fitting), len(judging), len(fitting | judging)) == (37, 5, 42)
+    assert (len(fitting), len(validation), len(fitting | validation)) == (37, 5, 42)
 
 
-def test_with_too_few_samples_to_judge_nothing_is_tried():
+def test_with_too_few_samples_to_validate_nothing_is_tried():
     [trial] = plain_net().calibrate(feeds=plain_net().feeds(3), effort="balanced").report.steps
     assert (trial.kept, trial.note) == (False, "fewer than 4 samples")
 
 
 def test_max_tries_more_and_keeps_the_best():
     steps = plain_net().calibrate(feeds=plain_net().feeds(16), effort="max").report.steps
-    refits = [trial for trial in steps if trial.step.startswith("refit")]
-    assert len(refits) >= 3
-    assert [t for t in refits if t.kept][-1].after_db == max(trial.after_db for trial in refits)
+    reconstructions = [trial for trial in steps if trial.step.startswith("refit")]
+    assert len(reconstructions) >= 3
+    assert [t for t in reconstructions if t.kept][-1].after_db == max(
+        trial.after_db for trial in reconstructions
+    )
 
 
-def test_a_confident_two_class_model_is_judged_by_its_logits():
-    """Its probabilities round to 0 and 1 with or without the step, and so tell nothing."""
+def test_a_confident_two_class_model_is_scored_by_its_logits():
+    """Its probabilities round to 0 and 1 with or without the step, so they show no difference."""
     net, gains = Net((1, 16)), np.geomspace(0.01, 1, 8)
     hidden = net.op("Relu", net.op("Gemm", net.x, net.weights(16, 8) * gains))
     net.op("Softmax", net.op("Gemm", hidden, net.weights(8, 2) / gains[:, None], [15.0, -15.0]))

@@ -1,4 +1,4 @@
-"""What keeps transformers, and their kin, in 8 bits."""
+"""The rules that keep transformers and similar models in 8 bits."""
 
 import math
 
@@ -12,9 +12,9 @@ from prepared_graphs import ops
 WIDTH = 32
 
 
-def layer_norm(net, x, spelled, gain=1.0):
+def layer_norm(net, x, decomposed, gain=1.0):
     gain, offset = net.rng.uniform(0.5, 1.5, WIDTH) * gain, net.rng.normal(0, 0.1, WIDTH)
-    if not spelled:
+    if not decomposed:
         return net.op("LayerNormalization", x, gain, offset)
     centred = net.op("Sub", x, net.op("ReduceMean", x, axes=[-1]))
     variance = net.op("ReduceMean", net.op("Pow", centred, 2.0), axes=[-1])
@@ -47,24 +47,26 @@ def linear(net, x, gains=1.0):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_a_spelled_out_activation_is_rounded_before_and_after_only(name):
+def test_a_decomposed_activation_is_quantized_before_and_after_only(name):
     net = Net((1, 5, WIDTH))
     linear(net, ACTIVATIONS[name](net, before := linear(net, net.x)))
     run = net.calibrate()
-    rounded = [
-        n for n, each in run.encodings.tensors.items() if each.role in ("activation", "constant")
+    quantized = [
+        n
+        for n, tensor in run.encodings.tensors.items()
+        if tensor.role in ("activation", "constant")
     ]
-    assert rounded == ["x", before, "after", net.nodes[-1].output[0]]
+    assert quantized == ["x", before, "after", net.nodes[-1].output[0]]
     assert run.report.float_nodes == []
     assert run.report.outputs[0].sqnr_db > 30
 
 
-@pytest.mark.parametrize("spelled", [False, True])
-def test_outlier_channels_move_into_the_weights_and_the_sums_stay_in_8_bits(spelled):
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_outlier_channels_move_into_the_weights_and_the_sums_stay_in_8_bits(decomposed):
     net, outliers = Net((1, 5, WIDTH)), np.where(np.arange(WIDTH) == 3, 60, 1)
-    x = layer_norm(net, linear(net, net.x), spelled, outliers)
+    x = layer_norm(net, linear(net, net.x), decomposed, outliers)
     branch = linear(net, net.op("Tanh", linear(net, x, 1 / outliers)))
-    x = layer_norm(net, net.op("Add", x, branch, out="sum"), spelled, 1 / outliers)
+    x = layer_norm(net, net.op("Add", x, branch, out="sum"), decomposed, 1 / outliers)
     linear(net, x)
     plain, run = (
         net.calibrate(feeds=net.feeds(64), effort="balanced", skip_steps=steps)
@@ -77,9 +79,9 @@ def test_outlier_channels_move_into_the_weights_and_the_sums_stay_in_8_bits(spel
     onnx.checker.check_model(run.model_path, full_check=True)
 
 
-def test_the_gradient_of_a_normalization_and_of_a_choice():
+def test_the_gradient_of_a_normalization_and_of_where():
     net = Net((1, 5, WIDTH))
-    net.op("Where", np.arange(WIDTH) % 2 == 0, layer_norm(net, net.x, spelled=False), net.x)
+    net.op("Where", np.arange(WIDTH) % 2 == 0, layer_norm(net, net.x, decomposed=False), net.x)
     check_gradient(net)
 
 
@@ -97,7 +99,7 @@ def test_a_scale_folds_into_a_matmul_and_its_bias():
     assert ops(net) == ["MatMul", "Add"]
 
 
-def test_arithmetic_between_float_operators_is_not_rounded():
+def test_arithmetic_between_float_operators_is_not_quantized():
     net = Net()
     power = net.op("Add", net.op("Pow", net.conv(net.x, 3, 4), 2.0), 1.0, out="between")
     net.conv(net.op("Sqrt", power), 4, 2)

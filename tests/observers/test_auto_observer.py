@@ -1,4 +1,4 @@
-"""`auto` chooses a range by what the tensor's consumers make of it."""
+"""`auto` chooses a range by the error after the tensor's consumers."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def both_observers(net):
     return (net.calibrate(observer=name, **options) for name in ("auto", "minmax"))
 
 
-def test_few_codes_go_where_swish_is_flat():
+def test_few_levels_go_where_swish_is_flat():
     net = Net()
     net.swish(
         net.op("Conv", net.x, net.weights(8, 3, 1, 1) * 4, [-60.0] * 4 + [0] * 4, out="before")
@@ -42,21 +42,21 @@ def test_a_shared_range_serves_all_its_readers():
     assert span(plain, "small")[1] > 60 > 10 > span(auto, "small")[1] > 2.5
 
 
-def test_what_a_pool_discards_needs_no_codes():
+def test_values_that_a_pool_discards_need_no_levels():
     net = Net()
     net.op("MaxPool", net.conv(net.x, 3, 4, out="before"), kernel_shape=[6, 6], strides=[6, 6])
     auto, plain = both_observers(net)
     assert span(plain, "before")[0] < -2 < -0.1 < span(auto, "before")[0]
 
 
-def test_an_aligned_function_is_not_rounded_twice():
+def test_an_aligned_function_is_not_quantized_twice():
     before, values = Encoding(0.1, 20), np.linspace(-2, 23.5, 500)
-    reading = ConsumerInput(Distribution(values, np.ones(500), -2, 23.5), lambda x: 3 * x)
-    after = aligned(Encoding(0.283, 21), [(before, reading)], 4, QuantSpec())
+    consumer_input = ConsumerInput(Distribution(values, np.ones(500), -2, 23.5), lambda x: 3 * x)
+    after = aligned(Encoding(0.283, 21), [(before, consumer_input)], 4, QuantSpec())
     assert (after.scale, after.zero_point) == (pytest.approx(0.3, rel=1e-4), 20)
 
 
-def test_logits_get_headroom_for_what_new_samples_will_bring():
+def test_logits_get_headroom_for_larger_values_in_new_samples():
     net = Net((1, 64))
     net.op("Softmax", net.op("Gemm", net.x, net.weights(64, 10), out="y"))
     feeds = net.feeds(32)

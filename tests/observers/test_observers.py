@@ -14,7 +14,7 @@ from quantkit.quant.spec import UINT8, QuantSpec
 OBSERVERS = ["auto", "minmax", "percentile", "mse", "entropy"]
 
 
-def seen_in(values):
+def distribution_of(values):
     parts = [Statistics.of(part) for part in np.array_split(values.astype(np.float32), 64)]
     return sum(parts[1:], parts[0]).distribution()
 
@@ -25,12 +25,12 @@ def heavy_tailed():
 
 
 def test_minmax_is_the_exact_range_widened_to_zero():
-    assert minmax(seen_in(np.linspace(2, 5, 999)), UINT8) == (0, 5)
+    assert minmax(distribution_of(np.linspace(2, 5, 999)), UINT8) == (0, 5)
 
 
 def test_percentile_matches_numpy(heavy_tailed):
     wanted = np.percentile(heavy_tailed, [0.001, 99.999])
-    assert percentile(seen_in(heavy_tailed), UINT8) == pytest.approx(wanted, rel=0.1)
+    assert percentile(distribution_of(heavy_tailed), UINT8) == pytest.approx(wanted, rel=0.1)
 
 
 def test_mse_is_as_good_as_a_search_on_the_raw_values():
@@ -40,15 +40,15 @@ def test_mse_is_as_good_as_a_search_on_the_raw_values():
         return np.mean((QuantSpec().encoding(low, high).fake_quantize(values) - values) ** 2)
 
     best = min(error(low, high) for low in range(-14, -6) for high in range(7, 15))
-    assert error(*mse(seen_in(values), UINT8)) < min(
+    assert error(*mse(distribution_of(values), UINT8)) < min(
         best * 1.02, error(values.min(), values.max()) * 0.9
     )
 
 
 def test_entropy_clips_a_long_tail_but_not_a_flat_distribution(heavy_tailed):
-    assert entropy(seen_in(heavy_tailed), UINT8)[1] < heavy_tailed.max() / 2
+    assert entropy(distribution_of(heavy_tailed), UINT8)[1] < heavy_tailed.max() / 2
     flat = np.random.default_rng(0).uniform(-1, 3, 200_000)
-    assert entropy(seen_in(flat), UINT8) == pytest.approx((-1, 3), abs=0.1)
+    assert entropy(distribution_of(flat), UINT8) == pytest.approx((-1, 3), abs=0.1)
 
 
 @pytest.mark.parametrize("observer", OBSERVERS)
@@ -62,7 +62,7 @@ def test_a_constant_tensor_gets_a_scale_that_holds_it(observer, value):
 
 
 @pytest.mark.parametrize("observer", OBSERVERS)
-def test_every_observer_keeps_a_plain_network(observer):
+def test_every_observer_keeps_a_plain_network_accurate(observer):
     assert plain_net().calibrate(observer=observer).report.outputs[0].sqnr_db > 30
 
 
@@ -76,7 +76,7 @@ def test_a_sigmoid_head_gets_its_whole_range_from_auto_and_its_maximum_from_minm
 
 
 @pytest.mark.parametrize(("mean", "std", "zero_point"), [(0, 255, 0), (127, 128, 127), (90, 1, 90)])
-def test_auto_puts_every_pixel_on_a_code_where_one_scale_can(mean, std, zero_point):
+def test_auto_puts_every_pixel_on_a_level_where_one_scale_can(mean, std, zero_point):
     write_images(count=1, size=(1, 1))
     run = quantkit.calibrate(plain_net().save(), "dataset.txt", mean=mean, std=std, effort="fast")
     stored = run.encodings.tensors["x"]
@@ -96,7 +96,7 @@ def test_auto_keeps_pixels_off_the_rounding_ties():
 
 
 @pytest.mark.parametrize("observer", [mse, entropy])
-def test_more_bits_call_for_less_clipping(observer):
-    seen = seen_in(np.random.default_rng(0).laplace(size=400_000))
-    tops = [observer(seen, QuantSpec(bits))[1] for bits in (4, 8, 16)]
-    assert tops[0] < tops[1] <= tops[2] == pytest.approx(seen.high, rel=0.01)
+def test_more_bits_lead_to_less_clipping(observer):
+    distribution = distribution_of(np.random.default_rng(0).laplace(size=400_000))
+    tops = [observer(distribution, QuantSpec(bits))[1] for bits in (4, 8, 16)]
+    assert tops[0] < tops[1] <= tops[2] == pytest.approx(distribution.high, rel=0.01)

@@ -48,19 +48,21 @@ def test_the_stride_aliases_with_no_axis(shape):
 
 def test_the_distribution_has_the_moments_of_the_data():
     values = np.random.default_rng(0).normal(1, 2, (4, 1, 16, 64, 64)).astype(np.float32)
-    seen = merged(values).distribution()
-    assert seen.mass.sum() == pytest.approx(values.size, rel=0.01)
-    assert np.average(seen.values, weights=seen.mass) == pytest.approx(1, abs=0.04)
-    assert np.average(seen.values**2, weights=seen.mass) == pytest.approx(5, rel=0.03)
+    distribution = merged(values).distribution()
+    assert distribution.mass.sum() == pytest.approx(values.size, rel=0.01)
+    assert np.average(distribution.values, weights=distribution.mass) == pytest.approx(1, abs=0.04)
+    assert np.average(distribution.values**2, weights=distribution.mass) == pytest.approx(
+        5, rel=0.03
+    )
 
 
-def test_a_lone_large_value_is_counted_though_the_subsample_misses_it():
+def test_a_single_large_value_is_counted_though_the_subsample_misses_it():
     values = np.ones((1, 4, 500, 500), np.float32)
     values[0, 2, 123, 457] = 1000
     statistics = Statistics.of(values, 1)
     assert statistics.sampled.counts[0, 0] == 0
-    seen = statistics.distribution()
-    assert (seen.values[-1], seen.mass[-1]) == (pytest.approx(1000, rel=0.01), 1)
+    distribution = statistics.distribution()
+    assert (distribution.values[-1], distribution.mass[-1]) == (pytest.approx(1000, rel=0.01), 1)
 
 
 @pytest.mark.parametrize("opset", [11, 18])

@@ -1,4 +1,4 @@
-"""The backward pass against finite differences, and layers as matrices against onnxruntime."""
+"""Check the backward pass against finite differences, and layer matrices against onnxruntime."""
 
 import numpy as np
 import pytest
@@ -34,9 +34,9 @@ def test_a_layer_is_its_matrices_times_its_patches(op, data, weight, attributes)
     net.op(op, net.x, net.const(net.weights(*weight), "w"), **attributes)
     network, feed = net.network(), net.feeds()[0]
     linear, [output] = Linear.of(network, network.nodes[0]), run_model(network, feed)
-    wanted, matrices = linear.by_channel(output), linear.matrices(network.constants["w"])
-    patches = linear.patches(feed["x"], output.shape, np.arange(wanted.shape[1]), 0)
-    assert np.allclose((matrices @ patches).reshape(wanted.shape), wanted, atol=1e-5)
+    expected, matrices = linear.by_channel(output), linear.matrices(network.constants["w"])
+    patches = linear.patches(feed["x"], output.shape, np.arange(expected.shape[1]), 0)
+    assert np.allclose((matrices @ patches).reshape(expected.shape), expected, atol=1e-5)
     assert np.array_equal(linear.weight(matrices), network.constants["w"])
     check_gradient(net)
 

@@ -1,4 +1,4 @@
-"""Each quantized operator, from the written file, against integer-only arithmetic."""
+"""Check each quantized operator in the written file against integer-only arithmetic."""
 
 import math
 
@@ -14,20 +14,23 @@ from quantkit.targets.float_operators import FLOAT_OPERATORS
 
 
 def check(net, reference, feeds=None, **options):
-    """`reference` gets a reader of any tensor's codes, and gives those of the output `y`."""
+    """Compare the output `y` with `reference`, which must match it within one step.
+
+    `reference` takes a function that reads any quantized tensor, and returns the integers of `y`.
+    """
     run = net.calibrate("y", feeds=feeds, **options)
     assert run.report.float_nodes == []
     model, feed = onnx.load(run.model_path), (feeds or net.feeds())[0]
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
-    def codes(name):
+    def quantized(name):
         key = f"{name}__codes"
         values = stored[key] if key in stored else run_model(model, feed, [key])[0]
         return ref.Codes(
             values, float(stored[f"{name}__scale"]), int(stored[f"{name}__zero_point"])
         )
 
-    actual, expected = codes("y").codes, reference(codes)
+    actual, expected = quantized("y").codes, reference(quantized)
     assert actual.shape == expected.shape
     assert np.abs(actual.astype(int) - expected).max() <= 1
     assert np.mean(actual != expected) < 0.3
@@ -73,7 +76,7 @@ def test_conv(size, groups, stride, pad, dilation):
         ("LeakyRelu", [], {"alpha": 0.1}, {"negative_slope": 0.1}),
     ],
 )
-def test_a_layer_and_its_activation_round_once(op, inputs, attributes, activation):
+def test_a_layer_and_its_activation_are_quantized_once(op, inputs, attributes, activation):
     net = Net()
     net.op(
         op, net.op("Conv", net.x, *parameters(net, (8, 3, 3, 3), 8)), *inputs, out="y", **attributes
@@ -148,7 +151,7 @@ def hard_swish(x):
     return x * min(max(x + 3, 0), 6) / 6
 
 
-def spelled_hard_swish(net):
+def decomposed_hard_swish(net):
     gate = net.op("Clip", net.op("Add", net.x, 3.0), 0.0, 6.0)
     net.op("Div", net.op("Mul", net.x, gate), 6.0, out="y")
 
@@ -181,13 +184,13 @@ FUNCTIONS = {
         lambda x: x + 0.5,
     ),
     "Swish": (single("Swish"), lambda x: x * sigmoid(x)),
-    "spelled-out Swish": (lambda net: net.swish(net.x, "y"), lambda x: x * sigmoid(x)),
-    "spelled-out hard-swish": (spelled_hard_swish, hard_swish),
+    "decomposed Swish": (lambda net: net.swish(net.x, "y"), lambda x: x * sigmoid(x)),
+    "decomposed hard-swish": (decomposed_hard_swish, hard_swish),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_function_of_one_value(name):
+def test_elementwise_function(name):
     (build, function), net = FUNCTIONS[name], Net(opset=24)
     build(net)
     feeds = [{"x": feed["x"] * 6} for feed in net.feeds()]
@@ -276,7 +279,7 @@ MOVES = {
 
 
 @pytest.mark.parametrize("name", MOVES)
-def test_a_move_copies_codes(name):
+def test_a_move_copies_the_integers(name):
     (build, move), net = MOVES[name], Net((1, 4, 6, 6), opset=18)
     build(net)
     check(net, lambda t: move(t("x").centred) + t("x").zero)
@@ -287,7 +290,7 @@ def test_no_operator_of_the_table_is_left_out():
     assert set(OPERATORS) <= {*layers, *ARITHMETIC, *FUNCTIONS, *MIXES, *MOVES}
 
 
-def test_every_onnx_operator_is_rounded_or_has_a_reason_not_to_be():
+def test_every_onnx_operator_is_quantized_or_has_a_reason_not_to_be():
     schemas = onnx.defs.get_all_schemas_with_history()
     standard = {
         schema.name for schema in schemas if not schema.domain and schema.since_version < 30

@@ -1,4 +1,4 @@
-"""Every built-in target, and targets of the user's own."""
+"""The built-in targets, and targets that a user declares."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def quantizers(run):
 
 
 @pytest.mark.parametrize("name", [n for n in BUILT_IN if n not in ("rk3566", "rk3568", "rk3576")])
-def test_the_refit_helps_on_every_target_and_the_report_is_true(name):
+def test_reconstruction_helps_on_every_target_and_the_report_is_true(name):
     net, target = mixed_net(), load_target(name)
     others = net.feeds(8, seed=5)
     options = {"feeds": net.feeds(48), "eval_dataset": others, "target": name}
@@ -28,9 +28,9 @@ def test_the_refit_helps_on_every_target_and_the_report_is_true(name):
     onnx.checker.check_model(run.model_path, full_check=True)
     pair = ([run_model(model, feed) for feed in others] for model in (net.model(), run.model_path))
     assert sqnr(*pair) == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)
-    weights = [each for each in quantizers(run) if each.role == "weight"]
-    assert {each.type for each in weights} == {target.weights.removesuffix("-symmetric")}
-    assert {each.axis is None for each in weights} == {target.weight_scales == "tensor"}
+    weights = [tensor for tensor in quantizers(run) if tensor.role == "weight"]
+    assert {tensor.type for tensor in weights} == {target.weights.removesuffix("-symmetric")}
+    assert {tensor.axis is None for tensor in weights} == {target.weight_scales == "tensor"}
     assert quantkit.load(run.folder).encodings.target == target
 
 
@@ -49,7 +49,7 @@ def test_rockchip_never_gets_the_middle_zero_point_or_a_tiny_scale():
     plain = net.calibrate(feeds=feeds, observer="minmax")
     assert [plain.encodings.tensors[name].zero_point for name in "xw"] == [128, 128]
     run = net.calibrate(feeds=feeds, observer="minmax", target="rk3588")
-    assert 128 not in np.hstack([each.zero_point for each in quantizers(run)])
+    assert 128 not in np.hstack([tensor.zero_point for tensor in quantizers(run)])
     assert max(scales := run.encodings.tensors["w"].scale) <= 16384 * min(scales)
 
 
@@ -62,13 +62,15 @@ def test_the_gate_takes_the_worse_of_two_figures():
     assert not quantkit.gate(run, min_sqnr=figures[0] + 0.001)
 
 
-def test_ncnn_rounds_only_what_a_layer_reads():
+def test_ncnn_quantizes_only_layer_inputs():
     run = mixed_net().calibrate(target="ncnn")
     graph = onnx.load(run.model_path).graph
-    rounded = {name for name, each in run.encodings.tensors.items() if each.role == "activation"}
-    readers = {n.op_type for n in graph.node if rounded.intersection(n.input[:2])}
-    assert (len(rounded), readers) == (5, {"Conv", "Gemm", "QuantizeLinear"})
-    assert not np.hstack([each.zero_point for each in quantizers(run)]).any()
+    quantized = {
+        name for name, tensor in run.encodings.tensors.items() if tensor.role == "activation"
+    }
+    readers = {n.op_type for n in graph.node if quantized.intersection(n.input[:2])}
+    assert (len(quantized), readers) == (5, {"Conv", "Gemm", "QuantizeLinear"})
+    assert not np.hstack([tensor.zero_point for tensor in quantizers(run)]).any()
     assert run.report.float_nodes == []
 
 
@@ -84,7 +86,7 @@ def test_onnxruntime_fuses_every_layer_with_weights_that_cannot_saturate():
         1,
     )
     assert sqnr(run_model(run.model_path, feed), fused) > 35
-    assert {each.type for each in quantizers(run)} == {"uint8", "int32"}
+    assert {tensor.type for tensor in quantizers(run)} == {"uint8", "int32"}
 
 
 def test_rv1126_gets_an_old_opset_and_fixed_shapes():
@@ -121,7 +123,7 @@ def test_a_printed_target_can_be_edited_and_used():
         command("targets", "RK3588").stdout.replace('s = "uint8"', 's = "int8"')
     )
     run = mixed_net().calibrate(target="mine.toml")
-    assert {each.type for each in quantizers(run)} == {"int8", "int32"}
+    assert {tensor.type for tensor in quantizers(run)} == {"int8", "int32"}
     assert run.report.outputs[0].sqnr_db > 15
 
 
@@ -158,7 +160,7 @@ def test_int8_is_uint8_with_its_zero_points_moved():
 
 def test_power_of_two_scales():
     run = with_target(mixed_net(), "power_of_two_scales = true", effort="balanced")
-    assert all(np.log2(each.scale).is_integer() for each in quantizers(run))
+    assert all(np.log2(tensor.scale).is_integer() for tensor in quantizers(run))
     assert run.report.outputs[0].sqnr_db > 15
 
 

@@ -1,4 +1,4 @@
-"""The rules of the uint8 target, read from what a run wrote."""
+"""The rules of the uint8 target, checked on the files that a run writes."""
 
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def test_weights_are_uint8_and_biases_int32_at_the_product_of_the_scales():
     assert encoding(run, "c3") == (product, 0)
 
 
-def test_swish_is_rounded_before_and_after_but_not_inside():
+def test_swish_is_quantized_before_and_after_but_not_inside():
     tensors = neck().calibrate().encodings.tensors
     assert {"before", "after"} <= tensors.keys()
     assert not any(name.startswith("sigmoid") for name in tensors)
@@ -58,12 +58,12 @@ def test_concat_pool_and_resize_share_one_encoding_and_add_does_not():
     assert len({encoding(run, name) for name in ("after", "branch", "y")}) == 3
 
 
-def test_a_layer_is_rounded_before_its_relu_only_if_something_else_reads_it():
+def test_a_layer_is_quantized_before_its_relu_only_if_something_else_reads_it():
     assert "first" not in plain_net().calibrate().encodings.tensors
     assert encoding(plain_net().calibrate("first", "y"), "first")[1] > 0
 
 
-def test_a_sum_before_a_relu_spends_no_code_on_negatives():
+def test_a_sum_before_a_relu_uses_no_levels_for_negative_values():
     net = Net()
     net.op("Relu", net.op("Add", net.conv(net.x, 3, 3), net.x, out="sum"), out="y")
     run = net.calibrate(observer="minmax")
@@ -133,7 +133,7 @@ def test_the_recipe_sets_one_tensors_range_or_type():
     ("options", "message"),
     [
         ({"keep_float": "hiden"}, "Did you mean 'hidden'"),
-        ({"tensors": {"first": {"range": [0, 1]}}}, "'first', which is no rounded activation"),
+        ({"tensors": {"first": {"range": [0, 1]}}}, "'first', which is not a quantized activation"),
         ({"outputs": "first_node"}, "its output is 'first'"),
         ({"target": "npu9000"}, "uint8"),
     ],

@@ -1,8 +1,8 @@
-"""Which channels can be scaled without changing the float function, and which only together.
+"""Find the channels that can be scaled without changing the float function.
 
-Each output channel of a layer gets a number, and the numbers flow through the graph as values
-would. An Add ties the channels that it joins. An operator that scaling would disturb ties its
-input to FIXED.
+Each output channel of a layer gets an id, and the ids are propagated through the graph like values.
+An Add ties the channels that it adds: they must take the same factor. An operator that does not
+commute with scaling ties its input to FIXED.
 """
 
 from collections.abc import Iterable
@@ -32,19 +32,19 @@ WITHIN_CHANNELS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool
 
 @dataclass(frozen=True)
 class ChannelGroups:
-    """Channels with one number take one factor. That of number FIXED is 1."""
+    """A group id for each channel. A group shares one factor; the factor of FIXED is 1."""
 
     count: int
-    tensors: dict[str, Array]  # each broadcasts to its tensor
-    inputs: dict[Layer, Array]  # one a channel
+    tensors: dict[str, Array]  # the ids of each tensor, in a shape that broadcasts to it
+    inputs: dict[Layer, Array]  # one id for each input channel
     outputs: dict[Layer, Array]
-    scaled: dict[str, Array]  # constants that take their channels' factors
-    unscaled: dict[str, Array]  # and those that undo them
-    clips: list[Node]  # scaled channels must stay under their bounds
+    scaled: dict[str, Array]  # constants to multiply by their channels' factors
+    unscaled: dict[str, Array]  # constants to divide by their channels' factors
+    clips: list[Node]  # scaled channels must stay within the bounds of these Clip nodes
 
 
 def find_channel_groups(network: Network, plan: Plan, fixed: Iterable[str] = ()) -> ChannelGroups:
-    """The graph's outputs keep their values, and so do the tensors named in `fixed`."""
+    """Group the channels, so that the outputs and the tensors in `fixed` keep their values."""
     flow = _Flow(network)
     norms = {node: norm for norm in find_norms(network) for node in norm.nodes}
     for fused in plan.fused_ops:
@@ -61,21 +61,23 @@ def find_channel_groups(network: Network, plan: Plan, fixed: Iterable[str] = ())
                 flow.cross(node)
     for name in (*network.outputs, *fixed):
         flow.fix(name)
-    number = np.zeros(flow.count, int)
-    for index, members in enumerate(flow.ties.groups()):  # FIXED came first, so it stays 0.
-        number[members] = index
+    group_of = np.zeros(flow.count, int)
+    for index, members in enumerate(flow.ties.groups()):  # FIXED was added first, so it stays 0.
+        group_of[members] = index
     return ChannelGroups(
-        int(number.max()) + 1,
-        {name: number[found] for name, found in flow.numbers.items()},
-        {layer: number[found] for layer, found in flow.inputs.items()},
-        {layer: number[found] for layer, found in flow.outputs.items()},
-        {name: number[found] for name, found in flow.scaled.items()},
-        {name: number[found] for name, found in flow.unscaled.items()},
+        int(group_of.max()) + 1,
+        {name: group_of[ids] for name, ids in flow.ids.items()},
+        {layer: group_of[ids] for layer, ids in flow.inputs.items()},
+        {layer: group_of[ids] for layer, ids in flow.outputs.items()},
+        {name: group_of[ids] for name, ids in flow.scaled.items()},
+        {name: group_of[ids] for name, ids in flow.unscaled.items()},
         flow.clips,
     )
 
 
 class _Flow:
+    """The state of the propagation: each tensor's channel ids, and which ids are tied."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
         shapes = {name: network.tensors[name].shape or () for name in network.inputs}
@@ -83,7 +85,7 @@ class _Flow:
         self.ties: DisjointSets[int] = DisjointSets()
         self.ties.add(FIXED)
         self.count = 1
-        self.numbers: dict[str, Array] = {}
+        self.ids: dict[str, Array] = {}
         self.inputs: dict[Layer, Array] = {}
         self.outputs: dict[Layer, Array] = {}
         self.scaled: dict[str, Array] = {}
@@ -91,7 +93,7 @@ class _Flow:
         self.clips: list[Node] = []
 
     def of(self, name: str) -> Array:
-        return self.numbers.get(name, np.array(FIXED))
+        return self.ids.get(name, np.array(FIXED))
 
     def tie(self, first: Array, second: Array) -> Array:
         first, second = np.broadcast_arrays(first, second)
@@ -103,62 +105,70 @@ class _Flow:
         self.ties.join(FIXED, *np.unique(self.of(name)).tolist())
 
     def cross_layer(self, layer: Layer, linear: Linear) -> None:
+        """Record a layer's input ids, and assign new ids to its output channels."""
         groups, outputs, inputs, _ = linear.kernels(self.network.constants[layer.weight]).shape
         if (rank := self.network.tensors[layer.output].rank) is None:
             return self.fix(layer.data)
         self.inputs[layer] = self._by_channel(layer.data, linear.input_axis, groups * inputs)
-        self.outputs[layer] = self._fresh(groups * outputs)
+        self.outputs[layer] = self._new_ids(groups * outputs)
         shape = [1] * rank
         shape[linear.output_axis] = -1
-        self.numbers[layer.output] = self.outputs[layer].reshape(shape)
+        self.ids[layer.output] = self.outputs[layer].reshape(shape)
         return None
 
     def cross_norm(self, norm: Norm) -> None:
+        """Let a normalization absorb factors: in the Mul before it, and in its gain and offset."""
         network, shape = self.network, self.network.tensors[norm.output].shape or (None,)
 
-        def is_handle(name: str) -> bool:
-            own = network.constants.get(name)
-            return own is not None and own.shape == shape[-1:] and len(network.readers[name]) == 1
+        def can_absorb(name: str) -> bool:
+            constant = network.constants.get(name)
+            return (
+                constant is not None
+                and constant.shape == shape[-1:]
+                and len(network.readers[name]) == 1
+            )
 
-        if is_handle(norm.unscaling):
+        if can_absorb(norm.unscaling):
             self.unscaled[norm.unscaling] = self._by_channel(norm.input, -1, shape[-1] or 0)
         else:
             self.fix(norm.input)
-        if norm.parameters and all(map(is_handle, norm.parameters)):
-            self.scaled |= dict.fromkeys(norm.parameters, numbers := self._fresh(shape[-1] or 0))
-            self.numbers[norm.output] = _with_rank(numbers, len(shape))
+        if norm.parameters and all(map(can_absorb, norm.parameters)):
+            self.scaled |= dict.fromkeys(norm.parameters, ids := self._new_ids(shape[-1] or 0))
+            self.ids[norm.output] = _with_rank(ids, len(shape))
 
-    def _fresh(self, count: int) -> Array:
+    def _new_ids(self, count: int) -> Array:
         self.count += count
         self.ties.add(*range(self.count - count, self.count))
         return np.arange(self.count - count, self.count)
 
     def _by_channel(self, name: str, axis: int, count: int) -> Array:
-        """One number a channel, for a reader that treats all its places alike."""
-        if (numbers := self.of(name)).ndim:
-            rows = by_channel(numbers, axis)
-            numbers = self.tie(rows[:, :1], rows)[:, 0]
-        return np.broadcast_to(numbers, count)
+        """Return one id per channel. All its positions are tied, since they share weights."""
+        if (ids := self.of(name)).ndim:
+            rows = by_channel(ids, axis)
+            ids = self.tie(rows[:, :1], rows)[:, 0]
+        return np.broadcast_to(ids, count)
 
     def cross(self, node: Node) -> None:
-        if self.numbers.keys().isdisjoint(node.reads):
+        """Propagate the ids through a node, or fix its inputs if scaling cannot pass it."""
+        if self.ids.keys().isdisjoint(node.reads):
             return
-        passed = self._passed(node) if node.op in OPERATORS else None
-        if passed is None:
+        output_ids = self._output_ids(node) if node.op in OPERATORS else None
+        if output_ids is None:
             for name in node.reads:
                 self.fix(name)
         else:
-            self.numbers.update(passed)
+            self.ids.update(output_ids)
 
-    def _passed(self, node: Node) -> dict[str, Array] | None:
+    def _output_ids(self, node: Node) -> dict[str, Array] | None:
         network, first = self.network, self.of(node.inputs[0])
         rank = network.tensors[node.output].rank
-        if rank is None or self.numbers.keys() & (set(node.reads) - set(operands(node))):
+        if rank is None or self.ids.keys() & (set(node.reads) - set(operands(node))):
             return None
         if node.op in JOINS:
             return {node.output: _with_rank(reduce(self.tie, map(self.of, node.inputs)), rank)}
-        if node.op == "Mul":  # One side carries the factor; the other, such as a gate, cannot.
-            carrier, other = node.inputs if node.inputs[0] in self.numbers else node.inputs[::-1]
+        # Only one input can carry the factor. The other, such as a gate, is fixed.
+        if node.op == "Mul":
+            carrier, other = node.inputs if node.inputs[0] in self.ids else node.inputs[::-1]
             self.fix(other)
             return {node.output: _with_rank(self.of(carrier), rank)}
         if node.op == "Clip" and all(n in network.constants for n in node.reads[1:]):
@@ -167,24 +177,25 @@ class _Flow:
         if node.op in HOMOGENEOUS or (node.op in WITHIN_CHANNELS and self._keeps_channels(node)):
             return {node.output: first}
         if node.op in REDUCTIONS or (only_moves(network, node) and "Pool" not in node.op):
-            return self._moved(node)
+            return self._moved_ids(node)
         return None
 
     def _keeps_channels(self, node: Node) -> bool:
-        numbers = self.of(node.inputs[0])
+        ids = self.of(node.inputs[0])
         before, after = (self.network.tensors[n].shape or () for n in (node.inputs[0], node.output))
         fills = node.op == "Pad" and not only_moves(self.network, node)
-        return not fills and numbers.size == numbers.shape[1] and before[1:2] == after[1:2]
+        return not fills and ids.size == ids.shape[1] and before[1:2] == after[1:2]
 
-    def _moved(self, node: Node) -> dict[str, Array] | None:
+    def _moved_ids(self, node: Node) -> dict[str, Array] | None:
+        """Run the node on the ids to see where they go. Return None if that is not possible."""
         data = operands(node)
-        given = {name: self.parameters.get(name) for name in node.reads if name not in data}
+        inputs = {name: self.parameters.get(name) for name in node.reads if name not in data}
         for name in data:
             sizes = self.network.tensors[name].sizes
             shape = self.of(name).shape if node.op in REDUCTIONS else sizes
             if shape is not None:
-                given[name] = np.broadcast_to(self.of(name), shape).astype(np.float32, order="C")
-        known = {name: value for name, value in given.items() if value is not None}
+                inputs[name] = np.broadcast_to(self.of(name), shape).astype(np.float32, order="C")
+        known = {name: value for name, value in inputs.items() if value is not None}
         if len(known) < len(node.reads):
             return None
         moved = run_node(self.network, node, known)
@@ -193,12 +204,12 @@ class _Flow:
         return {name: _compressed(values).astype(int) for name, values in moved.items()}
 
 
-def _with_rank(numbers: Array, rank: int) -> Array:
-    return numbers.reshape((1,) * (rank - numbers.ndim) + numbers.shape)
+def _with_rank(ids: Array, rank: int) -> Array:
+    return ids.reshape((1,) * (rank - ids.ndim) + ids.shape)
 
 
 def _compressed(values: Array) -> Array:
-    """The smallest array that broadcasts to these values."""
+    """Return the smallest array that broadcasts to these values."""
     for axis in reversed(range(values.ndim)):
         if values.size and (values == (first := values.take([0], axis))).all():
             values = first

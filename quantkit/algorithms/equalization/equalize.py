@@ -1,4 +1,4 @@
-"""Cross-layer equalization: scale channels between layers, leaving the float function as it is."""
+"""Cross-layer equalization: scale channels between layers without changing the float function."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,8 +22,9 @@ from quantkit.utils.arrays import Array
 
 LARGEST_FACTOR = 256.0
 CLIP_MARGIN = 1.1
-# A channel that was quiet in the samples may not stay so: each gets these shares of the mean.
-UNSEEN_RANGE, UNSEEN_EFFECT = 0.3, 0.02
+# A channel with a small range or sensitivity on the samples may have a larger one on new data. So
+# these fractions of the mean over the channels are added to each channel.
+UNSEEN_RANGE, UNSEEN_SENSITIVITY = 0.3, 0.02
 
 
 def equalize(
@@ -34,16 +35,18 @@ def equalize(
     sensitivity: Sensitivity,
     all_statistics: Mapping[str, Statistics],
 ) -> tuple[Network, dict[str, Array]]:
-    """The new graph, and the factors by which its tensors differ from the old one's.
+    """Return the equalized graph, and the factors by which its tensors differ from the original.
 
-    `all_statistics` has the statistics of all samples at hand, none of which may reach a Clip anew.
+    `all_statistics` covers all available samples. Scaling must not make any of them reach a Clip's
+    bound.
     """
     noises: list[ActivationNoise | WeightNoise] = [
         *_activation_noises(plan, channel_groups, statistics, sensitivity),
         *_weight_noises(network, channel_groups, sensitivity),
     ]
     factors = solve_factors(noises, *_limits(network, channel_groups, all_statistics))
-    factors = np.array([float(f"{factor:.3g}") for factor in factors])  # short, to be stored
+    # 3 digits, to store them compactly.
+    factors = np.array([float(f"{factor:.3g}") for factor in factors])
     constants = dict(network.constants)
     for layer, outputs in channel_groups.outputs.items():
         linear = Linear(layer.node, constants[layer.weight].shape)
@@ -54,22 +57,22 @@ def equalize(
         if layer.bias:
             constants[layer.bias] = (constants[layer.bias] * factors[outputs]).astype(np.float32)
     for power, table in ((1, channel_groups.scaled), (-1, channel_groups.unscaled)):
-        for name, numbers in table.items():
-            constants[name] = (constants[name] * factors[numbers] ** power).astype(np.float32)
-    scaled = {name: factors[numbers] for name, numbers in channel_groups.tensors.items()}
+        for name, ids in table.items():
+            constants[name] = (constants[name] * factors[ids] ** power).astype(np.float32)
+    scaled = {name: factors[ids] for name, ids in channel_groups.tensors.items()}
     changed = {name: values for name, values in scaled.items() if (values != 1).any()}
     return replace(network, constants=constants), changed
 
 
-def _channel_numbers(channel_groups: ChannelGroups, name: str, seen: Statistics) -> Array | None:
-    numbers = channel_groups.tensors.get(name, np.array(FIXED)).ravel()
-    if len(numbers) not in (1, len(seen.highs)):
+def _channel_ids(channel_groups: ChannelGroups, name: str, observed: Statistics) -> Array | None:
+    ids = channel_groups.tensors.get(name, np.array(FIXED)).ravel()
+    if len(ids) not in (1, len(observed.highs)):
         return None
-    return np.broadcast_to(numbers, seen.highs.shape)
+    return np.broadcast_to(ids, observed.highs.shape)
 
 
-def _floored(values: Array, share: float) -> Array:
-    return values + share * float(values.mean())
+def _plus_mean_fraction(values: Array, fraction: float) -> Array:
+    return values + fraction * float(values.mean())
 
 
 def _activation_noises(
@@ -81,17 +84,15 @@ def _activation_noises(
     for group in plan.groups:
         parts = []
         for name in group.sources:
-            seen, numbers = (
-                statistics[name],
-                _channel_numbers(channel_groups, name, statistics[name]),
-            )
-            if numbers is not None and name in sensitivity.channels:
-                extents = np.stack([-seen.lows, seen.highs]).clip(0).astype(float)
+            observed = statistics[name]
+            ids = _channel_ids(channel_groups, name, statistics[name])
+            if ids is not None and name in sensitivity.channels:
+                extents = np.stack([-observed.lows, observed.highs]).clip(0).astype(float)
                 extents += UNSEEN_RANGE * extents.mean(axis=1, keepdims=True)
                 if group.spec.symmetric:
                     extents = np.tile(extents.max(axis=0), (2, 1))
-                effects = _floored(sensitivity.channels[name], UNSEEN_EFFECT)
-                parts.append((numbers, extents, effects * (UINT8.steps / group.spec.steps) ** 2))
+                sensitivities = _plus_mean_fraction(sensitivity.channels[name], UNSEEN_SENSITIVITY)
+                parts.append((ids, extents, sensitivities * (UINT8.steps / group.spec.steps) ** 2))
         if parts:
             columns = zip(*parts, strict=True)
             yield ActivationNoise(*(np.concatenate(column, axis=-1) for column in columns))
@@ -111,27 +112,33 @@ def _weight_noises(
             outputs.reshape(shape),
             channel_groups.inputs[layer].reshape(shape),
             (np.abs(kernels) ** POWER).sum(axis=-1),
-            _floored(sensitivity.channels[layer.output], UNSEEN_EFFECT).reshape(shape),
-            _floored(variances, UNSEEN_EFFECT).reshape(shape) * kernels.shape[-1],
+            _plus_mean_fraction(sensitivity.channels[layer.output], UNSEEN_SENSITIVITY).reshape(
+                shape
+            ),
+            _plus_mean_fraction(variances, UNSEEN_SENSITIVITY).reshape(shape) * kernels.shape[-1],
         )
 
 
 def _limits(
     network: Network, channel_groups: ChannelGroups, statistics: Mapping[str, Statistics]
 ) -> tuple[Array, Array]:
-    """A channel that comes near a Clip's bound is fixed; any other must stay clear of it."""
+    """Return the lowest and the highest factor allowed for each channel group.
+
+    A channel that comes near a Clip's bound is fixed. Any other must stay inside it, with a margin.
+    """
     highest = np.full(channel_groups.count, LARGEST_FACTOR)
     highest[FIXED] = 0
     for node in channel_groups.clips:
-        seen = statistics.get(node.output)
-        numbers = _channel_numbers(channel_groups, node.output, seen) if seen else None
-        if seen is None or numbers is None:
+        observed = statistics.get(node.output)
+        ids = _channel_ids(channel_groups, node.output, observed) if observed else None
+        if observed is None or ids is None:
             highest[channel_groups.tensors[node.output]] = 0
             continue
-        for name, peaks in ((node.input(1), seen.lows), (node.input(2), seen.highs)):
+        for name, peaks in ((node.input(1), observed.lows), (node.input(2), observed.highs)):
             if name and (bound := network.constants[name].item()):
                 reached = (peaks / bound).clip(1e-30) * CLIP_MARGIN
-                is_floor = (bound > 0) == (name == node.input(1))  # It lifts values from zero.
-                np.minimum.at(highest, numbers, 0 if is_floor else 1 / reached)
+                # The bound moves values away from zero.
+                excludes_zero = (bound > 0) == (name == node.input(1))
+                np.minimum.at(highest, ids, 0 if excludes_zero else 1 / reached)
     fixed = highest < 1
     return np.where(fixed, 1, 1 / LARGEST_FACTOR), np.where(fixed, 1, highest)

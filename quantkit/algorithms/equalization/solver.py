@@ -1,9 +1,9 @@
-"""Find the channel factors that leave the least rounding noise at the results.
+"""Find the channel factors that minimize the quantization noise at the results.
 
 A tensor's noise is its squared range times the summed sensitivity of its elements. Scaling a
 channel up makes it less sensitive, but may widen the range. With the range smoothed to a p-norm,
-the total is convex in the logarithms of the factors. Each factor moves by the ratio of what it
-gains to what it costs, so weak and strong tensors converge alike.
+the total is convex in the logarithms of the factors. Each factor is multiplied by a power of the
+ratio of its gain to its cost, so tensors with little and with much noise converge equally fast.
 """
 
 from collections.abc import Sequence
@@ -14,78 +14,89 @@ import numpy as np
 from quantkit.utils.arrays import Array
 
 ROUNDS = 120
-POWER = 8  # of the norm; well short of the maximum, it leaves unimportant channels headroom
-WEIGHT_NOISE = 0.5  # the share of a weight's rounding noise that the refit leaves
+POWER = 8  # the p of the p-norm; a moderate value leaves headroom for unimportant channels
+WEIGHT_NOISE = 0.5  # the fraction of a weight's rounding noise left after layer reconstruction
 
 
 class NoiseGradient:
-    """The derivative of the noise by each log factor, split by its sign."""
+    """The derivative of the noise by each log factor, split by its sign.
+
+    `up` is the noise that a larger factor removes, and `down` is the noise that it adds.
+    """
 
     def __init__(self, count: int) -> None:
         self.up, self.down = np.zeros(count), np.zeros(count)
 
-    def add(self, numbers: Array, up: Array, down: Array) -> None:
-        np.add.at(self.up, numbers.ravel(), up.ravel())
-        np.add.at(self.down, numbers.ravel(), down.ravel())
+    def add(self, ids: Array, up: Array, down: Array) -> None:
+        np.add.at(self.up, ids.ravel(), up.ravel())
+        np.add.at(self.down, ids.ravel(), down.ravel())
 
 
 @dataclass(frozen=True)
 class ActivationNoise:
-    """The channels that share one encoding."""
+    """The quantization noise of the channels that share one encoding."""
 
-    numbers: Array
-    extents: Array  # below and above zero
+    numbers: Array  # the group id of each channel
+    extents: Array  # 2 x channels: each channel's range below and above zero
     sensitivities: Array
 
-    def pull(self, factors: Array, pulls: NoiseGradient) -> None:
+    def pull(self, factors: Array, gradient: NoiseGradient) -> None:
+        """Add the gradient of `range^2 * sum(sensitivity / factor^2)` to `gradient`."""
         p = POWER
-        own = factors[self.numbers]
-        powers = (self.extents * own) ** p
+        channel_factors = factors[self.numbers]
+        powers = (self.extents * channel_factors) ** p
         sums = powers.sum(axis=1, keepdims=True) + 1e-300
-        span = (sums ** (1 / p)).sum()
-        shares = (powers * sums ** (1 / p - 1)).sum(axis=0) / span
-        top = (self.extents * own).max(axis=1).sum()
-        noises = top**2 * self.sensitivities / own**2
-        pulls.add(self.numbers, noises, noises.sum() * shares)
+        smooth_range = (sums ** (1 / p)).sum()
+        # Each channel's share of the range, as the p-norm smooths it.
+        shares = (powers * sums ** (1 / p - 1)).sum(axis=0) / smooth_range
+        exact_range = (self.extents * channel_factors).max(axis=1).sum()
+        noises = exact_range**2 * self.sensitivities / channel_factors**2
+        gradient.add(self.numbers, noises, noises.sum() * shares)
 
 
 @dataclass(frozen=True)
 class WeightNoise:
-    """A layer's weight, as groups x outputs x inputs.
+    """The quantization noise of a layer's weight, shaped groups x outputs x inputs.
 
-    It is taken to have one scale even where each channel has its own. Left that free, the factors
-    fit the samples too closely, which costs up to 2 dB.
+    The weight is assumed to have one scale, even if the target has one per channel. Without this
+    constraint, the factors overfit the samples, which costs up to 2 dB.
     """
 
-    outputs: Array  # channel numbers
+    outputs: Array  # the group id of each output channel
     inputs: Array
-    powers: Array  # the magnitudes to POWER, summed over the taps
+    powers: Array  # |weight|^POWER, summed over the kernel taps
     sensitivities: Array  # of the outputs
-    variances: Array  # of the inputs, times the taps
+    variances: Array  # of the inputs, times the number of kernel taps
 
-    def pull(self, factors: Array, pulls: NoiseGradient) -> None:
+    def pull(self, factors: Array, gradient: NoiseGradient) -> None:
+        """Add the gradient of this weight's noise to `gradient`.
+
+        The noise is range^2 x sum of output sensitivities x sum of input variances, all after
+        scaling. The range is twice the p-norm of the scaled weight.
+        """
         p = POWER
         rows, columns = factors[self.outputs], factors[self.inputs]
         by_row = rows**p * (self.powers @ columns[..., None] ** -p)[..., 0]
         by_column = columns**-p * (rows[:, None] ** p @ self.powers)[:, 0]
         total = by_row.sum() + 1e-300
-        felt, fed = self.sensitivities / rows**2, self.variances * columns**2
-        span = 4 * total ** (2 / p) * WEIGHT_NOISE
-        row_noises = span * felt * fed.sum(axis=1, keepdims=True)
-        column_noises = span * fed * felt.sum(axis=1, keepdims=True)
+        sensitivities, variances = self.sensitivities / rows**2, self.variances * columns**2
+        unit_noise = 4 * total ** (2 / p) * WEIGHT_NOISE
+        row_noises = unit_noise * sensitivities * variances.sum(axis=1, keepdims=True)
+        column_noises = unit_noise * variances * sensitivities.sum(axis=1, keepdims=True)
         noise = row_noises.sum()
-        pulls.add(self.outputs, row_noises, noise * by_row / total)
-        pulls.add(self.inputs, noise * by_column / total, column_noises)
+        gradient.add(self.outputs, row_noises, noise * by_row / total)
+        gradient.add(self.inputs, noise * by_column / total, column_noises)
 
 
 def solve_factors(
     noises: Sequence[ActivationNoise | WeightNoise], lowest: Array, highest: Array
 ) -> Array:
+    """Return the factors between `lowest` and `highest` that minimize the total noise."""
     factors = np.ones(len(lowest))
     for _ in range(ROUNDS):
-        pulls = NoiseGradient(len(factors))
+        gradient = NoiseGradient(len(factors))
         for noise in noises:
-            noise.pull(factors, pulls)
-        ratios = (pulls.up + 1e-200) / (pulls.down + 1e-200)
+            noise.pull(factors, gradient)
+        ratios = (gradient.up + 1e-200) / (gradient.down + 1e-200)
         factors = (factors * (ratios ** (0.7 / (POWER + 2))).clip(0.7, 1.4)).clip(lowest, highest)
     return factors

@@ -1,4 +1,4 @@
-"""The step `equalize`."""
+"""The step `equalize`: cross-layer equalization."""
 
 from quantkit.algorithms.efforts import ROUGH_SAMPLES
 from quantkit.algorithms.equalization.channel_groups import find_channel_groups
@@ -8,6 +8,7 @@ from quantkit.algorithms.trials import Trial, TrialNote
 
 
 def try_equalization(selection: Selection) -> None:
+    """Equalize the best model, check that it is equivalent, and offer it as a candidate."""
     old, context = selection.best.model, selection.context
     groups = find_channel_groups(old.network, old.plan, context.range_options.given)
     if groups.count == 1:

@@ -1,1 +1,1 @@
-"""Whatever tries things and keeps the better one. It judges on calibration samples alone."""
+"""Mixed precision: choose tensors to promote to float or int16, on calibration samples only."""

@@ -1,4 +1,4 @@
-"""Mixed precision: promote what the recipe lists, or else search for what to promote."""
+"""Promote the tensors that the recipe lists, or else search for the tensors to promote."""
 
 import logging
 from collections.abc import Sequence
@@ -21,9 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def check_promotion(recipe: Recipe, target: Target) -> None:
+    """Reject mixed-precision options that are incomplete, or that the target does not support."""
     if not recipe.mixed_precision:
         if recipe.promoted:
-            raise QuantkitError("the recipe lists what is `promoted`. Give --mixed-precision too.")
+            raise QuantkitError("the recipe has a `promoted` list. Give --mixed-precision too.")
     elif recipe.mixed_precision not in target.promotions:
         raise QuantkitError(
             f"{target.name} cannot promote to {recipe.mixed_precision}. "
@@ -37,21 +38,23 @@ def check_promotion(recipe: Recipe, target: Target) -> None:
 
 @dataclass(frozen=True)
 class Promoter:
-    """Makes candidates like `start`, but with some tensors in higher precision."""
+    """A factory of candidates like `start`, but with some tensors in higher precision."""
 
     start: Candidate
     plan_options: PlanOptions
 
     def choose(self, recipe: Recipe, evaluator: LimitEvaluator) -> Promotion:
+        """Apply the recipe's `promoted` list, or search for one that meets the limits."""
         if recipe.promoted is not None:
             self._check_names(recipe.promoted)
             return Promotion(recipe.promoted, self.promote(recipe.promoted))
         promotion = search_promotions(self._search_points(recipe), self.promote, evaluator)
         if promotion.trade_off and not promotion.trade_off.met:
-            log.warning("No promotion that was tried meets the limits. The best is written.")
+            log.warning("No promotion that was tried meets the limits. The best one is written.")
         return promotion
 
     def promote(self, names: Sequence[str]) -> Candidate:
+        """Plan and quantize the model again, with these tensors promoted."""
         if not names:
             return self.start
         old, context = self.start.model, self.start.model.context
@@ -69,13 +72,16 @@ class Promoter:
         float_results = model.context.target.float_results or not to_float
         order = PromotionOrder(model.network, model.plan, noise, to_float, float_results)
         first, *others = order.points()
-        most = recipe.max_float_layers if to_float else None
-        return [first, *(point for point in others if most is None or point.layers <= most)]
+        max_layers = recipe.max_float_layers if to_float else None
+        return [
+            first,
+            *(point for point in others if max_layers is None or point.layers <= max_layers),
+        ]
 
     def _check_names(self, names: Sequence[str]) -> None:
         network = self.start.network
         known = [*network.inputs, *network.producer, *network.constants]
         for name in set(names).difference(known):
             raise QuantkitError(
-                f"`promoted` lists {name!r}, which is no tensor.{suggestion(name, known)}"
+                f"`promoted` lists {name!r}, which is not a tensor.{suggestion(name, known)}"
             )

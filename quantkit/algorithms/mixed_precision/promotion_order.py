@@ -1,7 +1,7 @@
-"""The order in which to promote: each rung removes the most noise for its cost.
+"""The greedy promotion order: each search point removes the most noise for its cost.
 
-Cost is counted in multiply-adds. A conversion costs too, and promoting next to what is promoted
-already saves one, so the promoted steps grow as islands.
+Cost is counted in multiply-adds. A conversion between precisions also has a cost. Promoting a
+neighbour of a promoted op saves a conversion, so the promoted ops form connected regions.
 """
 
 import heapq
@@ -14,33 +14,37 @@ from quantkit.graph.network import Network
 from quantkit.targets.multiply_adds import elements, multiply_adds
 from quantkit.targets.plan import Plan
 
-# An element that is converted, or passes any other operator, in multiply-adds: memory limits it.
+# The cost, in multiply-adds, of converting one element or passing it through an operator that is
+# not a layer. Memory bandwidth limits both.
 ELEMENT_COST = 8
 
 
 @dataclass(frozen=True)
 class SearchPoint:
-    """The figures hold with this rung and all before it promoted."""
+    """One entry of the promotion order. Its figures assume that all earlier ones are promoted."""
 
-    names: tuple[str, ...]
-    noise: float
-    share: float  # of the multiply-adds, in 8 bits
-    layers: int  # that are not in 8 bits
+    names: tuple[str, ...]  # the tensors that this point adds
+    noise: float  # the estimated noise that remains
+    share: float  # the fraction of the multiply-adds that run in 8 bits
+    layers: int  # the number of layers that are not in 8 bits
 
 
 @dataclass(eq=False)
 class _Quantizer:
-    """A group of tensors, or a weight."""
+    """An encoding group or a weight, which is promoted as a unit."""
 
     names: tuple[str, ...]
     noise: float
     size: int = 0
-    needing: set[int] = field(default_factory=set)  # the steps that must be promoted with it
-    touching: set[int] = field(default_factory=set)
+    needing: set[int] = field(default_factory=set)  # fused ops that must be promoted with it
+    touching: set[int] = field(default_factory=set)  # fused ops that read or write it
 
 
 class PromotionOrder:
-    """`cascades`: a promoted step runs in float, so its other tensors need no rounding either."""
+    """The order in which to promote a plan's quantizers. Fused ops are identified by index.
+
+    With `cascades`, a promoted op runs in float, so its other tensors need no quantization either.
+    """
 
     def __init__(
         self,
@@ -57,13 +61,13 @@ class PromotionOrder:
             for work, fused in zip(self._work, plan.fused_ops, strict=True)
         ]
         self._promoted = {i for i, fused in enumerate(plan.fused_ops) if fused.float_reason}
-        self._left: dict[_Quantizer, None] = {}
-        self._at: dict[int, list[_Quantizer]] = defaultdict(list)
+        self._remaining: dict[_Quantizer, None] = {}
+        self._quantizers_by_op: dict[int, list[_Quantizer]] = defaultdict(list)
         owners: dict[str, _Quantizer] = {}
         for group in (group for group in plan.groups if group.tensors):
             size = max(elements(network, name) for name in group.tensors)
-            own = _Quantizer(group.tensors, noises.get(group.tensors[0], 0), size)
-            owners |= dict.fromkeys(group.tensors, own)
+            quantizer = _Quantizer(group.tensors, noises.get(group.tensors[0], 0), size)
+            owners |= dict.fromkeys(group.tensors, quantizer)
         for index, fused in enumerate(plan.fused_ops):
             needed = [] if fused.float_reason else fused.data(network)
             if not fused.float_reason and not (fused.layer and float_results):
@@ -77,64 +81,80 @@ class PromotionOrder:
                 self._link(owners[name], index, name in needed)
 
     def points(self) -> Iterator[SearchPoint]:
-        """The first promotes nothing."""
-        noise, total = sum(each.noise for each in self._left), max(sum(self._work), 1)
+        """Yield the search points in order. The first one promotes nothing."""
+        noise = sum(quantizer.noise for quantizer in self._remaining)
+        total = max(sum(self._work), 1)
         work = sum(w for i, w in enumerate(self._work) if i not in self._promoted)
         layers = sum(self._work[i] > 0 for i in self._promoted)
         yield SearchPoint((), noise, work / total, layers)
-        ties = count()
-        heap = [(-self._worth(each), next(ties), each) for each in self._left]
+        tie_breaker = count()
+        heap = [
+            (-self._benefit(quantizer), next(tie_breaker), quantizer)
+            for quantizer in self._remaining
+        ]
         heapq.heapify(heap)
         while heap:
-            worth, _, best = heapq.heappop(heap)
-            if best not in self._left or -worth != self._worth(best):
-                continue  # It was pushed again when its worth changed.
+            benefit, _, best = heapq.heappop(heap)
+            if best not in self._remaining or -benefit != self._benefit(best):
+                continue  # This entry is stale: it was pushed again when its benefit changed.
             fused_ops, freed = self._consequences(best)
             self._promoted |= fused_ops
-            for each in freed:
-                del self._left[each]
-            noise = max(noise - sum(each.noise for each in freed), 0)
+            for quantizer in freed:
+                del self._remaining[quantizer]
+            noise = max(noise - sum(quantizer.noise for quantizer in freed), 0)
             work -= sum(self._work[i] for i in fused_ops)
             layers += sum(self._work[i] > 0 for i in fused_ops)
             yield SearchPoint(
-                tuple(n for each in freed for n in each.names), noise, work / total, layers
+                tuple(n for quantizer in freed for n in quantizer.names),
+                noise,
+                work / total,
+                layers,
             )
-            touched = {i for each in (*freed, *self._around(fused_ops)) for i in each.touching}
-            for each in self._around(touched):
-                heapq.heappush(heap, (-self._worth(each), next(ties), each))
+            touched = {
+                i
+                for quantizer in (*freed, *self._quantizers_at(fused_ops))
+                for i in quantizer.touching
+            }
+            for quantizer in self._quantizers_at(touched):
+                heapq.heappush(heap, (-self._benefit(quantizer), next(tie_breaker), quantizer))
 
-    def _link(self, quantizer: _Quantizer, fused: int, is_needed: bool) -> None:
-        self._left[quantizer] = None
-        if fused not in quantizer.touching:
-            self._at[fused].append(quantizer)
-        quantizer.touching.add(fused)
+    def _link(self, quantizer: _Quantizer, op_index: int, is_needed: bool) -> None:
+        self._remaining[quantizer] = None
+        if op_index not in quantizer.touching:
+            self._quantizers_by_op[op_index].append(quantizer)
+        quantizer.touching.add(op_index)
         if is_needed:
-            quantizer.needing.add(fused)
+            quantizer.needing.add(op_index)
 
-    def _around(self, fused_ops: set[int]) -> list[_Quantizer]:
+    def _quantizers_at(self, fused_ops: set[int]) -> list[_Quantizer]:
         near = (
-            each for fused in sorted(fused_ops) for each in self._at[fused] if each in self._left
+            quantizer
+            for op_index in sorted(fused_ops)
+            for quantizer in self._quantizers_by_op[op_index]
+            if quantizer in self._remaining
         )
         return list(dict.fromkeys(near))
 
     def _consequences(self, quantizer: _Quantizer) -> tuple[set[int], list[_Quantizer]]:
-        """The steps that it would promote, and all the roundings that would then go."""
+        """Return the fused ops promoted with this quantizer, and the quantizers then removed."""
         fused_ops = quantizer.needing - self._promoted
-        others = self._around(fused_ops) if self._cascades else []
+        others = self._quantizers_at(fused_ops) if self._cascades else []
         freed = [
-            each for each in others if each.needing and each.needing - self._promoted <= fused_ops
+            other
+            for other in others
+            if other.needing and other.needing - self._promoted <= fused_ops
         ]
         return fused_ops, list(dict.fromkeys([quantizer, *freed]))
 
-    def _worth(self, quantizer: _Quantizer) -> float:
+    def _benefit(self, quantizer: _Quantizer) -> float:
+        """Return the noise that promoting this quantizer removes, divided by the added cost."""
         fused_ops, freed = self._consequences(quantizer)
-        cost = sum(self._costs[fused] for fused in fused_ops)
-        for each in self._around(
-            fused_ops
-        ):  # A tensor is converted if its steps are of both kinds.
-            narrow = each.touching - self._promoted
+        cost = sum(self._costs[op_index] for op_index in fused_ops)
+        # A tensor needs a conversion if some of its ops are promoted and some are not.
+        for other in self._quantizers_at(fused_ops):
+            unpromoted = other.touching - self._promoted
             before, after = (
-                0 < len(own) < len(each.touching) for own in (narrow, narrow - fused_ops)
+                0 < len(ops) < len(other.touching) for ops in (unpromoted, unpromoted - fused_ops)
             )
-            cost += ELEMENT_COST * each.size * (after - before)
-        return sum(each.noise for each in freed) / max(cost, quantizer.size, 1)
+            cost += ELEMENT_COST * other.size * (after - before)
+        return sum(other.noise for other in freed) / max(cost, quantizer.size, 1)

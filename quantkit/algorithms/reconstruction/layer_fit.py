@@ -1,4 +1,8 @@
-"""Fit one layer's integer weights and bias to what the float layer gives."""
+"""Fit one layer's integer weights and bias to the output of the float layer.
+
+A row is one output position in one sample. A column is one element of the input patch. The salience
+of a row is its sensitivity relative to the mean, mixed with a uniform part.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,23 +22,25 @@ from quantkit.simulate.round_to_nearest import WeightScales
 from quantkit.targets.plan import Layer
 from quantkit.utils.arrays import Array
 
-SALIENT_SHARE = 0.8  # of the rows are picked by their effect on the results; the rest evenly
-MINOR = 0.5  # of the mean salience
-CUT_WEIGHT = 1e-3
+SALIENT_SHARE = 0.8  # this fraction of the rows is sampled by sensitivity, the rest evenly
+MINOR = 0.5  # a row is minor below this fraction of the mean salience
+CLIPPED_ROW_WEIGHT = 1e-3  # the weight of a row whose output is far outside the range
 ROWS_PER_COLUMN, FEWEST_ROWS = 16, 256
 
 
 @dataclass(frozen=True)
 class ReconstructionConfig:
-    """How much work one layer may take."""
+    """Limits on the work that the reconstruction of one layer may take."""
 
-    rows: int
+    rows: int  # rows in the regression; wide layers take more, depthwise layers fewer
     tries: int  # ranges tried for a small weight
-    tried_weights: int  # weights rounded over all those tries
-    own_hessians: int  # elements, if each output is to have a Gram matrix of its own
+    tried_weights: int  # weights quantized over all those tries
+    own_hessians: int  # each output gets its own Hessian if all of them fit in this many elements
 
 
 class LayerFit:
+    """The reconstruction of one layer: `gather` rows from each sample, then `solve`."""
+
     def __init__(
         self,
         network: Network,
@@ -47,7 +53,7 @@ class LayerFit:
         self._layer, self._sensitivity, self._config = layer, sensitivity, config
         self._data = encodings.tensors[layer.data]
         is_summed = any(node.op == "Add" for node in network.readers[layer.output])
-        self._result = encodings.tensors.get(layer.output) if is_summed else None
+        self._output_encoding = encodings.tensors.get(layer.output) if is_summed else None
         self._linear = Linear(layer.node, network.constants[layer.weight].shape)
         self._matrices = self._linear.matrices(network.constants[layer.weight])
         self._bias = network.constants[layer.bias] if layer.bias else None
@@ -60,38 +66,41 @@ class LayerFit:
         )
 
     def limit_memory(self, budget: float) -> bool:
-        """Take fewer rows if need be. False if the layer's matrices alone are too large."""
+        """Reduce rows and threads to fit the budget. Return False if too few rows would fit."""
         groups, outputs, columns = self._matrices.shape
-        matrices = 4 * (5 * groups * columns**2 + 14 * self._matrices.size)
-        row = groups * (2 * columns + 24 * outputs)
-        self.rows = min(self.rows, int((budget - matrices) // row))
-        spare = budget - matrices - self.rows * row
+        matrix_bytes = 4 * (5 * groups * columns**2 + 14 * self._matrices.size)
+        row_bytes = groups * (2 * columns + 24 * outputs)
+        self.rows = min(self.rows, int((budget - matrix_bytes) // row_bytes))
+        spare = budget - matrix_bytes - self.rows * row_bytes
         self._most_threads = max(int(spare // (4 * groups * columns**2 + 8 * CHUNK)), 1)
         return self.rows >= FEWEST_ROWS
 
     def gather(self, sample: int, wanted: int, integers: Array, floats: Array) -> Rows:
-        """About `wanted` rows, from the layer's quantized input and its float output."""
+        """Return about `wanted` rows from the layer's quantized input and its float output."""
         targets = self._linear.by_channel(floats)
         salience = self._salience(sample, targets.shape[1])
-        places, weights = _pick(sample, wanted, salience)
-        patches = self._linear.patches(integers, floats.shape, places, self._data.zero_point)
-        targets = targets.take(places, axis=1).reshape(len(patches), -1, len(places))
-        if result := self._result:
-            # A normalization may follow the sum. Where one channel is clipped by far, to fit the
-            # others would upset their ratios to it.
-            reach = (result.high - result.low) / 2
-            is_cut = (targets.max((0, 1)) > result.high + reach) | (
-                targets.min((0, 1)) < result.low - reach
+        positions, weights = _sample_positions(sample, wanted, salience)
+        patches = self._linear.patches(integers, floats.shape, positions, self._data.zero_point)
+        targets = targets.take(positions, axis=1).reshape(len(patches), -1, len(positions))
+        if encoding := self._output_encoding:
+            # A normalization may follow the Add. Where one channel is heavily clipped, fitting the
+            # other channels would distort their ratios to it.
+            tolerance = (encoding.high - encoding.low) / 2
+            is_clipped = (targets.max((0, 1)) > encoding.high + tolerance) | (
+                targets.min((0, 1)) < encoding.low - tolerance
             )
-            weights = weights * np.where(is_cut, CUT_WEIGHT, 1)
-        samples = np.full(len(places), sample)
-        return Rows(patches, targets, weights[None, None], samples, salience[places] < MINOR)
+            weights = weights * np.where(is_clipped, CLIPPED_ROW_WEIGHT, 1)
+        samples = np.full(len(positions), sample)
+        return Rows(patches, targets, weights[None, None], samples, salience[positions] < MINOR)
 
     def solve(self, parts: Sequence[Rows], threads: int) -> Encodings:
+        """Regress on the rows, quantize the weights, and correct the bias for the mean error."""
         fields = zip(*(vars(part).values() for part in parts), strict=True)
         rows = Rows(*(np.concatenate(field, axis=-1) for field in fields))
         if self._activation:
-            rows = replace(rows, weights=rows.weights * _felt(self._activation, rows.targets))
+            rows = replace(
+                rows, weights=rows.weights * _squared_slopes(self._activation, rows.targets)
+            )
         moments = Moments.of(
             rows, self._matrices, self._bias, self._data, min(threads, self._most_threads)
         )
@@ -103,43 +112,52 @@ class LayerFit:
         stored = self._linear.weight(integers.reshape(self._matrices.shape))
         if self._bias is None:
             return scales.stored(stored, None)
-        rounded = (integers.reshape(len(scales.scale), -1).T - scales.zero_point) * scales.scale
+        dequantized = (integers.reshape(len(scales.scale), -1).T - scales.zero_point) * scales.scale
         change = (
-            rounded.T.reshape(importance.shape + integers.shape[1:]).swapaxes(1, 2)
+            dequantized.T.reshape(importance.shape + integers.shape[1:]).swapaxes(1, 2)
             - moments.original
         )
+        # The bias cancels the mean output error that the change of the weights causes.
         return scales.stored(
             stored, self._bias + (solution.shift - moments.input_means @ change).ravel()
         )
 
     def _salience(self, sample: int, total: int) -> Array:
+        """Return the salience of each output position in this sample. The mean is 1."""
         known, salience = self._sensitivity.places[sample : sample + 1], np.ones(total)
-        if known and (effect := known[0].get(self._layer.output, np.zeros(1))).any():
-            salience += SALIENT_SHARE * (effect / effect.mean(dtype=float) - 1)
+        if known and (by_position := known[0].get(self._layer.output, np.zeros(1))).any():
+            salience += SALIENT_SHARE * (by_position / by_position.mean(dtype=float) - 1)
         return salience
 
     def _importance(self) -> Array:
+        """Return each output channel's sensitivity relative to the mean, with a small floor."""
         outputs = self._matrices.shape[0] * self._matrices.shape[1]
-        effects = self._sensitivity.channels.get(self._layer.output, np.zeros(outputs))
-        return np.asarray(effects / (effects.mean() or 1) + 0.002)
+        by_channel = self._sensitivity.channels.get(self._layer.output, np.zeros(outputs))
+        return np.asarray(by_channel / (by_channel.mean() or 1) + 0.002)
 
 
-def _pick(sample: int, wanted: int, salience: Array) -> tuple[Array, Array]:
-    """Places of the output, and how many places each stands for."""
+def _sample_positions(sample: int, wanted: int, salience: Array) -> tuple[Array, Array]:
+    """Draw output positions by stratified sampling, in proportion to their salience.
+
+    Return the positions and their weights: the total salience that each one represents.
+    """
     if (total := len(salience)) <= wanted:
         return np.arange(total), salience
     strata = np.arange(wanted) + np.random.default_rng([sample, total]).random(wanted)
     picked = np.searchsorted(np.cumsum(salience), strata * total / wanted).clip(max=total - 1)
-    places, counts = np.unique(picked, return_counts=True)
-    return places, counts * total / wanted
+    positions, counts = np.unique(picked, return_counts=True)
+    return positions, counts * total / wanted
 
 
-def _felt(activation: Function, targets: Array) -> Array:
-    """How much an error in each target shows after the activation: little, where that is flat."""
-    spread = targets.std(axis=-1, keepdims=True) + 1e-12
+def _squared_slopes(activation: Function, targets: Array) -> Array:
+    """Return the activation's squared slope near each target.
 
-    def slope(reach: Array) -> Array:
-        rise = activation(targets + reach) - activation(targets - reach)
-        return np.asarray(np.square(rise / (2 * reach)))
+    Errors matter less where it is flat.
+    """
+    std = targets.std(axis=-1, keepdims=True) + 1e-12
 
-    return slope(0.3 * spread) + 0.2 * slope(spread) + 0.002
+    def squared_slope(delta: Array) -> Array:
+        rise = activation(targets + delta) - activation(targets - delta)
+        return np.asarray(np.square(rise / (2 * delta)))
+
+    return squared_slope(0.3 * std) + 0.2 * squared_slope(std) + 0.002

@@ -1,4 +1,4 @@
-"""The weighted sums that a layer's regression needs."""
+"""Compute the Hessian and the other weighted sums that a layer's regression needs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,108 +10,122 @@ from quantkit.quant.encoding import Encoding
 from quantkit.utils.arrays import Array
 from quantkit.utils.parallel import in_parallel
 
-CHUNK = 2**19  # elements of the patches that are floats at a time; these stay in the cache
+CHUNK = 2**19  # patch elements converted to float at a time; this many fit in the cache
 SHORTEST_CHUNK = 2048
-USUAL_SHARE, FAR = 0.9, 64  # a squared residual is far at this many times that quantile
+# A squared residual is an outlier above OUTLIER_RATIO times this quantile.
+OUTLIER_QUANTILE, OUTLIER_RATIO = 0.9, 64
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Observations of a layer, sample after sample along the last axis."""
+    """The data for a layer's regression. The last axis holds the rows, sample after sample."""
 
-    patches: Array  # groups x columns x rows: codes of the quantized stream
-    targets: Array  # groups x outputs x rows: what the float layer gave
-    weights: Array  # 1 x 1 x rows; or shaped like `targets`, for each output its own
-    samples: Array  # rows: from which sample each is
+    patches: Array  # groups x columns x rows: the layer's quantized input, as integers
+    targets: Array  # groups x outputs x rows: the output of the float layer
+    weights: Array  # 1 x 1 x rows, or shaped like `targets` if each output has its own
+    samples: Array  # rows: the index of each row's sample
     is_minor: Array  # rows: whether an error there has little effect on the results
 
 
 @dataclass(frozen=True)
 class Moments:
-    """The first axis counts problems: the layer's groups, or its outputs if each has own weights.
+    """The weighted means and covariances of a layer's inputs and residuals.
 
-    A residual is what the original weights miss of the target. Sums that hold one come as a pair:
-    over all rows, and over half of them less the other half, which shows how much is chance.
+    The first axis counts problems: the layer's groups, or its outputs if each has its own row
+    weights. A residual is the target minus the output of the original weights. Each sum with a
+    residual is a pair: the sum over all rows, and the difference between two halves of the rows,
+    which estimates the sampling noise.
     """
 
-    original: Array  # problems x columns x outputs
-    hessian: Array  # problems x columns x columns
-    cross: tuple[Array, Array]  # like `original`
+    original: Array  # problems x columns x outputs: the float weights
+    hessian: Array  # problems x columns x columns: the covariance of the inputs
+    cross: tuple[Array, Array]  # shaped like `original`: covariance of inputs and residuals
     input_means: Array  # problems x 1 x columns
     residual_means: tuple[Array, Array]  # problems x 1 x outputs
-    effective_rows: Array  # problems x 1
+    effective_rows: Array  # problems x 1: the effective sample size, 1 / sum(weight^2)
 
     @classmethod
     def of(
         cls, rows: Rows, matrices: Array, bias: Array | None, data: Encoding, threads: int = 1
     ) -> Self:
-        """Without a bias to take care of the means, nothing is centred."""
+        """Accumulate the moments. The data is centred only if a bias can absorb the means."""
         groups, columns, _ = rows.patches.shape
         weights = (rows.weights / rows.weights.sum(axis=-1, keepdims=True)).astype(np.float32)
-        apart = weights.shape[1]
-        # Sums about the plain means keep float32 exact enough.
-        origin = np.full((groups, columns, 1), data.zero_point, np.float32)
-        level = np.zeros((groups, matrices.shape[1], 1), np.float32)
+        hessians_per_group = weights.shape[1]
+        # Subtracting the unweighted means first keeps the float32 sums accurate.
+        input_centre = np.full((groups, columns, 1), data.zero_point, np.float32)
+        output_centre = np.zeros((groups, matrices.shape[1], 1), np.float32)
         if bias is not None:
-            origin = rows.patches.mean(axis=-1, keepdims=True).astype(np.float32)
-            level = matrices @ data.dequantize(origin) + bias.reshape(groups, -1, 1)
-        hessian = np.zeros((groups, apart, columns, columns), np.float32)
-        cross = np.zeros((2, groups, apart, columns, matrices.shape[1] // apart), np.float32)
+            input_centre = rows.patches.mean(axis=-1, keepdims=True).astype(np.float32)
+            output_centre = matrices @ data.dequantize(input_centre) + bias.reshape(groups, -1, 1)
+        hessian = np.zeros((groups, hessians_per_group, columns, columns), np.float32)
+        cross = np.zeros(
+            (2, groups, hessians_per_group, columns, matrices.shape[1] // hessians_per_group),
+            np.float32,
+        )
         x_mean, r_mean = np.zeros_like(cross[..., :1]), np.zeros_like(cross[..., :1, :])
-        # What rounding the input leaves of a row. In sparse data, most rows miss nothing at all.
-        rounding = float(np.square(matrices).sum()) * data.scale**2 / 12
+        # The squared residual that rounding the input causes in a row. It is a floor for the
+        # outlier threshold, because in sparse data most rows have no residual at all.
+        rounding_noise = float(np.square(matrices).sum()) * data.scale**2 / 12
 
         def sums(part: slice) -> list[tuple[Array, ...]]:
-            x = rows.patches[..., part] - origin
+            x = rows.patches[..., part] - input_centre
             x *= np.float32(data.scale)
-            residuals = rows.targets[..., part] - level - matrices @ x
-            weights[..., part] *= ~(rows.is_minor[part] & _is_far(residuals, rounding))
-            found: list[tuple[Array, ...]] = []
-            for own, residual in enumerate(np.split(residuals, apart, axis=1)):
-                root = np.sqrt(weights[:, own, None, part])
-                weighed = np.multiply(x, root, out=x if apart == 1 else None)
-                residual, turned = (residual * root).swapaxes(1, 2), weighed.swapaxes(1, 2)
-                found.append(
+            residuals = rows.targets[..., part] - output_centre - matrices @ x
+            weights[..., part] *= ~(rows.is_minor[part] & _is_outlier(residuals, rounding_noise))
+            chunk_sums: list[tuple[Array, ...]] = []
+            for index, residual in enumerate(np.split(residuals, hessians_per_group, axis=1)):
+                root = np.sqrt(weights[:, index, None, part])
+                weighted = np.multiply(x, root, out=x if hessians_per_group == 1 else None)
+                residual, transposed = (residual * root).swapaxes(1, 2), weighted.swapaxes(1, 2)
+                chunk_sums.append(
                     (
-                        weighed @ turned,
-                        weighed @ residual,
-                        weighed @ root.swapaxes(1, 2),
+                        weighted @ transposed,
+                        weighted @ residual,
+                        weighted @ root.swapaxes(1, 2),
                         root @ residual,
                     )
                 )
-            return found
+            return chunk_sums
 
         chunks = _chunks(rows.samples, CHUNK // (groups * columns))
-        for chunk, found in enumerate(in_parallel(sums, chunks, threads)):
-            for own, (squares, products, x_sum, r_sum) in enumerate(found):
-                hessian[:, own] += squares
-                cross[chunk % 2, :, own] += products
+        for chunk, chunk_sums in enumerate(in_parallel(sums, chunks, threads)):
+            for index, (squares, products, x_sum, r_sum) in enumerate(chunk_sums):
+                hessian[:, index] += squares
+                cross[chunk % 2, :, index] += products
                 if bias is not None:
-                    x_mean[chunk % 2, :, own] += x_sum
-                    r_mean[chunk % 2, :, own] += r_sum
-        weights /= (kept := weights.sum(axis=-1, keepdims=True))
+                    x_mean[chunk % 2, :, index] += x_sum
+                    r_mean[chunk % 2, :, index] += r_sum
+        weights /= (kept_weight := weights.sum(axis=-1, keepdims=True))
         for total in (hessian, cross, x_mean, r_mean):
-            total /= kept[..., None]
+            total /= kept_weight[..., None]
         mean = x_mean.sum(axis=0)
         hessian -= mean * mean.swapaxes(2, 3)
         # Cancellation in that difference must not leave the matrix indefinite.
         hessian[..., np.arange(columns), np.arange(columns)] += 1e-6 * columns * mean[..., 0] ** 2
         cross -= x_mean * r_mean.sum(axis=0) + mean * (r_mean - r_mean.mean(axis=0))
-        rows_worth = np.broadcast_to(1 / np.square(weights).sum(axis=-1), (groups, apart))
+        effective_rows = np.broadcast_to(
+            1 / np.square(weights).sum(axis=-1), (groups, hessians_per_group)
+        )
         return cls(
-            _stacked(matrices.reshape(groups, apart, -1, columns)).swapaxes(1, 2),
+            _stacked(matrices.reshape(groups, hessians_per_group, -1, columns)).swapaxes(1, 2),
             _stacked(hessian),
             (_stacked(cross[0] + cross[1]), _stacked(cross[0] - cross[1])),
-            _stacked(mean + data.dequantize(origin)[:, None]).swapaxes(1, 2),
+            _stacked(mean + data.dequantize(input_centre)[:, None]).swapaxes(1, 2),
             (_stacked(r_mean[0] + r_mean[1]), _stacked(r_mean[0] - r_mean[1])),
-            rows_worth.reshape(-1, 1),
+            effective_rows.reshape(-1, 1),
         )
 
 
-def _is_far(residuals: Array, rounding: float) -> Array:
-    """A row that is off by far, as after a massive value was clipped, would bend the whole fit."""
+def _is_outlier(residuals: Array, rounding_noise: float) -> Array:
+    """Flag the rows with a very large residual, as after a huge value was clipped.
+
+    Such rows would distort the whole fit.
+    """
     squares = np.einsum("gor,gor->r", residuals, residuals)
-    return np.asarray(squares > FAR * max(np.quantile(squares, USUAL_SHARE), rounding))
+    return np.asarray(
+        squares > OUTLIER_RATIO * max(np.quantile(squares, OUTLIER_QUANTILE), rounding_noise)
+    )
 
 
 def _stacked(array: Array) -> Array:
@@ -119,7 +133,7 @@ def _stacked(array: Array) -> Array:
 
 
 def _chunks(samples: Array, length: int) -> Iterator[slice]:
-    """An even number of runs of whole samples."""
+    """Split the rows into an even number of chunks, each made of whole samples."""
     starts = np.flatnonzero(np.diff(samples, prepend=-1, append=-1))
     count = len(starts) - 1
     chunks = 2 * max(min(len(samples) // (2 * max(length, SHORTEST_CHUNK)), count // 2), 1)

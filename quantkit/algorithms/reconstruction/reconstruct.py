@@ -1,4 +1,4 @@
-"""Refit each layer in order, on what the quantized layers before it really give.
+"""Reconstruct the layers in order, each on the real output of the quantized layers before it.
 
 Two streams of the samples, float and quantized, advance one segment at a time, so the work grows
 linearly with the depth.
@@ -25,15 +25,17 @@ from quantkit.simulate.segments import Segment, segments
 from quantkit.targets.plan import Plan
 from quantkit.utils.parallel import in_parallel, progress
 
-LEAST_FOR_A_LAYER = 2**25
+MIN_LAYER_BYTES = 2**25
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """The memory budget in bytes, and a scratch folder for the activations that exceed it."""
+
     memory: int
-    scratch: Path  # for what does not fit in it
+    scratch: Path
 
 
 def reconstruct(
@@ -45,18 +47,21 @@ def reconstruct(
     config: ReconstructionConfig,
     workspace: Workspace,
 ) -> Encodings:
-    """`sensitivity` is of these samples, or of the first of them."""
+    """Return the encodings with reconstructed weights and biases.
+
+    `sensitivity` must have been measured on these samples, or on a leading part of them.
+    """
     streams = _Streams(network, encodings, samples, workspace)
     activations = _activations(network, plan)
-    cut = list(segments(network, plan.fused_ops))
+    all_segments = list(segments(network, plan.fused_ops))
     fitted = Encodings()
-    for segment in progress(cut, "Refitting", len(cut), "layer"):
+    for segment in progress(all_segments, "Reconstructing", len(all_segments), "layer"):
         fused, fit = segment.fused_ops[0], None
         if (layer := fused.layer) and not fused.float_reason and Linear.of(network, layer.node):
             activation = activations.get(layer.output, ())
             fit = LayerFit(network, layer, activation, encodings, sensitivity, config)
-            if not fit.limit_memory(max(workspace.memory / 2, LEAST_FOR_A_LAYER)):
-                log.warning("%s is too wide to refit within --max-memory.", layer.node)
+            if not fit.limit_memory(max(workspace.memory / 2, MIN_LAYER_BYTES)):
+                log.warning("%s is too wide to reconstruct within --max-memory.", layer.node)
                 fit = None
         rows = streams.advance_floats(segment, fit)
         new = fit.solve(rows, samples.threads) if fit else Encodings()
@@ -66,37 +71,39 @@ def reconstruct(
 
 
 def _activations(network: Network, plan: Plan) -> dict[str, Sequence[Node]]:
-    """For each layer's output, the function of one value that alone reads it, if there is one."""
-    found: dict[str, Sequence[Node]] = {}
+    """Map each layer's output to the element-wise function that is its only consumer, if any."""
+    activations: dict[str, Sequence[Node]] = {}
     for group in plan.groups:
         if len(group.tensors) == len(group.consumers) == 1:
-            found[group.tensors[0]] = group.consumers[0].function
+            activations[group.tensors[0]] = group.consumers[0].function
     for fused in plan.fused_ops:
         last = fused.nodes[-1]
         if fused.layer and fused.layer.output != last.output and is_elementwise(network, last):
-            found[fused.layer.output] = [last]
-    return found
+            activations[fused.layer.output] = [last]
+    return activations
 
 
 class _Streams:
+    """The activations of all samples in the float model and in the quantized model."""
+
     def __init__(
         self, network: Network, encodings: Encodings, samples: Samples, workspace: Workspace
     ) -> None:
         self._network, self._encodings = network, encodings
         self._count, self._threads = len(samples), samples.threads
-        # The other half of the memory is for the sessions, the rows and the Gram matrices.
+        # The other half of the memory is for the sessions, the rows and the Hessians.
         self._floats = ActivationStore(self._count, workspace.memory * 0.4, workspace.scratch)
         self._quantized = ActivationStore(self._count, workspace.memory * 0.1, workspace.scratch)
-        rounded = encodings.only(network.inputs).tensors
+        quantized = encodings.only(network.inputs).tensors
         for sample, feed in enumerate(samples.map(lambda feed: feed, "Loading")):
             self._floats.put(sample, feed)
-            integers = {name + INTEGERS: e.quantize(feed[name]) for name, e in rounded.items()}
+            integers = {name + INTEGERS: e.quantize(feed[name]) for name, e in quantized.items()}
             self._quantized.put(
-                sample, integers | {n: a for n, a in feed.items() if n not in rounded}
+                sample, integers | {n: a for n, a in feed.items() if n not in quantized}
             )
 
     def advance_floats(self, segment: Segment, fit: LayerFit | None) -> list[Rows]:
-        """On the way, gather the rows for the segment's layer."""
+        """Run a segment in float, and gather the rows for its layer."""
         layer = segment.fused_ops[0].layer if fit else None
         exposed = dict.fromkeys([*segment.outputs, *([layer.output] if layer else [])])
         if not exposed:
@@ -104,27 +111,28 @@ class _Streams:
         session = Session(self._network.segment(segment.nodes, exposed))
 
         def advance(sample: int) -> Rows | None:
-            made = session.run(self._floats.get(sample, session.inputs))
+            outputs = session.run(self._floats.get(sample, session.inputs))
             self._floats.keep_only(sample, segment.carried)
-            self._floats.put(sample, {name: made[name] for name in segment.outputs})
+            self._floats.put(sample, {name: outputs[name] for name in segment.outputs})
             if not (fit and layer):
                 return None
             [integers] = self._quantized.get(sample, [layer.data + INTEGERS]).values()
-            return fit.gather(sample, -(-fit.rows // self._count), integers, made[layer.output])
+            return fit.gather(sample, -(-fit.rows // self._count), integers, outputs[layer.output])
 
         return [rows for rows in in_parallel(advance, range(self._count), self._threads) if rows]
 
     def advance_quantized(self, segment: Segment, fitted: Encodings) -> None:
+        """Run a quantized segment, with the weights that were just fitted."""
         if not segment.outputs:
             return
         part = self._network.segment(segment.nodes, segment.outputs)
-        own = self._encodings.only([*part.inputs, *part.constants, *part.producer]) | fitted
-        session = Session(lower_segment(part, own))
+        encodings = self._encodings.only([*part.inputs, *part.constants, *part.producer]) | fitted
+        session = Session(lower_segment(part, encodings))
         carried = segment.carried | {name + INTEGERS for name in segment.carried}
 
         def advance(sample: int) -> None:
-            made = session.run(self._quantized.get(sample, session.inputs))
+            outputs = session.run(self._quantized.get(sample, session.inputs))
             self._quantized.keep_only(sample, carried)
-            self._quantized.put(sample, made)
+            self._quantized.put(sample, outputs)
 
         list(in_parallel(advance, range(self._count), self._threads))

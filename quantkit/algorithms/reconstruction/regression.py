@@ -1,9 +1,9 @@
-"""What a layer's weights should be, given the inputs that it really gets.
+"""Find the best float weights for a layer, given its quantized inputs.
 
-A ridge regression from the quantized inputs to the float outputs, pulled toward the original
-weights, makes up for as much of the earlier layers' error as a linear map can. Much of what it
-finds is particular to the samples, so the change is shrunk by how little two halves of the rows
-agree on it (the James-Stein rule).
+A ridge regression from the quantized inputs to the float outputs, regularized toward the original
+weights, corrects as much of the earlier layers' error as a linear map can. Much of this correction
+is specific to the samples. So it is shrunk according to how much two halves of the rows disagree on
+it (James-Stein shrinkage; James and Stein 1961).
 """
 
 from dataclasses import dataclass
@@ -14,50 +14,60 @@ from quantkit.algorithms.reconstruction.moments import Moments
 from quantkit.utils.arrays import Array
 
 LEAST_DAMPING = 3e-4
-DAMPING_PER_SCARCITY = 0.4  # scarcity is columns over rows
-BANDS = 4  # of columns, from strong to weak, each trusted on its own
+DAMPING_PER_SCARCITY = 0.4  # scarcity is the number of columns divided by the number of rows
+BANDS = 4  # the columns are sorted by energy into this many bands, each shrunk separately
 
 
 @dataclass(frozen=True)
 class Solution:
-    """Other weights `w` add `|factor.T @ (w - weights)|^2` to the squared error."""
+    """The result of the regression, in the form that GPTQ needs.
+
+    Using other weights `w` adds `|factor.T @ (w - weights)|^2` to the squared error.
+    """
 
     weights: Array  # problems x columns x outputs, with the columns in `order`
-    factor: Array  # upper triangular
-    order: Array
-    shift: Array  # of the bias
+    factor: Array  # the upper triangular Cholesky factor of the damped Hessian
+    order: Array  # the column indices, by descending energy
+    shift: Array  # the correction of the bias
 
 
 def regress(moments: Moments, step: float) -> Solution:
-    """`step` is the scale of the layer's input."""
+    """Solve the ridge regression and shrink its correction. `step` is the input's scale."""
     energies = np.diagonal(moments.hessian, axis1=1, axis2=2).clip(0)
     columns = energies.shape[1]
-    share = LEAST_DAMPING + DAMPING_PER_SCARCITY * columns / moments.effective_rows
-    damping = share * (energies + 0.3 * energies.mean(axis=1, keepdims=True))
-    damping += 0.01 * step**2 + 1e-5 * energies.mean() + 1e-30  # for inputs that never moved
-    # The strongest columns are rounded first, when the most are left to make up for them.
-    back = np.argsort(energies.mean(axis=0), kind="stable")
-    hessian = moments.hessian.take(back, axis=1).take(back, axis=2)
-    hessian[:, np.arange(columns), np.arange(columns)] += damping[:, back]
+    relative_damping = LEAST_DAMPING + DAMPING_PER_SCARCITY * columns / moments.effective_rows
+    damping = relative_damping * (energies + 0.3 * energies.mean(axis=1, keepdims=True))
+    damping += 0.01 * step**2 + 1e-5 * energies.mean() + 1e-30  # for constant inputs
+    # GPTQ rounds the columns with the most energy first, while many others can still compensate.
+    # Factoring in ascending order and then reversing produces the upper triangular factor for that.
+    ascending = np.argsort(energies.mean(axis=0), kind="stable")
+    hessian = moments.hessian.take(ascending, axis=1).take(ascending, axis=2)
+    hessian[:, np.arange(columns), np.arange(columns)] += damping[:, ascending]
     lower = _cholesky(hessian)
-    found, chance = np.split(_solve(lower, np.concatenate(moments.cross, -1)[:, back]), 2, -1)
-    bands = min(BANDS, columns) if found.shape[-1] > 1 else 1
-    for band, doubt in zip(
-        *(np.array_split(a, bands, axis=1) for a in (found, chance)), strict=True
+    # The correction and its sampling noise, both whitened by the Cholesky factor.
+    correction, noise = np.split(
+        _solve(lower, np.concatenate(moments.cross, -1)[:, ascending]), 2, -1
+    )
+    bands = min(BANDS, columns) if correction.shape[-1] > 1 else 1
+    for band, band_noise in zip(
+        *(np.array_split(a, bands, axis=1) for a in (correction, noise)), strict=True
     ):
-        band *= _trust(band, doubt, (1, 2))
-    weights = moments.original[:, back] + _solve(lower, found, transposed=True)
-    shift = moments.residual_means[0] * _trust(*moments.residual_means, (0, 1, 2))
-    return Solution(weights[:, ::-1], np.ascontiguousarray(lower[:, ::-1, ::-1]), back[::-1], shift)
+        band *= _shrinkage(band, band_noise, (1, 2))
+    weights = moments.original[:, ascending] + _solve(lower, correction, transposed=True)
+    shift = moments.residual_means[0] * _shrinkage(*moments.residual_means, (0, 1, 2))
+    return Solution(
+        weights[:, ::-1], np.ascontiguousarray(lower[:, ::-1, ::-1]), ascending[::-1], shift
+    )
 
 
-def _trust(found: Array, chance: Array, axes: tuple[int, ...]) -> Array:
-    doubt, strength = (np.square(a).sum(axes, keepdims=True) for a in (chance, found))
-    return np.asarray(1 - doubt / (strength + 1e-30)).clip(0)
+def _shrinkage(estimate: Array, noise: Array, axes: tuple[int, ...]) -> Array:
+    """Return the positive-part James-Stein factor, max(0, 1 - |noise|^2 / |estimate|^2)."""
+    noise_energy, energy = (np.square(a).sum(axes, keepdims=True) for a in (noise, estimate))
+    return np.asarray(1 - noise_energy / (energy + 1e-30)).clip(0)
 
 
 def _cholesky(hessian: Array) -> Array:
-    from scipy import linalg  # It is slow to import, and --effort fast does without it.
+    from scipy import linalg  # It is slow to import, and --effort fast does not need it.
 
     if len(hessian) > 1:
         return np.linalg.cholesky(hessian.astype(float)).astype(np.float32)
@@ -65,7 +75,7 @@ def _cholesky(hessian: Array) -> Array:
 
 
 def _solve(lower: Array, right: Array, transposed: bool = False) -> Array:
-    """numpy is quick at many small systems, and scipy at one large triangular one."""
+    """Solve triangular systems: with numpy for many small ones, with scipy for one large one."""
     from scipy import linalg
 
     if len(lower) > 1:

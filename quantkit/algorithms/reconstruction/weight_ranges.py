@@ -1,4 +1,4 @@
-"""Choose a weight's ranges, by rounding it under several and keeping the best."""
+"""Choose a weight's ranges: run GPTQ with several ranges, and keep the one with the least error."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,8 +14,8 @@ from quantkit.simulate.round_to_nearest import WeightScales
 from quantkit.targets.plan import Layer
 from quantkit.utils.arrays import Array
 
-LEVELS = 2048
-MOST_FOR_A_CHANNEL = 12  # ranges tried
+LEVELS = 2048  # histogram bins for the estimate of the clipping error
+MAX_TRIES_PER_CHANNEL = 12
 
 ScalesFor = Callable[[Array, Array], WeightScales]
 
@@ -23,27 +23,27 @@ ScalesFor = Callable[[Array, Array], WeightScales]
 def quantize_weights(
     solution: Solution, importance: Array, tries: int, layer: Layer, scales_for: ScalesFor
 ) -> tuple[WeightScales, Array]:
-    """The scales, and codes as output channels x columns, in the layer's own order.
+    """Return the scales, and the integers as output channels x columns in the layer's order.
 
-    `importance` is problems x outputs.
+    `importance` is problems x outputs, and weights the error of each output.
     """
     weights, spec = solution.weights, layer.spec
     problems, _, outputs = weights.shape
-    # Other weights make up for much of a clipped one, so the best range is often narrower.
+    # Other weights compensate for much of a clipped one, so the best range is often narrower.
     if layer.scale_count == 1:
-        lows, highs = map(np.atleast_1d, _likely_range(solution, importance, spec))
-        shares = np.geomspace(1.05, 0.4 if tries > 8 else 0.75, tries) if tries > 1 else [0.97]
+        lows, highs = map(np.atleast_1d, _initial_range(solution, importance, spec))
+        fractions = np.geomspace(1.05, 0.4 if tries > 8 else 0.75, tries) if tries > 1 else [0.97]
     else:
         lows = weights.min(axis=1).reshape(layer.scale_count, -1).min(axis=1)
         highs = weights.max(axis=1).reshape(layer.scale_count, -1).max(axis=1)
-        shares = np.geomspace(1, 0.7 if tries > 8 else 0.9, min(tries, MOST_FOR_A_CHANNEL))
-    tried = [scales_for(lows * share, highs * share) for share in shares]
+        fractions = np.geomspace(1, 0.7 if tries > 8 else 0.9, min(tries, MAX_TRIES_PER_CHANNEL))
+    tried = [scales_for(lows * fraction, highs * fraction) for fraction in fractions]
     scale, zero = np.array([t.scale for t in tried]), np.array([t.zero_point for t in tried])
 
     def by_output(values: Array) -> Array:
-        """From tries x scales to problems x 1 x tries x outputs."""
-        spread = values.repeat(problems * outputs // layer.scale_count, axis=1).astype(np.float32)
-        return spread.reshape(len(tried), problems, 1, outputs).transpose(1, 2, 0, 3)
+        """Broadcast from tries x scales to problems x 1 x tries x outputs."""
+        repeated = values.repeat(problems * outputs // layer.scale_count, axis=1).astype(np.float32)
+        return repeated.reshape(len(tried), problems, 1, outputs).transpose(1, 2, 0, 3)
 
     exact = weights[:, :, None] / by_output(scale) + (by_output(zero) - spec.qmin)
     method = gptq_with_refinement if outputs == 1 else gptq
@@ -55,26 +55,32 @@ def quantize_weights(
     costs = (errors.reshape(problems, -1, outputs) * importance[:, None]).swapaxes(0, 1)
     costs = costs.reshape(len(tried), layer.scale_count, -1).sum(axis=2) * scale.astype(float) ** 2
     best = costs.argmin(axis=0), np.arange(layer.scale_count)
-    own = best[0].repeat(problems * outputs // layer.scale_count).reshape(problems, outputs)
-    chosen = integers.reshape(exact.shape)[np.arange(problems)[:, None], :, own, np.arange(outputs)]
+    best_try = best[0].repeat(problems * outputs // layer.scale_count).reshape(problems, outputs)
+    chosen = integers.reshape(exact.shape)[
+        np.arange(problems)[:, None], :, best_try, np.arange(outputs)
+    ]
     scales = replace(tried[0], scale=scale[best], zero_point=zero[best])
     return scales, chosen.reshape(problems * outputs, -1)[:, np.argsort(solution.order)] + spec.qmin
 
 
-def _likely_range(solution: Solution, importance: Array, spec: QuantSpec) -> Range:
-    """The best range if nothing made up for a clipped weight."""
+def _initial_range(solution: Solution, importance: Array, spec: QuantSpec) -> Range:
+    """Return the range that would be best if no other weight compensated for a clipped one.
+
+    A clipping error is weighted by the Hessian's diagonal, and rounding noise by the squared
+    pivots.
+    """
     energies = np.einsum("pij,pij->pi", solution.factor, solution.factor)
     costs = (energies[:, :, None] * importance[:, None]).ravel()
     values = solution.weights.ravel()
-    (lows, under), (highs, over) = _clipping(-values, costs), _clipping(values, costs)
+    (lows, under), (highs, over) = _clipping_errors(-values, costs), _clipping_errors(values, costs)
     pivots = np.diagonal(solution.factor, axis1=1, axis2=2)
     return best_range(
         -lows, highs, under, over, (pivots**2).sum(axis=1) @ importance.sum(axis=1), spec
     )
 
 
-def _clipping(values: Array, costs: Array) -> tuple[Array, Array]:
-    """Upper ends to try, and the error of clipping at each."""
+def _clipping_errors(values: Array, costs: Array) -> tuple[Array, Array]:
+    """Return the candidate upper ends, and the weighted squared error of clipping at each."""
     top = max(float(values.max()), 1e-30)
     bins = np.rint(values.clip(0) * (LEVELS / top)).astype(np.int32)
     excess = (np.linspace(0, top, LEVELS + 1) - top * SHARES[:, None]).clip(0)

@@ -1,1 +1,1 @@
-"""Ways to choose a range from a distribution; one a file."""
+"""Observers: methods that choose a range from a distribution. Each has its own file."""

@@ -1,7 +1,7 @@
-"""The range with the least error in what the tensor's readers make of it.
+"""The observer `auto`: the range with the least squared error after the tensor's consumers.
 
-Before a Swish, all values under -7 give about 0, so they need no codes; before a Sigmoid, both
-tails are flat.
+For example, Swish maps all values below -7 to about 0, so they need no levels. Before a Sigmoid,
+both tails can be clipped.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ from quantkit.utils.arrays import Array
 
 @dataclass(frozen=True)
 class ConsumerInput:
+    """The distribution that one consumer reads, and the element-wise function that it applies."""
+
     seen: Distribution
     function: Callable[[Array], Array] = np.asarray
 
@@ -24,22 +26,23 @@ class ConsumerInput:
 def least_consumer_error(
     consumer_inputs: Sequence[ConsumerInput], clip_penalty: float, spec: QuantSpec
 ) -> Range:
-    """Clipping errors count `clip_penalty` times, rounding errors once."""
-    whole = Distribution.join([consumer_input.seen for consumer_input in consumer_inputs])
-    if whole.low == whole.high:
+    """Return the range with the least rounding error + `clip_penalty` x clipping error.
+
+    With f as a consumer's function, clipping x to an end costs (f(x) - f(end))^2, and rounding x
+    costs f'(x)^2 * step^2 / 12.
+    """
+    joined = Distribution.join([consumer_input.seen for consumer_input in consumer_inputs])
+    if joined.low == joined.high:
         return 0, 0
-    lows, highs = whole.low * SHARES, whole.high * SHARES
-    under, over, rounded = np.zeros_like(lows), np.zeros_like(highs), np.zeros(())
-    nudge = (whole.high - whole.low) / 512
+    lows, highs = joined.low * SHARES, joined.high * SHARES
+    under, over, rounding_gain = np.zeros_like(lows), np.zeros_like(highs), np.zeros(())
+    delta = (joined.high - joined.low) / 512
     for consumer_input in consumer_inputs:
-        values, mass, function = (
-            consumer_input.seen.values,
-            consumer_input.seen.mass,
-            consumer_input.function,
-        )
+        values, mass = consumer_input.seen.values, consumer_input.seen.mass
+        function = consumer_input.function
         results = function(values).astype(float)
-        slopes = (function(values + nudge) - function(values - nudge)).astype(float) / (2 * nudge)
-        rounded = rounded + mass @ (slopes**2 * (values != 0))
+        slopes = (function(values + delta) - function(values - delta)).astype(float) / (2 * delta)
+        rounding_gain = rounding_gain + mass @ (slopes**2 * (values != 0))
         under += ((results - function(lows)[:, None]) * (values < lows[:, None])) ** 2 @ mass
         over += ((results - function(highs)[:, None]) * (values > highs[:, None])) ** 2 @ mass
-    return best_range(lows, highs, under * clip_penalty, over * clip_penalty, rounded, spec)
+    return best_range(lows, highs, under * clip_penalty, over * clip_penalty, rounding_gain, spec)

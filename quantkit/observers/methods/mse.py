@@ -1,4 +1,4 @@
-"""The range with the least squared error, of rounding and clipping together."""
+"""The observer `mse`: the range with the least squared error from rounding and clipping."""
 
 import numpy as np
 
@@ -6,23 +6,29 @@ from quantkit.observers.distribution import Distribution, Range
 from quantkit.quant.spec import QuantSpec
 from quantkit.utils.arrays import Array
 
-# The ends that are tried, as shares of the extremes; the widest first, so that it wins a tie.
+# Candidate range ends, as fractions of the min or max. The widest is first, so it wins a tie.
 SHARES = np.append(np.geomspace(1, 1 / 128, 160), 0)
 
 
-def mse(seen: Distribution, spec: QuantSpec) -> Range:
-    lows, highs = seen.low * SHARES, seen.high * SHARES
-    under = np.minimum(seen.values - lows[:, None], 0)
-    over = np.maximum(seen.values - highs[:, None], 0)
-    rounded = seen.mass @ (seen.values != 0)  # Zero always lies on a code.
-    return best_range(lows, highs, under**2 @ seen.mass, over**2 @ seen.mass, rounded, spec)
+def mse(distribution: Distribution, spec: QuantSpec) -> Range:
+    lows, highs = distribution.low * SHARES, distribution.high * SHARES
+    under = np.minimum(distribution.values - lows[:, None], 0)
+    over = np.maximum(distribution.values - highs[:, None], 0)
+    nonzero_mass = distribution.mass @ (distribution.values != 0)  # Zero is always a level.
+    return best_range(
+        lows, highs, under**2 @ distribution.mass, over**2 @ distribution.mass, nonzero_mass, spec
+    )
 
 
 def best_range(
-    lows: Array, highs: Array, under: Array, over: Array, rounded: Array, spec: QuantSpec
+    lows: Array, highs: Array, under: Array, over: Array, rounding_gain: Array, spec: QuantSpec
 ) -> Range:
-    """Weigh the errors of clipping at each end against the noise of `rounded` values."""
+    """Return the pair from `lows` and `highs` with the least total error.
+
+    `under` and `over` are the clipping errors at each candidate end. The rounding error is
+    `rounding_gain * step^2 / 12`, the variance of uniform noise times its total weight.
+    """
     steps = spec.step_size(lows[:, None], highs)
-    errors = under[:, None] + over + rounded * steps**2 / 12
+    errors = under[:, None] + over + rounding_gain * steps**2 / 12
     low, high = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[low]), float(highs[high])

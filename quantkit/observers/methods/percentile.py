@@ -1,4 +1,4 @@
-"""Cut off a fixed share of the values at each end."""
+"""The observer `percentile`: clip a fixed fraction of the values at each end."""
 
 import numpy as np
 
@@ -8,10 +8,10 @@ from quantkit.quant.spec import QuantSpec
 TAIL = 1e-5  # keeps the 0.001th to the 99.999th percentile
 
 
-def percentile(seen: Distribution, spec: QuantSpec) -> Range:
-    share = np.cumsum(seen.mass) / seen.mass.sum()
-    first, last = np.searchsorted(share, [TAIL, 1 - TAIL])
+def percentile(distribution: Distribution, spec: QuantSpec) -> Range:
+    cdf = np.cumsum(distribution.mass) / distribution.mass.sum()
+    first, last = np.searchsorted(cdf, [TAIL, 1 - TAIL])
     return (
-        seen.values[first] if first > 0 else seen.low,
-        seen.values[last] if last < len(share) - 1 else seen.high,
+        distribution.values[first] if first > 0 else distribution.low,
+        distribution.values[last] if last < len(cdf) - 1 else distribution.high,
     )
