@@ -35,8 +35,8 @@ def cell(entry, options) -> str:
         count = len(entry.files("calibration"))
         holdout = count // 8 if count >= 40 else 0
         cost = shared.calibrate(entry, out, "--no-report", "--holdout", holdout, *options)
-        found = shared.referee.score(entry, Path(out, "model.quant.onnx"))
-    return f"{found['quantized']:.1f}, {found['sqnr_db']:.1f}, {cost.seconds:.0f} s"
+        scores = shared.referee.score(entry, Path(out, "model.quant.onnx"))
+    return f"{scores['quantized']:.1f}, {scores['sqnr_db']:.1f}, {cost.seconds:.0f} s"
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ with tempfile.TemporaryDirectory() as name:
     measure([sys.argv[1], Path(__file__).with_name("distilbert_export.py"), folder, *texts])
     files = ["--model", folder / "model.onnx", "--out", folder / "run", "--task=classification"]
     files += ["--dataset", folder / parts[0], "--eval-dataset", folder / parts[1]]
-    row("answers as float's, %", "SQNR", "multiply-adds in 8 bits", "seconds", "peak MB")
+    row("agreement with float, %", "SQNR", "multiply-adds in 8 bits", "seconds", "peak MB")
     cost = measure([*QUANTKIT, "calibrate", *files])
     report = quantkit.load(folder / "run").report
     figures = report.task.metrics[0].quantized_value, report.outputs[0].sqnr_db

@@ -1,6 +1,6 @@
-"""Runs where torch and transformers are: distilbert_export.py FOLDER SENTENCES...
+"""Needs torch and transformers: distilbert_export.py FOLDER SENTENCES...
 
-Writes model.onnx, and for each file of sentences a folder of one .npz a sentence.
+Writes model.onnx, and for each file of sentences a folder with one .npz for each sentence.
 """
 
 import sys

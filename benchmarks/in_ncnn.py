@@ -1,4 +1,4 @@
-"""From .param to int8, run in ncnn itself. Needs `make ncnn`."""
+"""Quantize .param models to int8, and run them in ncnn. Needs `make ncnn`."""
 
 import tempfile
 from pathlib import Path
@@ -30,7 +30,7 @@ def main():
     for entry in (entry for entry in MODELS.values() if "ncnn" in entry.spec):
         param = CORPUS / entry.spec["ncnn"][0]
         network = read_model(param, {"": tuple(entry.spec["input_shape"])})
-        # The referee wants a detector's class scores first, and the finest level first.
+        # The scoring code expects a detector's class scores first, and the finest level first.
         outputs = sorted(
             network.outputs,
             key=lambda name: (
@@ -40,10 +40,10 @@ def main():
         )
         feeds = [array for feed in entry.feeds("evaluation") for array in feed.values()]
         exact, session = run(param, feeds, outputs), Session(network)
-        ours = (session.run({session.inputs[0]: array}) for array in feeds)
+        imported = (session.run({session.inputs[0]: array}) for array in feeds)
         worst = max(
             np.abs(a[n] - b[i]).max()
-            for a, b in zip(ours, exact, strict=True)
+            for a, b in zip(imported, exact, strict=True)
             for i, n in enumerate(outputs)
         )
         cells = ["-"] * 3
@@ -51,9 +51,9 @@ def main():
             with tempfile.TemporaryDirectory() as out:
                 calibrate(entry, out, "--model", param, "--target", "ncnn", "--no-report")
                 assert quantkit.export(out, "ncnn")
-                found = run(Path(out, "ncnn/model.param"), feeds, outputs)
+                quantized = run(Path(out, "ncnn/model.param"), feeds, outputs)
                 size = Path(out, "ncnn/model.bin").stat().st_size // 1000
-                cells = [score(entry, exact).split(",")[0], score(entry, found, exact), size]
+                cells = [score(entry, exact).split(",")[0], score(entry, quantized, exact), size]
         row(entry.name, f"{worst:.1e}", *cells)
 
 

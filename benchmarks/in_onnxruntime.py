@@ -1,4 +1,4 @@
-"""--target onnxruntime, with its layers fused into integer kernels, beside float, on one thread."""
+"""Time --target onnxruntime, fused into integer kernels, against float on one thread."""
 
 import sys
 import tempfile

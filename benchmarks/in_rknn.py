@@ -1,4 +1,4 @@
-"""quantkit beside RKNN's own quantizer, both in RKNN's simulator. Needs `make rknn`."""
+"""Compare quantkit with RKNN's own quantizer, in RKNN's simulator. Needs `make rknn`."""
 
 import argparse
 import json
@@ -13,7 +13,9 @@ from quantkit.backends.rknn.packages import RKNN
 
 WORKER = Path(__file__).with_name("rknn_worker.py").resolve()
 TARGETS = {"layer": "rk3588-per-tensor", "channel": "rk3588"}
-MMSE_ELEMENTS = 2**22  # of its samples: it takes minutes for each large image
+MMSE_ELEMENTS = (
+    2**22
+)  # the total size of the samples for mmse, which takes minutes for a large image
 
 
 def simulate(folder, model, config, *dataset):
@@ -21,21 +23,21 @@ def simulate(folder, model, config, *dataset):
     return list(zip(*np.load(folder / "outputs.npz").values(), strict=True))
 
 
-def ours(entry, folder, method):
+def with_quantkit(entry, folder, method):
     calibrate(entry, folder / "run", "--target", TARGETS[method], "--no-report")
     run = quantkit.load(folder / "run")
     assert quantkit.export(run, "rknn")
     results = simulate(folder, run.model_path, {"optimization_level": 2})
     session, steps = referee.session(run.model_path), 0
     scales = [run.encodings.tensors[output.name].scale for output in session.get_outputs()]
-    for feed, found in zip(entry.feeds("evaluation"), results, strict=True):
-        pairs = zip(session.run(None, feed), found, scales, strict=True)
+    for feed, simulated in zip(entry.feeds("evaluation"), results, strict=True):
+        pairs = zip(session.run(None, feed), simulated, scales, strict=True)
         steps = max(steps, *(np.abs(a - b).max() / scale for a, b, scale in pairs))
     return f"{score(entry, results)} ({steps:.0f} steps from our simulator)"
 
 
-def theirs(entry, folder, method, algorithm):
-    # Folded and at fixed shapes, but not equalized: the toolkit trips over some raw exports.
+def with_rknn_quantizer(entry, folder, method, algorithm):
+    # Folded and at fixed shapes, but not equalized: the toolkit fails on some raw exports.
     calibrate(entry, folder / "run", "--target", "rk3588", "--effort", "fast", "--no-report")
     files = []
     for index, feed in enumerate(entry.feeds("calibration")):
@@ -61,9 +63,9 @@ def main():
             )
             for method in TARGETS:
                 cells = (
-                    ours(entry, folder, method)
+                    with_quantkit(entry, folder, method)
                     if c == "quantkit"
-                    else theirs(entry, folder, method, c)
+                    else with_rknn_quantizer(entry, folder, method, c)
                     for c in columns
                 )
                 row(name, method, *cells)

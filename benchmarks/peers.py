@@ -1,6 +1,6 @@
 """One run of plain float inference, or of a peer: peers.py TOOL MODEL FLOAT.onnx OUT.onnx [COPIES]
 
-It runs in the peers' own environment, and reads the samples as the referee does, COPIES times over.
+It runs in the peers' own environment, and reads the samples COPIES times with the corpus's loader.
 """
 
 import importlib
@@ -10,6 +10,8 @@ from pathlib import Path
 
 sys.dont_write_bytecode = True
 sys.path.append(str(Path(os.environ["QUANTKIT_CORPUS"]).parent / "referee"))
+if sys.version_info < (3, 11):  # The corpus's loader imports tomllib, which is tomli's newer name.
+    sys.modules["tomllib"] = importlib.import_module("tomli")
 tool, name, source, out, *copies = sys.argv[1:]
 entry = importlib.import_module("corpus").entries()[name]
 
@@ -31,10 +33,10 @@ def ort():
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        left = feeds()
+        remaining = feeds()
 
         def get_next(self):
-            return next(self.left, None)
+            return next(self.remaining, None)
 
     kind = quantization.QuantType.QUInt8
     quantization.quantize_static(source, out, Reader(), activation_type=kind, weight_type=kind)
@@ -70,8 +72,8 @@ def aimet():
     )
     config["defaults"]["per_channel_quantization"] = "False"
     config["op_type"] = {
-        op: {key: value for key, value in own.items() if key != "per_channel_quantization"}
-        for op, own in config["op_type"].items()
+        op: {key: value for key, value in settings.items() if key != "per_channel_quantization"}
+        for op, settings in config["op_type"].items()
     }
     Path(file := f"{out}.json").write_text(json.dumps(config))
     simulation = aimet_onnx.QuantizationSimModel(

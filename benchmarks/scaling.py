@@ -13,8 +13,8 @@ SHAPE = (1, WIDTH, 8, 8)
 
 
 def residual_chain(nodes: int) -> onnx.ModelProto:
-    """Conv, BatchNormalization, Relu, Conv and Add, over and over."""
-    rng, steps, constants, x = np.random.default_rng(0), [], [], "x"
+    """Conv, BatchNormalization, Relu, Conv and Add, repeated."""
+    rng, graph_nodes, constants, x = np.random.default_rng(0), [], [], "x"
 
     def add(op: str, *inputs: str | np.ndarray) -> str:
         names = []
@@ -22,15 +22,15 @@ def residual_chain(nodes: int) -> onnx.ModelProto:
             if not isinstance(item, str):
                 constants.append(numpy_helper.from_array(np.float32(item), f"c{len(constants)}"))
             names.append(item if isinstance(item, str) else constants[-1].name)
-        steps.append(helper.make_node(op, names, [f"t{len(steps)}"]))
-        return steps[-1].output[0]
+        graph_nodes.append(helper.make_node(op, names, [f"t{len(graph_nodes)}"]))
+        return graph_nodes[-1].output[0]
 
-    while len(steps) < nodes:
+    while len(graph_nodes) < nodes:
         y = add("Conv", x, rng.normal(0, 0.4, (WIDTH, WIDTH, 1, 1)))
         y = add("Relu", add("BatchNormalization", y, *rng.uniform(0.5, 1, (4, WIDTH))))
         x = add("Add", x, add("Conv", y, rng.normal(0, 0.01, (WIDTH, WIDTH, 1, 1))))
     ends = ([helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, SHAPE)] for n in ("x", x))
-    graph = helper.make_graph(steps, "chain", *ends, constants)
+    graph = helper.make_graph(graph_nodes, "chain", *ends, constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
 
 

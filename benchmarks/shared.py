@@ -1,6 +1,6 @@
-"""The test corpus and its referee, which are not part of this repository.
+"""The test corpus and its independent scoring code, which are not part of this repository.
 
-QUANTKIT_CORPUS names the corpus's folder. No figure that is scored here rests on quantkit's report.
+QUANTKIT_CORPUS names the corpus's folder. No figure here depends on quantkit's own report.
 """
 
 import importlib
@@ -16,30 +16,32 @@ if not (CORPUS.parent / "referee").is_dir():
     sys.exit(f"The corpus is not at {CORPUS}. Set QUANTKIT_CORPUS.")
 sys.dont_write_bytecode = True
 sys.path.append(str(CORPUS.parent / "referee"))
+if sys.version_info < (3, 11):  # The scoring code imports tomllib, which is tomli's newer name.
+    sys.modules["tomllib"] = importlib.import_module("tomli")
 corpus, metrics, referee = map(importlib.import_module, ("corpus", "metrics", "score"))
 MODELS = corpus.entries()
 
 
 def calibrate(entry, out, *options):
-    """A later option beats the entry's own."""
+    """Calibrate a corpus model, and return the time and memory. `options` override its flags."""
     return measure([*QUANTKIT, "calibrate", *entry.flags(), "--out", out, *options])
 
 
 def score(entry, results, exact=None):
-    """The task metric and the mean SQNR of a list of outputs for each evaluation sample."""
+    """Return the task metric and the mean SQNR. `results` has each evaluation sample's outputs."""
     reference, digests, signal, noise = referee.session(entry.path, fuse=True), [], 0, 0
-    for index, (file, found) in enumerate(zip(entry.files("evaluation"), results, strict=True)):
+    for index, (file, actual) in enumerate(zip(entry.files("evaluation"), results, strict=True)):
         feed, placement = entry.load(file)
-        wanted = reference.run(None, feed)
-        found = [b.reshape(a.shape) for a, b in zip(wanted, found, strict=True)]
-        wanted = (
-            [b.reshape(a.shape) for a, b in zip(wanted, exact[index], strict=True)]
+        expected = reference.run(None, feed)
+        actual = [b.reshape(a.shape) for a, b in zip(expected, actual, strict=True)]
+        expected = (
+            [b.reshape(a.shape) for a, b in zip(expected, exact[index], strict=True)]
             if exact
-            else wanted
+            else expected
         )
-        signal += np.array([np.square(a).sum() for a in wanted])
-        noise += np.array([np.square(a - b).sum() for a, b in zip(wanted, found, strict=True)])
-        digests.append(metrics.digest(entry, found, file, feed, placement))
+        signal += np.array([np.square(a).sum() for a in expected])
+        noise += np.array([np.square(a - b).sum() for a, b in zip(expected, actual, strict=True)])
+        digests.append(metrics.digest(entry, actual, file, feed, placement))
     sqnr = np.mean(10 * np.log10(signal / np.maximum(noise, 1e-30)))
     return f"{metrics.total(entry, digests):.1f}, {sqnr:.1f}"
 

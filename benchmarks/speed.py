@@ -1,7 +1,7 @@
-"""Accuracy, time and peak memory of quantkit, beside plain float inference and the peers.
+"""Accuracy, time and peak memory of quantkit, compared with plain float inference and the peers.
 
-Every figure is of a whole process, image decoding included. The runs take turns, and a ratio is the
-median over the repeats. The peers live in an environment of their own: `make bench` sets it up.
+Every figure is of a whole process, image decoding included. The runs alternate, and a ratio is the
+median over the repeats. The peers are installed in their own environment: `make bench` sets it up.
 """
 
 import argparse
@@ -25,15 +25,17 @@ COPIES = 10
 
 
 def table(jobs, repeats, accuracy):
-    """The first job is the one that the others are compared with."""
+    """Yield one row for each job. Its time ratio is relative to the first job."""
     costs = [{title: run() for title, run in jobs.items()} for _ in range(repeats)]
     for title in jobs:
-        ratio = median(own[title].seconds / next(iter(own.values())).seconds for own in costs)
-        seconds, peak = map(median, zip(*(own[title] for own in costs), strict=True))
+        ratio = median(
+            repeat[title].seconds / next(iter(repeat.values())).seconds for repeat in costs
+        )
+        seconds, peak = map(median, zip(*(repeat[title] for repeat in costs), strict=True))
         yield title, accuracy(title), f"{seconds:.1f}", f"{ratio:.2f}", f"{peak:.0f}"
 
 
-def beside_peers(entry, folder, python, repeats):
+def against_peers(entry, folder, python, repeats):
     # The peers' guides ask for a folded graph at opset 13 or more. Their time leaves that out.
     calibrate(
         entry,
@@ -51,8 +53,8 @@ def beside_peers(entry, folder, python, repeats):
     def accuracy(title):
         if title == "float":
             return f"{entry.spec['float_value']}"
-        found = referee.score(entry, folder / title / "model.quant.onnx")
-        return f"{found['quantized']:.1f}, {found['sqnr_db']:.1f}"
+        scores = referee.score(entry, folder / title / "model.quant.onnx")
+        return f"{scores['quantized']:.1f}, {scores['sqnr_db']:.1f}"
 
     jobs = {
         "float": lambda: measure([sys.executable, RUNNER, "float", entry.name, entry.path, "-"])
@@ -78,14 +80,14 @@ def main():
     parser.add_argument(
         "models", nargs="*", default=["yolov5n_heads", "mobilenet_v1_025", "resnet18"]
     )
-    parser.add_argument("--peers", metavar="PYTHON", help="of the peers' environment")
+    parser.add_argument("--peers", metavar="PYTHON", help="the Python of the peers' environment")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     os.environ["QUANTKIT_CORPUS"] = str(CORPUS.resolve())
     row("model", "run", "metric, SQNR", "seconds", "times float", "peak MB")
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            for cells in beside_peers(
+            for cells in against_peers(
                 MODELS[name], Path(folder), arguments.peers, arguments.repeats
             ):
                 row(name, *cells)

@@ -1,4 +1,4 @@
-"""Post-training quantization for edge NPUs that know only per-tensor uint8."""
+"""Post-training quantization for edge NPUs that support only per-tensor uint8."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -22,14 +22,14 @@ __all__ = [
     "observe_shard",
 ]
 
-# Imported on first use, so that `quantkit --help` does not wait for onnxruntime.
-_HOMES = {"QuantkitError": "errors", "Recipe": "recipe"}
+# These are imported on first use, so that `quantkit --help` does not wait for onnxruntime.
+_MODULES = {"QuantkitError": "errors", "Recipe": "recipe"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
-    return getattr(import_module(f"quantkit.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"quantkit.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -35,7 +35,7 @@ NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
 
 @dataclass(frozen=True, repr=False)
 class Run(StoredRun):
-    """What `calibrate` made. `report` is None after `no_report`."""
+    """A run folder that `calibrate` wrote. `report` is None if it was made with `no_report`."""
 
     folder: Path
     recipe: Recipe
@@ -60,12 +60,12 @@ def calibrate(
     """Quantize a float model, write the run folder, and return it.
 
     A dataset is a list file or a folder, or any iterable of arrays, feeds or paths. `options` are
-    the fields of `Recipe`, and beat those of `recipe`, which defaults to the `quantkit.toml` or
-    `[tool.quantkit]` of the current folder.
+    the fields of `Recipe`, and override those of `recipe`, which defaults to the `quantkit.toml`
+    or `[tool.quantkit]` of the current folder.
     """
     from quantkit.pipeline.calibrate import calibrate
 
-    scheduler = _scheduler(options)
+    scheduler = _pop_dask_client(options)
     settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
         calibrate(settings, datasets, workers, scratch)
@@ -81,13 +81,13 @@ def observe_shard(
     recipe: FilePath | Recipe | None = None,
     **options: Any,
 ) -> Path:
-    """Write the statistics of a share of the samples, for `calibrate(statistics=...)`.
+    """Write the statistics of one shard of the samples, for `calibrate(statistics=...)`.
 
     `options` are those of the calibration. `out` defaults to a name such as statistics-3-of-8.npz.
     """
     from quantkit.pipeline.observe import observe_shard
 
-    scheduler = _scheduler(options)
+    scheduler = _pop_dask_client(options)
     settings, datasets = _settings(
         model, dataset, options.pop("eval_dataset", None), recipe, options
     )
@@ -128,26 +128,27 @@ def compare(
     recipe: FilePath | Recipe | None = None,
     **options: Any,
 ) -> NotebookComparison:
-    """Find where a model parts from another, or from a folder of tensors dumped for one sample.
+    """Find where a model diverges from another model, or from tensors dumped for one sample.
 
-    They part where the SQNR falls under `min_sqnr`. `options` say how samples are fed, and beat
-    `recipe`, which defaults to that of a model's run folder, or else of the current folder.
+    They diverge where the SQNR falls under `min_sqnr`. `options` say how samples are fed. They
+    override `recipe`, which defaults to that of a model's run folder, or else of the current
+    folder.
     """
     from quantkit.pipeline.compare import compare
 
     if unused := sorted(options.keys() - FEEDING_OPTIONS):
         raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
-    scheduler = _scheduler(options)
-    runs = (Path(model).parent for model in (second, first))
-    own = next((load(folder).recipe for folder in runs if is_run(folder)), None)
-    settings = resolve({"model": first, **options}, _read(recipe) or own)
+    scheduler = _pop_dask_client(options)
+    folders = (Path(model).parent for model in (second, first))
+    run_recipe = next((load(folder).recipe for folder in folders if is_run(folder)), None)
+    settings = resolve({"model": first, **options}, _as_recipe(recipe) or run_recipe)
     samples = (settings.eval_dataset or settings.dataset) if dataset is None else dataset
     if samples is None:
         raise QuantkitError(NO_SAMPLES)
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
         source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
-        found = compare(settings, Path(second), source, min_sqnr, workers, scratch)
-    return NotebookComparison(**dict(found))
+        comparison = compare(settings, Path(second), source, min_sqnr, workers, scratch)
+    return NotebookComparison(**dict(comparison))
 
 
 def gate(
@@ -158,49 +159,54 @@ def gate(
     recipe: FilePath | Recipe | None = None,
     **limits: Any,
 ) -> Verdict:
-    """Judge a run as it is on disk. The verdict is true if it meets every limit.
+    """Check a run as it is stored on disk. The verdict is true if the run meets every limit.
 
-    `limits` beat those of `recipe` (by default the current folder's), which beat the run's own.
+    `limits` override those of `recipe` (by default the current folder's), which override the run's
+    own limits.
     """
     from quantkit.pipeline.gate import gate
 
-    earlier = None if baseline is None else _folder(baseline)
-    return gate(_folder(run), earlier, _read(recipe), limits, allow_calibration_samples)
+    baseline_folder = None if baseline is None else _folder(baseline)
+    return gate(
+        _folder(run), baseline_folder, _as_recipe(recipe), limits, allow_calibration_samples
+    )
 
 
 def export(
     run: Run | FilePath, format: str, *, out: FilePath | None = None, python: FilePath | None = None
 ) -> Export:
-    """Write a run as the files of a vendor's toolchain, and check them there if it is at hand.
+    """Write a run as the files of a vendor's toolchain, and check them in it if it is installed.
 
-    `out` defaults to a folder named `format` in the run's. `python` has the vendor's package.
+    `out` defaults to a folder named `format` in the run folder. `python` is the interpreter that
+    has the vendor's package.
     """
     from quantkit.pipeline.export import export
 
     stored, name = read_run(_folder(run)), spelling(format)
     with _workspace() as scratch:
-        place = stored.folder / name if out is None else Path(out)
-        return export(stored, name, place, None if python is None else Path(python), scratch)
+        destination = stored.folder / name if out is None else Path(out)
+        return export(stored, name, destination, None if python is None else Path(python), scratch)
 
 
-def _scheduler(options: dict[str, Any]) -> Any:
-    """Take a Dask client out of the options: a recipe can hold only an address."""
+def _pop_dask_client(options: dict[str, Any]) -> Any:
+    """Remove a Dask client from the options and return it, since a recipe holds only an address."""
     return None if isinstance(options.get("scheduler"), str | None) else options.pop("scheduler")
 
 
 def _settings(
     model: FilePath | None,
     dataset: Any,
-    others: Any,
+    eval_dataset: Any,
     recipe: FilePath | Recipe | None,
     options: dict[str, Any],
 ) -> tuple[Recipe, tuple[Dataset, Dataset | None]]:
-    given = {"dataset": dataset, "eval_dataset": others}
+    """Resolve the recipe, and return it with the datasets, which may be paths or in memory."""
+    given = {"dataset": dataset, "eval_dataset": eval_dataset}
     in_memory = {
         key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
     }
     on_disk = {key: data for key, data in given.items() if key not in in_memory}
-    settings = resolve({"model": model, **on_disk, **options}, _read(recipe))
+    settings = resolve({"model": model, **on_disk, **options}, _as_recipe(recipe))
     settings = settings.model_copy(update=dict.fromkeys(in_memory))
     if (samples := in_memory.get("dataset", settings.dataset)) is None:
         raise QuantkitError(NO_SAMPLES)
@@ -211,12 +217,13 @@ def _folder(run: Run | FilePath) -> Path:
     return run.folder if isinstance(run, Run) else Path(run)
 
 
-def _read(recipe: FilePath | Recipe | None) -> Recipe | None:
+def _as_recipe(recipe: FilePath | Recipe | None) -> Recipe | None:
     return recipe if isinstance(recipe, Recipe | None) else read_recipe(Path(recipe))
 
 
 @contextmanager
 def _workspace() -> Iterator[Path]:
-    # Samples run in parallel; threads inside BLAS would fight them, and change the rounding.
+    """Yield a scratch folder, and limit BLAS to one thread while it is in use."""
+    # Samples run in parallel. BLAS threads would compete with them, and change float rounding.
     with temporary_folder() as scratch, threadpool_limits(1):
         yield scratch

@@ -1,1 +1,1 @@
-"""Quantized against float: what was lost, and where."""
+"""Compare the quantized model with the float model: how much accuracy was lost, and where."""

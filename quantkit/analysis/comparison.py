@@ -1,4 +1,4 @@
-"""Two models, whoever made them, tensor by tensor: where do they part?"""
+"""Compare two models from any tool, tensor by tensor, and find where they diverge."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -14,40 +14,50 @@ from quantkit.utils.arrays import Feed
 from quantkit.utils.sums import merged
 from quantkit.utils.units import listed
 
-# What these discard may differ without harm, so a tensor is judged after them.
+# Differences in the values that these operators discard are harmless, so their output is checked.
 DISCARDING = (Kind.CLAMP, Kind.POINTWISE)
 
 
 def measure_gaps(
-    network: Network, both: Callable[[Feed], tuple[Feed, Feed]], samples: Samples
+    network: Network, read_both: Callable[[Feed], tuple[Feed, Feed]], samples: Samples
 ) -> list[TensorGap]:
-    """`both` gives the tensors of the two models, under the names of `network`, the first."""
-    joins = {node.output for node in network.nodes if node.op == "Concat"}
-    by_channel = joins | network.outputs.keys()
+    """Measure the difference between the two models at each tensor that they share.
+
+    `network` is the first model. `read_both` returns both models' tensors under its names.
+    """
+    concats = {node.output for node in network.nodes if node.op == "Concat"}
+    by_channel = concats | network.outputs.keys()
 
     def compare(feed: Feed) -> dict[str, ErrorSums]:
-        ours, theirs = both(feed)
-        # Inner tensors of one name but two shapes have nothing to do with each other.
-        names = [n for n in theirs if n in network.outputs or ours[n].shape == theirs[n].shape]
-        return {name: ErrorSums.of(ours[name], theirs[name], name in by_channel) for name in names}
+        first, second = read_both(feed)
+        # Inner tensors with the same name but different shapes are unrelated.
+        names = [n for n in second if n in network.outputs or first[n].shape == second[n].shape]
+        return {name: ErrorSums.of(first[name], second[name], name in by_channel) for name in names}
 
     totals = merged(samples.spread(compare, "Comparing"))
-    makers = {name: _maker(network, name) for name in network.producer if name in totals}
-    return [TensorGap(**dict(totals[n].loss(n)), node=m.name, op=m.op) for n, m in makers.items()]
+    producers = {name: _producer(network, name) for name in network.producer if name in totals}
+    return [
+        TensorGap(**dict(totals[n].loss(n)), node=m.name, op=m.op) for n, m in producers.items()
+    ]
 
 
 def conclude(
-    network: Network, gaps: Sequence[TensorGap], names: tuple[str, str], samples: int, least: float
+    network: Network,
+    gaps: Sequence[TensorGap],
+    names: tuple[str, str],
+    samples: int,
+    min_sqnr_db: float,
 ) -> Comparison:
+    """Find the first tensor whose SQNR is under `min_sqnr_db`, and summarize the comparison."""
     by_name = {gap.name: gap for gap in gaps}
     outputs = [by_name[name] for name in network.outputs if name in by_name]
-    judged = (gap for gap in gaps if not _is_judged_later(network, gap.name, by_name))
-    parting = next((gap for gap in judged if gap.worst_db < least), None)
-    summary = f"The two agree to {least:g} dB or better in all that they share."
-    if parting:
+    checked = (gap for gap in gaps if not _is_checked_later(network, gap.name, by_name))
+    divergence = next((gap for gap in checked if gap.worst_db < min_sqnr_db), None)
+    summary = f"The models agree to {min_sqnr_db:g} dB or better in all tensors that they share."
+    if divergence:
         summary = (
-            f"The two part at {parting.worst_place}, made by {parting.op} {parting.node!r}: "
-            f"{parting.worst_db:.1f} dB."
+            f"The models diverge at {divergence.worst_place}, "
+            f"made by {divergence.op} {divergence.node!r}: {divergence.worst_db:.1f} dB."
         )
     if outputs:
         worst = min(outputs, key=lambda gap: gap.worst_db)
@@ -56,23 +66,25 @@ def conclude(
         first=names[0],
         second=names[1],
         samples=samples,
-        min_sqnr_db=least,
+        min_sqnr_db=min_sqnr_db,
         summary=summary,
-        parting=parting.name if parting else None,
-        findings=list(_collapses(gaps, outputs, parting)),
+        parting=divergence.name if divergence else None,
+        findings=list(_collapses(gaps, outputs, divergence)),
         outputs=outputs,
         tensors=list(gaps),
     )
 
 
-def _maker(network: Network, name: str) -> Node:
+def _producer(network: Network, name: str) -> Node:
+    """Return the node that computes a tensor, looking through any Q and DQ nodes."""
     node = network.producer[name]
     while node.op.endswith("uantizeLinear") and node.inputs[0] in network.producer:
         node = network.producer[node.inputs[0]]
     return node
 
 
-def _is_judged_later(network: Network, name: str, gaps: Mapping[str, TensorGap]) -> bool:
+def _is_checked_later(network: Network, name: str, gaps: Mapping[str, TensorGap]) -> bool:
+    """Return whether only activations or MaxPool read the tensor, and a result is compared."""
     readers = network.readers[name]
     discards = [node for node in readers if kind_of(node) in DISCARDING or node.op == "MaxPool"]
     gated = [n for n in readers if n.op == "Mul" and any(d.output in n.inputs for d in discards)]
@@ -82,29 +94,31 @@ def _is_judged_later(network: Network, name: str, gaps: Mapping[str, TensorGap])
 
 
 def _collapses(
-    gaps: Sequence[TensorGap], outputs: Sequence[TensorGap], parting: TensorGap | None
+    gaps: Sequence[TensorGap], outputs: Sequence[TensorGap], divergence: TensorGap | None
 ) -> Iterator[Finding]:
-    def lost_run(gap: TensorGap) -> bool:
+    """Yield a finding for each collapsed output, naming the Concat that caused it, if any."""
+
+    def has_collapsed_slice(gap: TensorGap) -> bool:
         return gap.worst is not gap and gap.worst_db < COLLAPSED_DB < (gap.sqnr_db or 0)
 
-    joins = [gap for gap in gaps if gap.op == "Concat" and lost_run(gap)]
+    concats = [gap for gap in gaps if gap.op == "Concat" and has_collapsed_slice(gap)]
     for output in (gap for gap in outputs if gap.worst_db < COLLAPSED_DB):
-        if joins and lost_run(output):
-            run = min(output.runs, key=lambda run: run.sqnr_db or 0)
-            what = "scores" if (run.low or 0) >= 0 and (run.high or 0) <= 1 else "small values"
+        if concats and has_collapsed_slice(output):
+            part = min(output.runs, key=lambda part: part.sqnr_db or 0)
+            what = "scores" if (part.low or 0) >= 0 and (part.high or 0) <= 1 else "small values"
             yield Finding(
                 kind="mixed-scales",
-                cause=f"The {what} of {output.name!r} collapsed at Concat {joins[0].node!r}, which "
-                "joins them with far larger values under one scale.",
-                evidence=f"The output has {output.sqnr_db:.1f} dB as a whole, but {run} have "
-                f"{output.worst_db:.1f} dB. They are lost in {listed(j.node for j in joins)}.",
-                mend="Leave that Concat and all after it in float, as `quantkit calibrate` does, "
-                "or cut the model before it with --outputs.",
+                cause=f"The {what} of {output.name!r} collapsed at Concat {concats[0].node!r}, "
+                "which joins them with far larger values under one scale.",
+                evidence=f"The output has {output.sqnr_db:.1f} dB as a whole, but {part} have "
+                f"{output.worst_db:.1f} dB. They are lost in {listed(c.node for c in concats)}.",
+                mend="Leave that Concat and everything after it in float, as `quantkit calibrate` "
+                "does, or cut the model before it with --outputs.",
             )
         else:
             yield Finding(
                 kind="collapse",
                 cause=f"Output {output.worst_place} collapsed.",
                 evidence=f"Its SQNR is {output.worst_db:.1f} dB.",
-                mend=f"Look at {parting.op} {parting.node!r} first." if parting else "",
+                mend=f"Look at {divergence.op} {divergence.node!r} first." if divergence else "",
             )

@@ -8,31 +8,33 @@ from quantkit.analysis.records.report import Grade
 from quantkit.tasks.results import TaskLoss
 from quantkit.utils.records import or_lowest
 
-# A grade needs this SQNR in the worst output, and allows this sure drop of a labelled metric.
+# For each grade: the minimum SQNR of the worst output, the maximum drop of a metric with labels
+# (the low end of its interval), and the sentence.
 GRADES: dict[Grade, tuple[float, float, str]] = {
     "close": (25, 1, "The quantized model is close to float."),
-    "fair": (12, 3, "The quantized model has lost a little."),
+    "fair": (12, 3, "The quantized model has lost a little accuracy."),
     "damaged": (3, 20, "The quantized model is damaged; expect it to lose accuracy."),
     "ruined": (-math.inf, math.inf, "The quantized model is ruined; do not deploy it."),
 }
 
 
 def summarize(outputs: Sequence[TensorLoss], task: TaskLoss | None) -> tuple[Grade, str]:
+    """Return the report's grade, and the sentences that explain it."""
     if not outputs:
         return "ruined", "The model has no numeric output to measure."
     worst = min(outputs, key=lambda output: output.worst_db)
     if worst.worst_db == -math.inf:
         cause = f"Output {worst.name!r} changed its shape, or is no longer finite."
         return "ruined", f"The quantized model cannot be compared with float. {cause}"
-    sure_drop = or_lowest(task.metrics[0].drop_low) if task and task.against == "labels" else 0
+    certain_drop = or_lowest(task.metrics[0].drop_low) if task and task.against == "labels" else 0
     grade = next(
-        g for g, (db, drop, _) in GRADES.items() if worst.worst_db >= db and sure_drop <= drop
+        g for g, (db, drop, _) in GRADES.items() if worst.worst_db >= db and certain_drop <= drop
     )
-    place = f"its worst output, {worst.worst_place}," if len(outputs) > 1 else worst.worst_place
+    location = f"its worst output, {worst.worst_place}," if len(outputs) > 1 else worst.worst_place
     sentences = [
         GRADES[grade][2],
-        f"The error in {place} is {10 ** (-worst.worst_db / 20):.1%} of the signal.",
+        f"The error in {location} is {10 ** (-worst.worst_db / 20):.1%} of the signal.",
     ]
-    if task and sure_drop > 0:
+    if task and certain_drop > 0:
         sentences.append(f"Its {task.metrics[0].name} drops by {task.metrics[0].drop:.1f} points.")
     return grade, " ".join(sentences)

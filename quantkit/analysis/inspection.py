@@ -1,4 +1,4 @@
-"""What a model looks like to an NPU runtime."""
+"""Describe a model as an NPU runtime sees it: its inputs, outputs, operators and layers."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def describe(
     float_nodes: list[NodeState],
     refusals: list[str],
 ) -> Inspection:
-    """`target` is None for a model that is quantized already."""
+    """Build the result of `inspect`. `target` is None if the model is already quantized."""
     sizes = {name: network.tensors[name].nbytes for name in (*network.inputs, *network.producer)}
     is_static = all(network.tensors[name].sizes is not None for name in network.inputs)
     largest = max(sizes, key=sizes.__getitem__) if is_static else None
@@ -56,8 +56,8 @@ def _port(network: Network, name: str, quantizer: Node | None) -> Port:
         return port
     zero = network.constants.get(quantizer.input(2))
     integers = quantizer.output if quantizer.op == "QuantizeLinear" else quantizer.inputs[0]
-    found = {"quantized_type": str(network.tensors[integers].dtype), "scale": scale.item()}
-    return port.model_copy(update=found | {"zero_point": 0 if zero is None else int(zero.item())})
+    fields = {"quantized_type": str(network.tensors[integers].dtype), "scale": scale.item()}
+    return port.model_copy(update=fields | {"zero_point": 0 if zero is None else int(zero.item())})
 
 
 def _channel_axis(network: Network, name: str) -> int | None:
@@ -80,12 +80,14 @@ def _keeps_values(network: Network, node: Node) -> bool:
 
 
 def _quantizer_after(network: Network, name: str) -> Node | None:
+    """Return the Q or DQ node that reads a tensor, looking through casts and data movement."""
     while (readers := network.readers[name]) and _keeps_values(network, readers[0]):
         name = readers[0].output
     return next(filter(_is_quantizer, readers), None)
 
 
 def quantizer_before(network: Network, name: str) -> Node | None:
+    """Return the Q or DQ node that produces a tensor, looking through casts and data movement."""
     while (
         (node := network.producer.get(name))
         and _keeps_values(network, node)

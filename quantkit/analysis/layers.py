@@ -1,4 +1,4 @@
-"""Layer analysis: each layer's own error, and what it costs the outputs."""
+"""Layer analysis: each layer's local error, and its effect on the outputs."""
 
 import math
 from collections import defaultdict
@@ -30,43 +30,43 @@ def analyse_layers(
     network: Network,
     plan: Plan,
     encodings: Encodings,
-    seen: Mapping[str, Statistics],
+    statistics: Mapping[str, Statistics],
     samples: Samples,
     layers: Sequence[NodeState],
 ) -> tuple[list[LayerLoss], list[LayerLoss]]:
-    """The rows of the graph's inputs, and those of its layers."""
+    """Return the report's rows for the graph's inputs, and its rows for the layers."""
     samples = SAMPLE_BUDGET.of(
         samples.shuffled(), (network.tensors[name].size for name in plan.sources)
     )
-    probes = merged(
-        samples.map(ErrorAttribution(network, plan, encodings, seen).probe, "Analysing layers")
-    )
+    attribution = ErrorAttribution(network, plan, encodings, statistics)
+    errors = merged(samples.map(attribution.probe, "Analysing layers"))
 
     owned = _owned_tensors(network, plan)
-    weights = {layer.node.output: layer.weight for layer in plan.layers if layer.weight in probes}
+    weights = {layer.node.output: layer.weight for layer in plan.layers if layer.weight in errors}
     inputs = [name for name in network.inputs if owned[name]]
     states = [NodeState(name=name, op="input", output=name, float_reason=None) for name in inputs]
     states += layers
-    effects = {name: probes[weight].effect for name, weight in weights.items()}
+    effects = {name: errors[weight].effect for name, weight in weights.items()}
     for state in states:
-        activations = sum(probes[name].effect for name in owned[state.output])
+        activations = sum(errors[name].effect for name in owned[state.output])
         effects[state.output] = effects.get(state.output, 0) + activations
     total = sum(effects.values()) or 1
-    costliest = sorted(effects, key=effects.__getitem__, reverse=True)[:HISTOGRAMS]
+    most_sensitive = sorted(effects, key=effects.__getitem__, reverse=True)[:HISTOGRAMS]
 
     def row(state: NodeState) -> LayerLoss:
         name, effect = state.output, effects[state.output]
         figures: dict[str, Any] = {"share": effect / total, "effect_db": _decibels(effect, samples)}
         if name in weights:
-            figures["weight_db"] = probes[weights[name]].alone.sqnr_db
-            figures["weight_effect_db"] = _decibels(probes[weights[name]].effect, samples)
+            figures["weight_db"] = errors[weights[name]].alone.sqnr_db
+            figures["weight_effect_db"] = _decibels(errors[weights[name]].effect, samples)
             figures["weight_spread"] = _weight_spread(network, name)
         if owned[name]:
-            worst = max(owned[name], key=lambda tensor: probes[tensor].effect)
-            own, encoding = [probes[tensor] for tensor in owned[name]], encodings.tensors[worst]
-            figures |= _activation_figures(own, probes[worst], encoding, samples)
-            if name in costliest:
-                figures["histogram"] = _histogram(worst, probes[worst], encoding)
+            worst = max(owned[name], key=lambda tensor: errors[tensor].effect)
+            tensor_errors = [errors[tensor] for tensor in owned[name]]
+            encoding = encodings.tensors[worst]
+            figures |= _activation_figures(tensor_errors, errors[worst], encoding, samples)
+            if name in most_sensitive:
+                figures["histogram"] = _histogram(worst, errors[worst], encoding)
         return LayerLoss(**dict(state), **figures)
 
     rows = [row(state) for state in states]
@@ -74,12 +74,12 @@ def analyse_layers(
 
 
 def _owned_tensors(network: Network, plan: Plan) -> Mapping[str, list[str]]:
-    """Each rounded tensor belongs to the latest layer or input from which it comes."""
+    """Assign each quantized tensor to the last layer or graph input that it depends on."""
     owner = {name: (-1, name) for name in network.inputs}
     for position, node in enumerate(network.nodes):
         earlier = max((owner[name] for name in node.reads if name in owner), default=None)
-        if found := (position, node.output) if kind_of(node) is Kind.LAYER else earlier:
-            owner |= dict.fromkeys(node.outputs, found)
+        if new_owner := (position, node.output) if kind_of(node) is Kind.LAYER else earlier:
+            owner |= dict.fromkeys(node.outputs, new_owner)
     owned, sources = defaultdict(list), set(plan.sources)
     for name, (_, layer) in owner.items():
         if name in sources:
@@ -88,34 +88,40 @@ def _owned_tensors(network: Network, plan: Plan) -> Mapping[str, list[str]]:
 
 
 def _activation_figures(
-    own: Sequence[QuantizationError],
-    costliest: QuantizationError,
+    errors: Sequence[QuantizationError],
+    most_sensitive: QuantizationError,
     encoding: Encoding,
     samples: Samples,
 ) -> dict[str, float | None]:
-    """What precedes an activation is clipped by design, so local figures are of the last tensor."""
-    last, statistics = own[-1], costliest.statistics
+    """Return the activation figures of one row.
+
+    The local SQNR is that of the last tensor, because the input of an activation function is
+    clipped by design.
+    """
+    last, statistics = errors[-1], most_sensitive.statistics
     assert statistics
     ends = encoding.quantize(np.array([statistics.low, statistics.high])).astype(int)
     return {
-        "activation_effect_db": _decibels(sum(probe.effect for probe in own), samples),
-        "clipping_effect_db": _decibels(sum(probe.clipping_effect for probe in own), samples),
+        "activation_effect_db": _decibels(sum(error.effect for error in errors), samples),
+        "clipping_effect_db": _decibels(sum(error.clipping_effect for error in errors), samples),
         "accumulated_db": last.accumulated.sqnr_db,
         "activation_db": last.alone.sqnr_db,
-        "clipped_share": costliest.clipped / max(costliest.count, 1),
-        "unseen_share": max(probe.unseen / max(probe.count, 1) for probe in own),
+        "clipped_share": most_sensitive.clipped / max(most_sensitive.count, 1),
+        "unseen_share": max(error.unseen / max(error.count, 1) for error in errors),
         "codes_used": int(ends[1] - ends[0] + 1),
         "activation_spread": _spread(np.maximum(-statistics.lows, statistics.highs)),
     }
 
 
 def _decibels(effect: float, samples: Samples) -> float | None:
+    """Convert an effect that was summed over the samples to an SQNR."""
     return -10 * math.log10(effect / len(samples)) if effect > 0 else None
 
 
 def _spread(ranges: Array) -> float | None:
-    alive = ranges[ranges > 0]
-    return float(alive.max() / np.median(alive)) if len(alive) > 1 else None
+    """Return the widest channel's range divided by the median range, ignoring dead channels."""
+    nonzero = ranges[ranges > 0]
+    return float(nonzero.max() / np.median(nonzero)) if len(nonzero) > 1 else None
 
 
 def _weight_spread(network: Network, output: str) -> float | None:
@@ -125,13 +131,20 @@ def _weight_spread(network: Network, output: str) -> float | None:
     return _spread(np.abs(linear.matrices(network.constants[node.inputs[1]])).max(axis=-1).ravel())
 
 
-def _histogram(name: str, probe: QuantizationError, encoding: Encoding) -> ValueHistogram | None:
-    seen = probe.statistics.distribution() if probe.statistics else None
-    if seen is None or not (seen.values.size and 0 < seen.high - seen.low < math.inf):
+def _histogram(name: str, error: QuantizationError, encoding: Encoding) -> ValueHistogram | None:
+    observed = error.statistics.distribution() if error.statistics else None
+    if observed is None or not (
+        observed.values.size and 0 < observed.high - observed.low < math.inf
+    ):
         return None
-    edges, below = np.linspace(seen.low, seen.high, BINS + 1), np.cumsum(seen.mass)
-    counts = np.diff(np.interp(edges[1:], seen.values, below), prepend=0).round(2)
+    edges = np.linspace(observed.low, observed.high, BINS + 1)
+    cumulative = np.cumsum(observed.mass)
+    counts = np.diff(np.interp(edges[1:], observed.values, cumulative), prepend=0).round(2)
     span = (encoding.low, encoding.high)
     return ValueHistogram(
-        tensor=name, low=seen.low, high=seen.high, counts=counts.tolist(), range=span
+        tensor=name,
+        low=observed.low,
+        high=observed.high,
+        counts=counts.tolist(),
+        range=span,
     )

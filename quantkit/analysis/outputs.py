@@ -1,4 +1,4 @@
-"""One pass over the report's samples: the loss of each output, of the task, and of each sample."""
+"""One pass over the report's samples measures each output, the task metric and each sample."""
 
 import base64
 import heapq
@@ -21,11 +21,13 @@ from quantkit.utils.arrays import Feed, numeric
 from quantkit.utils.difference import Difference
 
 WORST_SAMPLES = 4
-MOST_MOMENTS = 50
+MOST_TIME_SLICES = 50
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The parts of the report that come from running both models on the report's samples."""
+
     outputs: list[OutputLoss]
     task: TaskLoss | None
     worst_samples: list[SampleLoss]
@@ -35,11 +37,11 @@ class Measured:
 def measure_outputs(
     reference: Runner,
     quantized: Runner,
-    rounded: Mapping[str, Encoding],
+    output_encodings: Mapping[str, Encoding],
     samples: Samples,
     scoring: Scoring | None,
 ) -> Measured:
-    """`rounded` has the encodings of the outputs that have one."""
+    """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
 
     task = scoring.task if scoring else None
 
@@ -47,21 +49,21 @@ def measure_outputs(
         expected, actual = reference.run(feed), quantized.run(feed)
         return (
             {name: ErrorSums.of(a, actual[name]) for name, a in numeric(expected).items()},
-            {name: encoding.clipped(expected[name]) for name, encoding in rounded.items()},
+            {name: encoding.clipped(expected[name]) for name, encoding in output_encodings.items()},
             [task.answer(outputs) for outputs in (expected, actual)] if task else [],
         )
 
     totals: dict[str, ErrorSums] = defaultdict(ErrorSums)
     clipped: Counter[str] = Counter()
-    last = max(sample.step for sample in samples.items)
-    span = 1 + last // MOST_MOMENTS
-    moments: dict[tuple[str, int], Difference] = defaultdict(Difference)
+    last_step = max(sample.step for sample in samples.items)
+    span = 1 + last_step // MOST_TIME_SLICES
+    time_slices: dict[tuple[str, int], Difference] = defaultdict(Difference)
     worst: list[tuple[float, int, Sequence[Any]]] = []
     for index, (all_sums, counts, answers) in enumerate(samples.spread(compare, "Measuring")):
         clipped.update(counts)
         for name, sums in all_sums.items():
             totals[name] += sums
-            moments[name, samples.items[index].step // span * span] += sums.whole
+            time_slices[name, samples.items[index].step // span * span] += sums.whole
         if scoring:
             scoring.add(samples.items[index], *answers)
         sqnr = np.mean(
@@ -72,8 +74,8 @@ def measure_outputs(
         OutputLoss(
             **dict(total.loss(name)),
             clipped_share=clipped[name] / max(total.whole.count, 1),
-            scale=rounded[name].scale if name in rounded else None,
-            zero_point=rounded[name].zero_point if name in rounded else None,
+            scale=output_encodings[name].scale if name in output_encodings else None,
+            zero_point=output_encodings[name].zero_point if name in output_encodings else None,
         )
         for name, total in totals.items()
     ]
@@ -82,11 +84,11 @@ def measure_outputs(
         TimeSlice(
             output=name,
             first_step=first,
-            last_step=min(first + span - 1, last),
-            sqnr_db=own.sqnr_db,
+            last_step=min(first + span - 1, last_step),
+            sqnr_db=difference.sqnr_db,
         )
-        for (name, first), own in sorted(moments.items())
-        if last
+        for (name, first), difference in sorted(time_slices.items())
+        if last_step
     ]
     return Measured(outputs, scoring.result() if scoring else None, shown, over_time)
 

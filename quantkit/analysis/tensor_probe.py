@@ -1,4 +1,4 @@
-"""Read any ONNX model's tensors in the terms of the float model that it came from."""
+"""Read any ONNX model's tensors so that they can be compared with the original float model's."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from quantkit.utils.arrays import Feed
 
 
 def float_tensors(network: Network) -> list[str]:
-    """The outputs, and each computed float tensor that is not part of a Q and DQ pair."""
+    """Return the outputs, and each computed float tensor that is not part of a Q and DQ pair."""
     dtypes = {
         name: network.tensors[name].dtype for name in network.producer if name in network.live
     }
@@ -23,23 +23,23 @@ def float_tensors(network: Network) -> list[str]:
 
 
 class TensorProbe:
-    """Gives tensors as their readers see them: after rounding, and with equalization undone."""
+    """Reads tensors as their consumers see them: after quantization, with equalization undone."""
 
     def __init__(
         self, network: Network, names: Iterable[str], undo: bool = True, provider: str = "cpu"
     ) -> None:
-        self._places = {name: _after_quantization(network, name) for name in names}
+        self._probed_names = {name: _after_quantization(network, name) for name in names}
         self._factors = stored_factors(network) if undo else {}
-        self._session = Session(network.exposing(self._places.values()), False, provider)
+        self._session = Session(network.exposing(self._probed_names.values()), False, provider)
 
     def read(self, feed: Feed) -> Feed:
-        found = self._session.run(feed)
-        tensors = {name: found[place] for name, place in self._places.items()}
+        values = self._session.run(feed)
+        tensors = {name: values[probed] for name, probed in self._probed_names.items()}
         return tensors | {n: tensors[n] / f for n, f in self._factors.items() if n in tensors}
 
 
 def encoding_of(network: Network, name: str) -> Encoding | None:
-    """The encoding of a quantized model's 8-bit tensor, as uint8, if it has one."""
+    """Return the encoding of an 8-bit tensor, converted to uint8, or None if it has none."""
     node = network.producer[_after_quantization(network, name)]
     scale, zero = (network.constants.get(node.input(index)) for index in (1, 2))
     if node.op != "DequantizeLinear" or scale is None or zero is None or scale.size != 1:
@@ -48,7 +48,10 @@ def encoding_of(network: Network, name: str) -> Encoding | None:
 
 
 def _after_quantization(network: Network, name: str) -> str:
-    """Most tools leave a tensor's name with the value before its QuantizeLinear."""
+    """Return the name of a tensor's dequantized value.
+
+    Most tools keep the original name on the value before the QuantizeLinear.
+    """
     readers = network.readers[name]
     if name in network.outputs or not readers or any(n.op != "QuantizeLinear" for n in readers):
         return name

@@ -1,4 +1,4 @@
-"""The command line: argument parsing and exit statuses alone."""
+"""The command line. It only parses arguments, prints results and sets the exit status."""
 
 import atexit
 import gc
@@ -10,18 +10,18 @@ import warnings
 from quantkit.cli.commands import app
 from quantkit.errors import QuantkitError
 
-BAD_INPUT, OUR_FAULT = 2, 3
+BAD_INPUT, INTERNAL_ERROR = 2, 3
 
 
 def main() -> None:
+    """Run the command line, and turn errors into messages and exit statuses."""
     # The imports make many objects that live to the end. Searching them for cycles is wasted time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     logging.basicConfig(format="warning: %(message)s", level=logging.ERROR)
     logging.getLogger("quantkit").setLevel(logging.WARNING)
-    warnings.filterwarnings(
-        "ignore", module="PIL"
-    )  # of images that are large, but within our limit
+    # Pillow warns about large images that are still within quantkit's own limit.
+    warnings.filterwarnings("ignore", module="PIL")
     try:
         app(prog_name="quantkit")
     except QuantkitError as error:
@@ -29,5 +29,5 @@ def main() -> None:
         sys.exit(BAD_INPUT)
     except Exception:
         traceback.print_exc()
-        print("error: this is a fault in quantkit. Please report it.", file=sys.stderr)
-        sys.exit(OUR_FAULT)
+        print("error: this is a bug in quantkit. Please report it.", file=sys.stderr)
+        sys.exit(INTERNAL_ERROR)

@@ -39,9 +39,9 @@ def root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Quantize a float model to 8 bits for an edge NPU, and learn what that cost.
+    """Quantize a float model to 8 bits for an edge NPU, and measure the loss in accuracy.
 
-    Exit status: 0 done, 1 a limit was not met, 2 bad input or usage, 3 a fault in quantkit.
+    Exit status: 0 done, 1 a limit was not met, 2 bad input or usage, 3 a bug in quantkit.
     """
 
 
@@ -56,10 +56,10 @@ def calibrate(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Quantize a float model, and report what that cost."""
+    """Quantize a float model, and report the loss in accuracy."""
     from quantkit.report.terminal import run_view, show
 
-    if more:  # As a shell expands --statistics *.npz.
+    if more:  # A shell expands --statistics *.npz into several arguments.
         if not options["statistics"]:
             raise quantkit.QuantkitError(f"unexpected argument {more[0]!r}. See --help.")
         options["statistics"] += more
@@ -76,9 +76,7 @@ def calibrate(
 @recipe_flags(*(name for name in ALL if name not in NOT_FOR_OBSERVING))
 def observe(
     *,
-    shard: Annotated[
-        str, typer.Option(metavar="I/N", help="Take this share of the samples.")
-    ] = "1/1",
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Observe only shard I of N.")] = "1/1",
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: statistics-I-of-N.npz.")
     ] = None,
@@ -100,34 +98,34 @@ def inspect(
     """Show a model's tensors and operators, and check its shapes."""
     from quantkit.report.terminal import inspection_view, show
 
-    found = quantkit.inspect(model, **options)
+    inspection = quantkit.inspect(model, **options)
     if json:
-        print(found.model_dump_json(indent=1))
+        print(inspection.model_dump_json(indent=1))
     else:
-        show(inspection_view(found))
+        show(inspection_view(inspection))
 
 
 @app.command()
 @recipe_flags("dataset", *FEEDING_OPTIONS)
 def compare(
     first: Annotated[Path, typer.Argument(help="A model, usually the float one.")],
-    second: Annotated[Path, typer.Argument(help="Another, or a folder of dumped tensors.")],
+    second: Annotated[Path, typer.Argument(help="A model, or a folder of dumped tensors.")],
     *,
     min_sqnr: Annotated[
-        float, typer.Option(metavar="DB", help="Under this, they have parted.")
+        float, typer.Option(metavar="DB", help="The SQNR under which two tensors diverge.")
     ] = 15,
     recipe: RecipeFile = None,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Find the first tensor at which two models part."""
+    """Find the first tensor at which two models diverge."""
     from quantkit.report.terminal import comparison_view, show
 
-    found = quantkit.compare(first, second, min_sqnr=min_sqnr, recipe=recipe, **options)
+    comparison = quantkit.compare(first, second, min_sqnr=min_sqnr, recipe=recipe, **options)
     if json:
-        print(found.model_dump_json(indent=1))
+        print(comparison.model_dump_json(indent=1))
     else:
-        show(comparison_view(found))
+        show(comparison_view(comparison))
 
 
 @app.command()
@@ -136,10 +134,13 @@ def gate(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     *,
     baseline: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Be no worse than this run.")
+        Path | None, typer.Option(metavar="DIR", help="Fail if the result is worse than this run.")
     ] = None,
     allow_calibration_samples: Annotated[
-        bool, typer.Option("--allow-calibration-samples", help="Accept a report made on them.")
+        bool,
+        typer.Option(
+            "--allow-calibration-samples", help="Accept a report made on calibration samples."
+        ),
     ] = False,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
@@ -147,8 +148,8 @@ def gate(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Pass or fail a run against limits, for CI."""
-    from quantkit.report.ci import unjudged, write_checks
+    """Check a run against limits, for CI."""
+    from quantkit.report.ci import error_as_check, write_checks
     from quantkit.report.terminal import checks_view, show
 
     try:
@@ -160,7 +161,8 @@ def gate(
             **options,
         )
     except quantkit.QuantkitError as error:
-        write_checks([unjudged(error)], junit, markdown)  # An earlier pass must not stay there.
+        # Overwrite the files, which may still say that an earlier run passed.
+        write_checks([error_as_check(error)], junit, markdown)
         raise
     write_checks(verdict.checks, junit, markdown)
     if json:
@@ -184,15 +186,15 @@ def export(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write a run as the files of a vendor's toolchain, and check them there."""
+    """Write a run as the files of a vendor's toolchain, and check them in that toolchain."""
     from quantkit.report.terminal import export_view, show
 
-    done = quantkit.export(run, format, out=out, python=python)
+    result = quantkit.export(run, format, out=out, python=python)
     if json:
-        print(done.model_dump_json(indent=1))
+        print(result.model_dump_json(indent=1))
     else:
-        show(export_view(out or run / done.format, done.files, done.checks, done.notes))
-    raise typer.Exit(0 if done else LIMIT_MISSED)
+        show(export_view(out or run / result.format, result.files, result.checks, result.notes))
+    raise typer.Exit(0 if result else LIMIT_MISSED)
 
 
 @app.command()
@@ -207,10 +209,10 @@ def targets(
 
     from quantkit.targets.target import BUILT_IN, load_target
 
-    found = [load_target(each) for each in ([name] if name else BUILT_IN)]
+    loaded = [load_target(key) for key in ([name] if name else BUILT_IN)]
     if json:
-        print(f"[{','.join(target.model_dump_json(indent=1) for target in found)}]")
+        print(f"[{','.join(target.model_dump_json(indent=1) for target in loaded)}]")
     elif name:
-        print(tomli_w.dumps(found[0].model_dump(exclude_none=True)), end="")
+        print(tomli_w.dumps(loaded[0].model_dump(exclude_none=True)), end="")
     else:
-        print("\n".join(f"{target.name:18} {target.description}" for target in found))
+        print("\n".join(f"{target.name:18} {target.description}" for target in loaded))

@@ -1,4 +1,4 @@
-"""Flags made from the fields of `Recipe`, which also checks their values."""
+"""Command-line flags generated from the fields of `Recipe`, which also validates their values."""
 
 import inspect
 from collections.abc import Callable
@@ -17,15 +17,15 @@ ALL.sort(key=lambda name: name in Limits.model_fields)
 
 
 def recipe_flags(*names: str) -> Callable[[Command], Command]:
-    """Let a command take these options in its `**options`; None where a flag is absent."""
+    """Add these options to a command, which gets them in `**options`. An absent flag is None."""
 
     def decorate(command: Command) -> Command:
-        own = list(inspect.signature(command).parameters.values())[:-1]
-        positional = [item for item in own if item.kind is not item.KEYWORD_ONLY]
+        declared = list(inspect.signature(command).parameters.values())[:-1]
+        positional = [item for item in declared if item.kind is not item.KEYWORD_ONLY]
         parameters = [
             *positional,
             *(_parameter(name) for name in names if name in ALL),
-            *own[len(positional) :],
+            *declared[len(positional) :],
         ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command

@@ -1,1 +1,1 @@
-"""The gate: limits held against a run's report. It never passes for want of a figure."""
+"""The gate checks a run's report against limits. It never passes if a figure is missing."""

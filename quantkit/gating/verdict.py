@@ -1,4 +1,4 @@
-"""Judge a run folder."""
+"""Decide whether a run folder passes the gate."""
 
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.report import Report
@@ -11,7 +11,7 @@ from quantkit.utils.records import Record
 
 
 class Verdict(Record):
-    """True if every check passed."""
+    """The result of the gate. It is true in a condition if every check passed."""
 
     passed: bool
     checks: list[Check]
@@ -23,19 +23,21 @@ class Verdict(Record):
 def decide(
     run: StoredRun, limits: Limits, baseline: StoredRun | None, allow_calibration_samples: bool
 ) -> Verdict:
-    report = _trusted(run, allow_calibration_samples)
-    earlier = _trusted(baseline, allow_calibration_samples) if baseline else None
+    """Check a run against the limits and the baseline. Raise an error if nothing was checked."""
+    report = _verified_report(run, allow_calibration_samples)
+    baseline_report = _verified_report(baseline, allow_calibration_samples) if baseline else None
     with located(run.folder):
         checks = [
             *check_limits(report, limits),
-            *(check_baseline(report, earlier) if earlier else ()),
+            *(check_baseline(report, baseline_report) if baseline_report else ()),
         ]
     if not checks:
         raise QuantkitError("no limit was given. Give one, such as --min-sqnr 20, or a --baseline.")
     return Verdict(passed=all(check.passed for check in checks), checks=checks)
 
 
-def _trusted(run: StoredRun, allow_calibration_samples: bool) -> Report:
+def _verified_report(run: StoredRun, allow_calibration_samples: bool) -> Report:
+    """Return the run's report, or raise an error if it is not valid evidence for the model."""
     with located(run.folder):
         if run.report is None:
             raise QuantkitError("has no report. Calibrate without --no-report.")
@@ -45,7 +47,7 @@ def _trusted(run: StoredRun, allow_calibration_samples: bool) -> Report:
             )
         if run.report.samples.shared and not allow_calibration_samples:
             raise QuantkitError(
-                "its report was made on calibration samples, which flatter the model. Calibrate "
-                "with --eval-dataset or --holdout, or give --allow-calibration-samples."
+                "its report was made on calibration samples, so its figures are too optimistic. "
+                "Calibrate with --eval-dataset or --holdout, or give --allow-calibration-samples."
             )
     return run.report

@@ -1,1 +1,1 @@
-"""One file for each command. Each reads as the list of its stages."""
+"""One module for each command. Each module calls that command's stages in order."""

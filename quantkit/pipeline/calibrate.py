@@ -1,4 +1,4 @@
-"""`quantkit calibrate`: from a recipe to a run folder."""
+"""`quantkit calibrate`: quantize the model of a recipe, and write the run folder."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from quantkit.pipeline.stages.job import open_job
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import quantize
 from quantkit.pipeline.stages.run_files import RunFiles
-from quantkit.pipeline.stages.statistics import checkpoint_of
+from quantkit.pipeline.stages.statistics import checkpoint_path
 from quantkit.recipe import Limits, Recipe
 from quantkit.run import folder
 from quantkit.targets.target import Target, load_target
@@ -28,7 +28,7 @@ def calibrate(
     job = open_job(recipe, target, datasets, cluster, scratch)
     reporter = None
     if not recipe.no_report:
-        from quantkit.pipeline.stages.measurement import Reporter  # Its imports take a while.
+        from quantkit.pipeline.stages.measurement import Reporter  # It is slow to import.
 
         reporter = Reporter(job)
     scoring = reporter.calibration_scoring if reporter and recipe.max_drop is not None else None
@@ -39,12 +39,13 @@ def calibrate(
             reporter.report(quantization, files.model_size, files.model_digest, files.recipe_text)
         )
     folder.write_folder(recipe.out, files.contents)
-    checkpoint_of(recipe).unlink(missing_ok=True)
+    checkpoint_path(recipe).unlink(missing_ok=True)
 
 
 def _check_before_work(recipe: Recipe, target: Target) -> None:
+    """Refuse bad options and a bad destination before the slow work starts."""
     folder.check_destination(recipe.out, [model_path(recipe)])
     prepare_place(recipe.out)
     if recipe.no_report and recipe.given().keys() & Limits.model_fields:
-        raise QuantkitError("limits are checked against the report. Drop them, or --no-report.")
+        raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")
     check_promotion(recipe, target)

@@ -1,4 +1,4 @@
-"""`quantkit compare`: a model against another one, or against a folder of dumped tensors."""
+"""`quantkit compare`: compare a model with another model, or with a folder of dumped tensors."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,18 +21,19 @@ from quantkit.recipe import Recipe
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.parallel import Executor
 
-Both = Callable[[Feed], tuple[Feed, Feed]]
+# Returns the tensors of the first and of the second model, for one feed.
+PairReader = Callable[[Feed], tuple[Feed, Feed]]
 
 
 def compare(
     recipe: Recipe,
     second: Path,
     dataset: Dataset,
-    least: float,
+    min_sqnr_db: float,
     cluster: Executor | None,
     scratch: Path,
 ) -> Comparison:
-    """The recipe's model is the first of the two."""
+    """Compare the recipe's model, which is the first of the two, with `second`."""
     first = model_path(recipe)
     network = read_model(first, recipe.input_shape)
     items = Indexer(describe_inputs(network, recipe), scratch).index(dataset)
@@ -40,45 +41,53 @@ def compare(
     network = preflight(network, items, recipe)
     warn_of_preprocessing(items[0])
     with located(second):
-        both = _with_dumps(network, second) if second.is_dir() else None
-    both = both or _with_model(network, second, recipe.provider)
+        read_both = _dump_reader(network, second) if second.is_dir() else None
+    read_both = read_both or _model_reader(network, second, recipe.provider)
     samples = Samples(items, thread_count(network, recipe), cluster)
-    if not (gaps := measure_gaps(network, both, samples)):
+    if not (gaps := measure_gaps(network, read_both, samples)):
         raise QuantkitError(_nothing_shared(second))
-    return conclude(network, gaps, (str(first), str(second)), len(samples), least)
+    return conclude(network, gaps, (str(first), str(second)), len(samples), min_sqnr_db)
 
 
-def _with_model(network: Network, path: Path, provider: str) -> Both:
+def _model_reader(network: Network, path: Path, provider: str) -> PairReader:
     shapes = [network.tensors[name].sizes for name in network.inputs]
     other = read_model(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
     if len(other.inputs) != len(network.inputs):
         raise QuantkitError(
             f"{path}: has the inputs {list(other.inputs)}, not {list(network.inputs)}. "
-            "Give two forms of one model."
+            "Give two versions of the same model."
         )
-    same = other.inputs.keys() == network.inputs.keys()
-    names = dict(zip(other.inputs, other.inputs if same else network.inputs, strict=True))
+    same_inputs = other.inputs.keys() == network.inputs.keys()
+    names = dict(zip(other.inputs, other.inputs if same_inputs else network.inputs, strict=True))
     with located(path):
-        shared = set(float_tensors(trace(other, {}))).intersection(own := float_tensors(network))
+        second_names, first_names = float_tensors(trace(other, {})), float_tensors(network)
+    shared = set(second_names).intersection(first_names)
     if not shared:
         raise QuantkitError(_nothing_shared(path))
-    ours = TensorProbe(network, [name for name in own if name in shared], provider=provider)
+    first_probe = TensorProbe(
+        network, [name for name in first_names if name in shared], provider=provider
+    )
     with located(path):
-        theirs = TensorProbe(other, [name for name in own if name in shared])
+        second_probe = TensorProbe(other, [name for name in first_names if name in shared])
 
-    def both(feed: Feed) -> tuple[Feed, Feed]:
+    def read_both(feed: Feed) -> tuple[Feed, Feed]:
         with located(path):
-            found = theirs.read({name: feed[source] for name, source in names.items()})
-        return ours.read(feed), found
+            second_tensors = second_probe.read(
+                {name: feed[source] for name, source in names.items()}
+            )
+        return first_probe.read(feed), second_tensors
 
-    return both
+    return read_both
 
 
-def _with_dumps(network: Network, folder: Path) -> Both:
-    """A device runs the equalized graph, so here nothing is undone."""
+def _dump_reader(network: Network, folder: Path) -> PairReader:
+    """Read the model's tensors and the dumps.
+
+    A device runs the equalized graph, so equalization is not undone here.
+    """
     if not (files := find_dumps(folder, float_tensors(network))):
         raise QuantkitError(
-            "holds no .npy or .txt file named after a tensor of the model. Name the dumps so."
+            "holds no .npy or .txt file named after a tensor of the model. Rename the dumps."
         )
     probe = TensorProbe(network, files, undo=False)
 
@@ -87,21 +96,22 @@ def _with_dumps(network: Network, folder: Path) -> Both:
             return values
         if not (encoding := encoding_of(network, name)):
             raise QuantkitError(
-                f"{files[name]}: holds codes, but the first model has no scale for them. "
+                f"{files[name]}: holds integers, but the first model has no scale for them. "
                 "Give the quantized model first, or dump floats."
             )
         return encoding.dequantize(values.astype(int) + 128 * (values.dtype == np.int8))
 
-    def both(feed: Feed) -> tuple[Feed, Feed]:
-        ours = probe.read(feed)
-        return ours, {
-            n: real_values(n, read_dump(file, ours[n].shape)) for n, file in files.items()
+    def read_both(feed: Feed) -> tuple[Feed, Feed]:
+        tensors = probe.read(feed)
+        return tensors, {
+            n: real_values(n, read_dump(file, tensors[n].shape)) for n, file in files.items()
         }
 
-    return both
+    return read_both
 
 
 def _nothing_shared(path: Path) -> str:
     return (
-        f"{path}: shares no tensor, by name and shape, with the first model. Give two forms of one."
+        f"{path}: shares no tensor, by name and shape, with the first model. "
+        "Give two versions of the same model."
     )

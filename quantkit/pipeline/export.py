@@ -1,4 +1,4 @@
-"""`quantkit export`: from a run folder to the files of a vendor's toolchain."""
+"""`quantkit export`: convert a run folder to the files of a vendor's toolchain."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from quantkit.utils.atomic_folder import prepare_place, replacing
 
 
 def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: Path) -> Export:
-    _check_fit(run, name)
+    _check_exportable(run, name)
     folder.check_export_destination(out)
     prepare_place(out)
     network = load_network(run.folder / folder.FLOAT_MODEL)
@@ -28,54 +28,59 @@ def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: P
     network = trace(network, {key: array.shape for key, array in feeds[0].items()})
     network = with_ir_at_most(network, run.encodings.target.max_ir)
     backend: Backend = resolve_entry(BACKENDS[name])
-    with replacing(out) as new:
+    with replacing(out) as staging:
         job = ExportJob(
             run.folder,
             run.encodings.target,
             network,
-            _encodings(run),
+            _stored_encodings(run),
             inputs,
             feeds,
             python,
-            new,
+            staging,
             scratch,
         )
         checks, notes = backend.export(job)
-        files = sorted(path.name for path in new.iterdir())
-        done = Export(
+        files = sorted(path.name for path in staging.iterdir())
+        result = Export(
             format=name,
             model_sha256=run.encodings.model_sha256,
             files=files,
             checks=checks,
             notes=notes,
         )
-        (new / folder.EXPORT).write_text(done.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        (staging / folder.EXPORT).write_text(
+            result.model_dump_json(indent=1) + "\n", encoding="utf-8"
+        )
         folder.check_export_destination(out)
-    return done
+    return result
 
 
-def _check_fit(run: StoredRun, name: str) -> None:
-    """An export never patches encodings: the report would then describe another model."""
+def _check_exportable(run: StoredRun, name: str) -> None:
+    """Refuse a run that was made for another format, or whose model was changed.
+
+    An export never patches encodings, because the report would then describe another model.
+    """
     if name not in BACKENDS:
         raise QuantkitError(
             f"unknown --format {name!r}.{suggestion(name, BACKENDS)} Give {', '.join(BACKENDS)}."
         )
     if (target := run.encodings.target).export != name:
-        fitting = [other for other in BUILT_IN if load_target(other).export == name]
+        matching = [other for other in BUILT_IN if load_target(other).export == name]
         raise QuantkitError(
             f"{run.folder} was made for the target {target.name}, whose arithmetic is not that of "
-            f"{name}. Calibrate with --target {' or '.join(fitting)}."
+            f"{name}. Calibrate with --target {' or '.join(matching)}."
         )
     if folder.model_digest(run.folder) != run.encodings.model_sha256:
         raise QuantkitError(f"{run.model_path} was changed after the run. Calibrate again.")
 
 
-def _encodings(run: StoredRun) -> Encodings:
+def _stored_encodings(run: StoredRun) -> Encodings:
     stored, tensors, constants = load_network(run.model_path).constants, {}, {}
-    for name, own in run.encodings.tensors.items():
+    for name, entry in run.encodings.tensors.items():
         scale, zero = stored[name + SCALE], stored[name + ZERO_POINT]
-        if own.role == "activation":
+        if entry.role == "activation":
             tensors[name] = Encoding(float(scale), int(zero), zero.dtype.name)  # type: ignore[arg-type]
         else:
-            constants[name] = QuantizedArray(stored[name + INTEGERS], scale, zero, own.axis or 0)
+            constants[name] = QuantizedArray(stored[name + INTEGERS], scale, zero, entry.axis or 0)
     return Encodings(tensors, constants)

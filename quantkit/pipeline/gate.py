@@ -18,9 +18,10 @@ def gate(
     limits: Mapping[str, Any],
     allow_calibration_samples: bool,
 ) -> Verdict:
+    """Check a run. `limits` override those of `recipe`, which override the run's own."""
     if unknown := sorted(limits.keys() - Limits.model_fields):
         raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
-    run, earlier = read_run(folder), read_run(baseline) if baseline else None
-    direct = Recipe(**{key: value for key, value in limits.items() if value is not None})
-    merged = Limits.merged(run.recipe, recipe or found_recipe(run.recipe.model), direct)
-    return decide(run, merged, earlier, allow_calibration_samples)
+    run, baseline_run = read_run(folder), read_run(baseline) if baseline else None
+    given = Recipe(**{key: value for key, value in limits.items() if value is not None})
+    merged = Limits.merged(run.recipe, recipe or found_recipe(run.recipe.model), given)
+    return decide(run, merged, baseline_run, allow_calibration_samples)

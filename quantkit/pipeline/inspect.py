@@ -1,4 +1,4 @@
-"""`quantkit inspect`: a model's shapes, and the plan that a target would give it."""
+"""`quantkit inspect`: check a model's shapes, and show how a target would run it."""
 
 from quantkit.analysis.inspection import describe
 from quantkit.analysis.records.inspection import Inspection
@@ -25,18 +25,21 @@ def inspect(recipe: Recipe) -> Inspection:
     if is_quantized(network):
         layers = stored_layer_states(network)
         return describe(name, network, None, layers, [n for n in layers if n.float_reason], [])
-    ready, refused = _prepared_or_refused(network, recipe, target)
-    plan = make_plan(ready, target, PlanOptions())
-    layers, floats = layer_states(ready, plan), float_states(ready, plan)
+    prepared_network, refused = _prepared_or_refused(network, recipe, target)
+    plan = make_plan(prepared_network, target, PlanOptions())
+    layers, floats = layer_states(prepared_network, plan), float_states(prepared_network, plan)
     return describe(
-        name, network, target.name, layers, floats, [*refused, *refusals(ready, target)]
+        name, network, target.name, layers, floats, [*refused, *refusals(prepared_network, target)]
     )
 
 
 def _prepared_or_refused(
     network: Network, recipe: Recipe, target: Target
 ) -> tuple[Network, list[str]]:
-    """If the target's opset cannot hold the graph, the graph at its own opset, with the reason."""
+    """Prepare the graph for the target.
+
+    If the target's opset cannot express the graph, keep the graph's opset and return the reason.
+    """
     no_samples = EquivalenceCheck([], [])
     try:
         return prepared(network, no_samples, recipe, target).network, []

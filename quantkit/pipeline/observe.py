@@ -13,7 +13,7 @@ from quantkit.observers.statistics_file import (
     write_statistics,
 )
 from quantkit.pipeline.stages.job import open_job
-from quantkit.pipeline.stages.statistics import origin_of, resumed
+from quantkit.pipeline.stages.statistics import origin_of, resume_or_start
 from quantkit.recipe import Recipe
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import load_target
@@ -28,15 +28,15 @@ def observe_shard(
     shard: str,
     out: Path,
 ) -> None:
-    """If `out` holds a part of this same job, the work continues from there."""
+    """Observe one shard. If `out` holds part of the same job, continue from there."""
     index, count = _parse_shard(shard)
     job = open_job(recipe, load_target(recipe.target), datasets, cluster, scratch)
-    everything, network = job.samples.calibration, job.prepared_graph.network
-    samples = replace(everything, items=everything.items[index - 1 :: count])
+    all_samples, network = job.samples.calibration, job.prepared_graph.network
+    samples = replace(all_samples, items=all_samples.items[index - 1 :: count])
     names = DerivedStatistics(network, make_plan(network, job.target, job.plan_options)).measured
     if out.exists():
         read_statistics(out)  # Any other file is the user's, and must not be replaced.
-    known = resumed(out, origin_of(job), names, samples)
+    known = resume_or_start(out, origin_of(job), names, samples)
     write_statistics(out, observe_rest(network, names, samples, known, out))
 
 

@@ -1,1 +1,1 @@
-"""Views of a report, for people. Nothing here opens a model."""
+"""Terminal, HTML, notebook and CI views of the results. Nothing here opens a model."""

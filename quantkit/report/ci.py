@@ -1,4 +1,4 @@
-"""A gate's checks for CI: JUnit XML and Markdown."""
+"""Write a gate's checks for CI, as JUnit XML and as Markdown."""
 
 import re
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from quantkit.utils.text_files import write_text
 from quantkit.utils.units import printable
 
 
-def unjudged(error: Exception) -> Check:
-    return Check(name="the run", passed=False, found=str(error), limit="a run that can be judged")
+def error_as_check(error: Exception) -> Check:
+    """Return a failed check that stands for an error which stopped the gate."""
+    return Check(name="the run", passed=False, found=str(error), limit="a run that can be checked")
 
 
 def write_checks(

@@ -1,4 +1,4 @@
-"""Reports and comparisons as one HTML page that loads nothing."""
+"""Render a report or a comparison as one HTML page that loads no other file."""
 
 import html
 import re
@@ -33,7 +33,7 @@ def _render(template: str, **values: Any) -> str:
     numbers = count()
 
     def inline(plot: plots.Figure) -> Markup:
-        """Each plot numbers its elements from 1, but ids must be unique in a page."""
+        """Return a plot as SVG with prefixed ids, because ids must be unique in a page."""
         return Markup(re.sub(r'(id="|href="#|url\(#)', rf"\1p{next(numbers)}-", plot._repr_svg_()))
 
     return _templates().get_template(template).render(inline=inline, **values)
@@ -48,6 +48,6 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def framed(page: str, height: int) -> str:
-    """For a notebook, whose styles the page's own must not touch."""
+    """Wrap a page in an iframe, so that its styles do not affect the notebook around it."""
     style = f"width: 100%; height: {height}px; border: 1px solid #ddd; resize: vertical"
     return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'

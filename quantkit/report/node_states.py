@@ -1,4 +1,4 @@
-"""Which nodes run in 8 bits and which in float, as the report lists them."""
+"""List which nodes run in 8 bits and which in float, for the report."""
 
 from quantkit.analysis.inspection import quantizer_before
 from quantkit.analysis.records.common import NodeState
@@ -14,28 +14,32 @@ INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"
 
 
 def layer_states(network: Network, plan: Plan) -> list[NodeState]:
+    """Return the precision of each layer in the plan."""
     wide = wide_ops(network, plan)
     return [
-        _planned_state(fused.nodes[0], fused, bits=16 if fused in wide else 8)
-        for fused in plan.fused_ops
-        if kind_of(fused.nodes[0]) is Kind.LAYER
+        _planned_state(fused_op.nodes[0], fused_op, bits=16 if fused_op in wide else 8)
+        for fused_op in plan.fused_ops
+        if kind_of(fused_op.nodes[0]) is Kind.LAYER
     ]
 
 
 def float_states(network: Network, plan: Plan) -> list[NodeState]:
-    """Shape arithmetic is left out: it touches no data, and a compiler removes it."""
+    """Return the nodes that run in float.
+
+    Shape arithmetic is left out, because it reads no data and a compiler removes it.
+    """
     feeding = feeding_layers(network)
     return [
-        _planned_state(node, fused, feeds_layers=node.output in feeding)
-        for fused in plan.fused_ops
-        if fused.float_reason not in (None, FloatReason.SHAPE_ARITHMETIC)
-        for node in fused.nodes
+        _planned_state(node, fused_op, feeds_layers=node.output in feeding)
+        for fused_op in plan.fused_ops
+        if fused_op.float_reason not in (None, FloatReason.SHAPE_ARITHMETIC)
+        for node in fused_op.nodes
         if plan.quantizes_all or kind_of(node) is Kind.LAYER
     ]
 
 
 def stored_layer_states(network: Network) -> list[NodeState]:
-    """The layers of a model that is quantized already, by any tool."""
+    """Return the precision of each layer of a model that any tool has already quantized."""
 
     def reason(node: Node) -> str | None:
         if node.op in INTEGER_LAYERS or all(quantizer_before(network, n) for n in node.inputs[:2]):
@@ -50,14 +54,14 @@ def stored_layer_states(network: Network) -> list[NodeState]:
 
 
 def _planned_state(
-    node: Node, fused: FusedOp, bits: int = 8, feeds_layers: bool = True
+    node: Node, fused_op: FusedOp, bits: int = 8, feeds_layers: bool = True
 ) -> NodeState:
     return NodeState(
         name=node.name,
         op=node.op,
         output=node.output,
-        float_reason=float_reason_text(fused),
-        float_kind=fused.float_reason,
+        float_reason=float_reason_text(fused_op),
+        float_kind=fused_op.float_reason,
         bits=bits,
         feeds_layers=feeds_layers,
     )

@@ -1,4 +1,4 @@
-"""Reports and comparisons as Python users get them: they show, tabulate and plot themselves."""
+"""The reports and comparisons that the Python API returns, with tables, plots and display."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 
 class Tables(Record):
+    """A record whose lists can be read as flat tables."""
+
     def table(self, name: str) -> list[dict[str, Any]]:
-        """One of the lists, such as "layers", as flat records for `pandas.DataFrame`."""
+        """Return one of the lists, such as "layers", as flat records for `pandas.DataFrame`."""
         tables = {k: v for k, v in self._lists().items() if all(isinstance(x, Record) for x in v)}
         if name not in tables:
             raise QuantkitError(f"there is no table {name!r}. The tables are {', '.join(tables)}.")
@@ -29,14 +31,16 @@ class Tables(Record):
 
 
 class NotebookReport(Tables, Report):
+    """A report that displays itself in a terminal or a notebook, and has plots."""
+
     def plot_depth(self) -> "Figure":
-        """The error along the graph's depth, and where it arises."""
+        """Plot the accumulated error after each layer, and each layer's share of the error."""
         from quantkit.report.plots import depth_plot
 
         return depth_plot(self.layers)
 
     def plot_layer(self, name: str) -> "Figure":
-        """The values and the chosen range of one of the costliest layers."""
+        """Plot the values and the chosen range of one of the most sensitive layers."""
         from quantkit.report.plots import histogram_plot
 
         stored = {layer.name: layer.histogram for layer in self.ranking() if layer.histogram}
@@ -46,15 +50,15 @@ class NotebookReport(Tables, Report):
         return histogram_plot(stored[name])
 
     def plot_trade_off(self) -> "Figure":
-        """Accuracy against the share of the work in 8 bits, with the chosen point."""
+        """Plot accuracy against the share of multiply-adds in 8 bits, and mark the chosen point."""
         from quantkit.report.plots import trade_off_plot
 
         if not self.trade_off:
-            raise QuantkitError("this run searched no trade-off. Calibrate with mixed_precision.")
+            raise QuantkitError("this run has no trade-off curve. Calibrate with mixed_precision.")
         return trade_off_plot(self.trade_off)
 
     def plot_over_time(self) -> "Figure":
-        """A streaming model's error along its sequences."""
+        """Plot a streaming model's error at each step of its sequences."""
         from quantkit.report.plots import over_time_plot
 
         if not self.over_time:
@@ -80,8 +84,10 @@ class NotebookReport(Tables, Report):
 
 
 class NotebookComparison(Tables, Comparison):
+    """A comparison that displays itself in a terminal or a notebook, and has a plot."""
+
     def plot_depth(self) -> "Figure":
-        """The SQNR of each tensor that the two models share."""
+        """Plot the SQNR of each tensor that the two models share."""
         from quantkit.report.plots import comparison_plot
 
         return comparison_plot(self)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from quantkit.analysis.records.common import NodeState, TensorLoss
 from quantkit.analysis.records.report import (
     Report,
-    RewriteProof,
+    RewriteResult,
     SampleCounts,
     StepTrial,
     TimeSlice,
@@ -17,12 +17,13 @@ from quantkit.utils.units import count_text
 
 
 def figure(value: float | None, style: str = ".1f") -> str:
+    """Format a number, or return a dash if it was not measured."""
     return "-" if value is None else format(value, style)
 
 
 def samples(counts: SampleCounts) -> str:
     if counts.source == "calibration":
-        return f"{counts.calibration}, for calibration and report alike, so the figures flatter"
+        return f"{counts.calibration} for both calibration and report, so figures are optimistic"
     others = "held out" if counts.source == "held-out" else "of --eval-dataset"
     shared = f"; {counts.shared} of them are calibration samples too" if counts.shared else ""
     return f"{counts.calibration} for calibration, {counts.report} {others} for this report{shared}"
@@ -30,12 +31,12 @@ def samples(counts: SampleCounts) -> str:
 
 def fused(outputs: Sequence[TensorLoss]) -> str:
     figures = ", ".join(f"{out.name!r} {figure(out.worst.sqnr_db)} dB" for out in outputs)
-    return f"where the compiler fuses layers with what follows, and rounds less: {figures}"
+    return f"where the compiler fuses layers with what follows, and quantizes less often: {figures}"
 
 
-def skipped(faults: Sequence[str], most: int = 3) -> list[str]:
-    more = [f"{len(faults) - most} more, which the report lists"] if len(faults) > most else []
-    return [*faults[:most], *more]
+def skipped(reasons: Sequence[str], most: int = 3) -> list[str]:
+    more = [f"{len(reasons) - most} more, which the report lists"] if len(reasons) > most else []
+    return [*reasons[:most], *more]
 
 
 def layers(states: Sequence[NodeState]) -> str:
@@ -52,9 +53,9 @@ def trade_off(report: Report) -> str:
     return f"{share}; of {count_text(tries, 'choice')} tried, {verdict} on calibration samples"
 
 
-def over_time(moments: Sequence[TimeSlice]) -> Iterator[str]:
-    for name in dict.fromkeys(moment.output for moment in moments):
-        first, *_, last = (moment for moment in moments if moment.output == name)
+def over_time(time_slices: Sequence[TimeSlice]) -> Iterator[str]:
+    for name in dict.fromkeys(time_slice.output for time_slice in time_slices):
+        first, *_, last = (time_slice for time_slice in time_slices if time_slice.output == name)
         yield (
             f"{name!r}: {figure(first.sqnr_db)} dB at step 0, "
             f"{figure(last.sqnr_db)} dB at step {last.last_step}"
@@ -72,26 +73,24 @@ def floats(states: Sequence[NodeState]) -> Iterator[str]:
 
 def metric(task: TaskLoss, loss: MetricLoss) -> str:
     if task.against == "float":
-        change = f"{figure(loss.quantized_value)} against float's answers"
+        change = f"{figure(loss.quantized_value)} against the float model"
     else:
         change = f"{figure(loss.float_value)} to {figure(loss.quantized_value)}"
     return f"{loss.name}: {change}, a drop of {loss.drop_text}"
 
 
-def rewrite(proof: RewriteProof) -> str:
-    facts = [f"{proof.name} ({count_text(len(proof.changed), 'change')})"]
-    if proof.sqnr_db == EXACT_DB:
+def rewrite(result: RewriteResult) -> str:
+    facts = [f"{result.name} ({count_text(len(result.changed), 'change')})"]
+    if result.sqnr_db == EXACT_DB:
         facts.append("outputs identical")
-    elif proof.sqnr_db is not None:
-        facts.append(f"outputs within {proof.worst_error:.1e} ({proof.sqnr_db:.0f} dB)")
-    return ": ".join(filter(None, [*facts, proof.note, "" if proof.kept else "undone"]))
+    elif result.sqnr_db is not None:
+        facts.append(f"outputs within {result.worst_error:.1e} ({result.sqnr_db:.0f} dB)")
+    return ": ".join(filter(None, [*facts, result.note, "" if result.kept else "undone"]))
 
 
 def step(trial: StepTrial) -> str:
     if trial.before_db is None or trial.after_db is None:
         return f"{trial.step}: not run ({trial.note})"
-    change, note = (
-        f"{trial.before_db:.1f} to {trial.after_db:.1f} dB",
-        f" ({trial.note})" * bool(trial.note),
-    )
+    change = f"{trial.before_db:.1f} to {trial.after_db:.1f} dB"
+    note = f" ({trial.note})" * bool(trial.note)
     return f"{trial.step}: {change}{note}, {'kept' if trial.kept else 'dropped'}"

@@ -19,7 +19,7 @@ HIGHEST_DB = 70  # an exact tensor would flatten the rest of the plot
 
 
 class Figure(figure.Figure):
-    """Shows itself in a notebook, and gives the same bytes each time."""
+    """A figure that displays itself in a notebook, as SVG with the same bytes each time."""
 
     def _repr_svg_(self) -> str:
         text = io.StringIO()
@@ -31,7 +31,7 @@ class Figure(figure.Figure):
 
 
 def depth_plot(layers: Sequence[LayerLoss]) -> Figure:
-    """The accumulated SQNR after each layer, and each layer's share of the outputs' error."""
+    """Plot the accumulated SQNR after each layer, and each layer's share of the output error."""
     plot = Figure((9, 4.2))
     top, bottom = plot.subplots(
         2, sharex=True, gridspec_kw={"left": 0.08, "right": 0.99, "top": 0.98}
@@ -48,7 +48,7 @@ def depth_plot(layers: Sequence[LayerLoss]) -> Figure:
 
 
 def histogram_plot(histogram: ValueHistogram) -> Figure:
-    """The float values, with the range that the encoding covers."""
+    """Plot the float values, and the range that the encoding covers."""
     plot = Figure((4.4, 1.9))
     axes = plot.add_axes((0.12, 0.14, 0.86, 0.82))
     edges = np.linspace(histogram.low, histogram.high, len(histogram.counts) + 1)
@@ -64,7 +64,7 @@ def histogram_plot(histogram: ValueHistogram) -> Figure:
 
 
 def trade_off_plot(trade_off: TradeOff) -> Figure:
-    """Accuracy against the share of the work that is done in 8 bits."""
+    """Plot accuracy against the share of the multiply-adds that run in 8 bits."""
     plot = Figure((9, 3.2))
     axes = plot.add_axes((0.08, 0.15, 0.91, 0.82))
     for label, points, style in (
@@ -88,16 +88,16 @@ def trade_off_plot(trade_off: TradeOff) -> Figure:
     return plot
 
 
-def over_time_plot(moments: Sequence[TimeSlice]) -> Figure:
-    """Each output's SQNR along the sequences."""
+def over_time_plot(time_slices: Sequence[TimeSlice]) -> Figure:
+    """Plot each output's SQNR at each step of the sequences."""
     plot = Figure((9, 2.8))
     axes = plot.add_axes((0.08, 0.17, 0.91, 0.8))
-    names = list(dict.fromkeys(moment.output for moment in moments))
+    names = list(dict.fromkeys(part.output for part in time_slices))
     for name in names:
-        own = [moment for moment in moments if moment.output == name]
+        of_output = [part for part in time_slices if part.output == name]
         axes.plot(
-            [m.first_step for m in own],
-            np.array([m.sqnr_db for m in own], float).clip(max=HIGHEST_DB),
+            [part.first_step for part in of_output],
+            np.array([part.sqnr_db for part in of_output], float).clip(max=HIGHEST_DB),
         )
     for text in axes.legend(axes.lines, map(printable, names), frameon=False).get_texts():
         text.set_parse_math(False)
@@ -106,7 +106,7 @@ def over_time_plot(moments: Sequence[TimeSlice]) -> Figure:
 
 
 def comparison_plot(comparison: Comparison) -> Figure:
-    """The SQNR of each shared tensor, or of its worst run of channels."""
+    """Plot the SQNR of each shared tensor, or of its worst channel slice."""
     plot = Figure((9, 2.8))
     axes = plot.add_axes((0.08, 0.17, 0.91, 0.8))
     _line(axes, [gap.worst.sqnr_db for gap in comparison.tensors], "SQNR, dB")
@@ -123,8 +123,8 @@ def _line(axes: Axes, figures: Sequence[float | None], label: str) -> None:
     _style(axes, "", label)
 
 
-def _style(axes: Axes, across: str, up: str) -> None:
-    axes.set(xlabel=across, ylabel=up)
+def _style(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.tick_params(labelsize=9)

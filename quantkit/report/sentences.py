@@ -1,4 +1,4 @@
-"""The sentence for each reason that the planner and the algorithms give as an enum."""
+"""The sentence for each reason that the planner and the algorithms return as an enum."""
 
 from dataclasses import asdict
 
@@ -14,16 +14,16 @@ _FLOAT_REASONS = {
     FloatReason.DECODING: (
         "decoding after the last layer, where one scale may not hold both pixels and scores"
     ),
-    FloatReason.NOT_FINITE: "its values are not finite, or stand in for infinity",
+    FloatReason.NOT_FINITE: "its values are not finite, or represent infinity",
     FloatReason.SHAPE_ARITHMETIC: "shape arithmetic",
     FloatReason.COMPUTES_PARAMETER: "it computes another operator's parameter, which must be exact",
-    FloatReason.FLOAT_NEIGHBOURS: "all around it runs in float",
+    FloatReason.FLOAT_NEIGHBOURS: "all its neighbours run in float",
     FloatReason.MOVES_FLOATS: "it only moves values that are in float",
     FloatReason.UNSUPPORTED: "the target does not run {} in 8 bits",
     FloatReason.COMPUTED_WEIGHT: "its weight or bias is computed at run time",
     FloatReason.ACTIVATION_PRODUCT: "the target runs a product of two activations in float",
     FloatReason.NOT_FLOAT32: "it works on {}, not float32",
-    FloatReason.INTEGER_OPERATOR: "it works on integers or truth values",
+    FloatReason.INTEGER_OPERATOR: "it works on integers or booleans",
     FloatReason.TYPE_CONVERSION: "it only converts a type",
     FloatReason.NORMALIZATION: "a normalization needs more than 8 bits inside",
     FloatReason.WIDE_RANGE: "its values can span more than 8 bits hold",
@@ -34,8 +34,8 @@ _FLOAT_REASONS = {
     FloatReason.DYNAMIC_INDEXING: "it indexes by other tensors, which NPUs leave to the CPU",
     FloatReason.CONTROL_FLOW: "control flow is not quantized, nor is what is inside it",
     FloatReason.NOT_TENSORS: "it works on sequences, optionals or text",
-    FloatReason.GENERATOR: "it makes values of its own",
-    FloatReason.ALREADY_QUANTIZED: "it is quantized already",
+    FloatReason.GENERATOR: "it generates values",
+    FloatReason.ALREADY_QUANTIZED: "it is already quantized",
     FloatReason.DEPRECATED: "newer opsets replace it with Resize",
     FloatReason.UNKNOWN_OPERATOR: "quantkit has no 8-bit rule for {}",
 }
@@ -49,28 +49,30 @@ _TRIAL_NOTES = {
 }
 
 
-def float_reason_text(fused: FusedOp) -> str | None:
-    if fused.float_reason is None:
+def float_reason_text(fused_op: FusedOp) -> str | None:
+    """Return why a fused op runs in float, or None if it is quantized."""
+    if fused_op.float_reason is None:
         return None
-    return _FLOAT_REASONS[fused.float_reason].format(fused.float_subject or "an unknown type")
+    return _FLOAT_REASONS[fused_op.float_reason].format(fused_op.float_subject or "an unknown type")
 
 
 def float_tensor_reasons(plan: Plan, encodings: Encodings) -> dict[str, str]:
-    """For each computed tensor that has no encoding, the reason."""
+    """Return the reason for each computed tensor that has no encoding."""
 
-    def reason(fused: FusedOp) -> str:
+    def reason(fused_op: FusedOp) -> str:
         if plan.quantizes_all:
-            return f"inside one operator with {fused.nodes[-1]}"
+            return f"inside one operator with {fused_op.nodes[-1]}"
         return "the target quantizes only the inputs of layers"
 
     return {
-        name: float_reason_text(fused) or reason(fused)
-        for fused in plan.fused_ops
-        for node in fused.nodes
+        name: float_reason_text(fused_op) or reason(fused_op)
+        for fused_op in plan.fused_ops
+        for node in fused_op.nodes
         for name in node.outputs
         if name not in encodings.tensors
     }
 
 
 def step_trial(trial: Trial) -> StepTrial:
+    """Convert a trial to the report's record, with its note as text."""
     return StepTrial(**asdict(trial) | {"note": _TRIAL_NOTES[trial.note] if trial.note else ""})

@@ -1,4 +1,4 @@
-"""Results as text. Names are users' text, so nothing is read as markup."""
+"""Show results as terminal text. Names come from the user, so none is parsed as markup."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ from quantkit.report.phrases import figure
 from quantkit.utils.units import count_text, printable, shape_text, size_text
 
 COLOURS = {"close": "green", "fair": "yellow", "damaged": "red", "ruined": "bold red"}
-NEIGHBOURS = 3  # tensors shown on each side of a parting
+NEIGHBOURS = 3  # tensors shown on each side of the divergence
 
 
 def show(view: RenderableType) -> None:
@@ -29,6 +29,7 @@ def show(view: RenderableType) -> None:
 
 
 def as_text(view: RenderableType) -> str:
+    """Render a view as plain text, 100 columns wide and without colour."""
     console = Console(width=100, color_system=None, force_jupyter=False)
     with console.capture() as capture:
         console.print(view)
@@ -45,7 +46,9 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
             out, f"{out.clipped_share:.3%}", figure(out.zero_point, "d"), figure(out.scale, ".6g")
         )
     ]
-    costliest = ", ".join(f"{layer.name!r} {layer.share:.0%}" for layer in report.ranking()[:3])
+    most_sensitive = ", ".join(
+        f"{layer.name!r} {layer.share:.0%}" for layer in report.ranking()[:3]
+    )
     sizes, task = report.sizes, report.task
     facts = [
         *(
@@ -63,7 +66,7 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
             else []
         ),
         *(("Over time", text) for text in phrases.over_time(report.over_time)),
-        *([("Costliest", costliest)] if costliest else []),
+        *([("Sensitive", most_sensitive)] if most_sensitive else []),
         *(("Rewrite", phrases.rewrite(rewrite)) for rewrite in report.rewrites),
         *(("Step", phrases.step(step)) for step in report.steps),
         ("Size", f"{size_text(sizes.float_bytes)} to {size_text(sizes.quantized_bytes)}"),
@@ -73,11 +76,11 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
             else []
         ),
     ]
-    heads = ("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale")
+    headers = ("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale")
     return _paragraphs(
         Text(report.summary, COLOURS[report.grade]),
         *_findings(report.findings),
-        _table(heads, outputs),
+        _table(headers, outputs),
         _facts(facts),
         *([checks_view(report.checks)] if report.checks else []),
     )
@@ -98,23 +101,28 @@ def export_view(
     return _paragraphs(*([checks_view(checks)] if checks else []), _facts(facts))
 
 
-def comparison_view(found: Comparison) -> RenderableType:
-    names = [gap.name for gap in found.tensors]
-    place = names.index(found.parting) if found.parting else None
-    near = (
-        [] if place is None else found.tensors[max(place - NEIGHBOURS, 0) : place + NEIGHBOURS + 1]
+def comparison_view(comparison: Comparison) -> RenderableType:
+    names = [gap.name for gap in comparison.tensors]
+    index = names.index(comparison.parting) if comparison.parting else None
+    nearby = (
+        []
+        if index is None
+        else comparison.tensors[max(index - NEIGHBOURS, 0) : index + NEIGHBOURS + 1]
     )
-    heads = ("SQNR dB", "cosine", "worst error", "made by")
+    headers = ("SQNR dB", "cosine", "worst error", "made by")
     tables = [
-        _table((title, *heads), [row for gap in gaps for row in _loss_rows(gap, gap.op)])
-        for title, gaps in (("around the parting", near), ("output", found.outputs))
+        _table((title, *headers), [row for gap in gaps for row in _loss_rows(gap, gap.op)])
+        for title, gaps in (("around the divergence", nearby), ("output", comparison.outputs))
         if gaps
     ]
-    scope = f"Compared {count_text(len(names), 'tensor')} on {count_text(found.samples, 'sample')}."
-    return _paragraphs(Text(found.summary), *_findings(found.findings), *tables, Text(scope))
+    samples = count_text(comparison.samples, "sample")
+    scope = f"Compared {count_text(len(names), 'tensor')} on {samples}."
+    return _paragraphs(
+        Text(comparison.summary), *_findings(comparison.findings), *tables, Text(scope)
+    )
 
 
-def inspection_view(found: Inspection) -> RenderableType:
+def inspection_view(inspection: Inspection) -> RenderableType:
     ports = [
         (
             f"{side} {port.name}",
@@ -125,28 +133,30 @@ def inspection_view(found: Inspection) -> RenderableType:
             figure(port.zero_point, "d"),
             figure(port.scale, ".6g"),
         )
-        for side, group in (("in ", found.inputs), ("out", found.outputs))
+        for side, group in (("in ", inspection.inputs), ("out", inspection.outputs))
         for port in group
     ]
+    kind = "quantized" if inspection.quantized else "float"
     largest = "sizes are dynamic; give --input-shape to check them"
-    if found.largest_tensor_bytes is not None:
-        largest = f"sound; the largest is {found.largest_tensor!r}, "
-        largest += size_text(found.largest_tensor_bytes)
+    if inspection.largest_tensor_bytes is not None:
+        largest = f"valid; the largest is {inspection.largest_tensor!r}, "
+        largest += size_text(inspection.largest_tensor_bytes)
     facts = [
-        ("Operators", ", ".join(f"{op} {count}" for op, count in found.operators.items())),
+        ("Operators", ", ".join(f"{op} {count}" for op, count in inspection.operators.items())),
         ("Shapes", largest),
-        *([("Target", found.target)] if found.target else []),
-        *_layer_facts(found.layers, found.float_nodes),
-        *(("Refused", text) for text in found.refusals),
+        *([("Target", inspection.target)] if inspection.target else []),
+        *_layer_facts(inspection.layers, inspection.float_nodes),
+        *(("Refused", text) for text in inspection.refusals),
     ]
     return _paragraphs(
-        Text(f"{found.model}: {'quantized' if found.quantized else 'float'}, opset {found.opset}"),
+        Text(f"{inspection.model}: {kind}, opset {inspection.opset}"),
         _table(("tensor", "shape", "layout", "type", "on chip", "zp", "scale"), ports),
         _facts(facts),
     )
 
 
 def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
+    """Yield a table row for the tensor, then one for each of its channel slices."""
     yield (
         loss.name,
         figure(loss.sqnr_db),
@@ -154,8 +164,8 @@ def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
         figure(loss.worst_error, ".3g"),
         *more,
     )
-    for run in loss.runs:
-        yield f"  {run}", figure(run.sqnr_db), figure(run.cosine, ".5f")
+    for channels in loss.runs:
+        yield f"  {channels}", figure(channels.sqnr_db), figure(channels.cosine, ".5f")
 
 
 def _findings(findings: Sequence[Finding]) -> list[RenderableType]:
@@ -177,9 +187,9 @@ def _paragraphs(*parts: RenderableType) -> Group:
     return Group(*[piece for part in parts for piece in ("", part)][1:])
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    figures = (Column(head, justify="right", no_wrap=True) for head in heads[1:])
-    first = Column(heads[0], overflow="fold")
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    figures = (Column(head, justify="right", no_wrap=True) for head in headers[1:])
+    first = Column(headers[0], overflow="fold")
     table = Table(first, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))

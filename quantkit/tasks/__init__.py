@@ -1,1 +1,1 @@
-"""Task metrics: what a user's model is for, measured with labels or against the float model."""
+"""Task metrics such as top-1 and mAP, measured against labels or against the float model."""

@@ -1,4 +1,4 @@
-"""The user's own metric: `function(outputs, truth)` gives one sample's points."""
+"""The user's own metric: `function(outputs, truth)` returns the score of one sample."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +13,8 @@ from quantkit.utils.arrays import Feed
 
 
 class Custom(Task):
+    """A task whose metric is the mean of the user's function over the samples."""
+
     def __init__(self, function: Callable[[Feed, Any], float]) -> None:
         self._function = function
         self.name = getattr(function, "__name__", "custom")
@@ -23,7 +25,9 @@ class Custom(Task):
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, str] | None:
         return read_texts(path, samples)
 
-    def grade(self, answer: Feed, truth: Any, at: Placement | None) -> dict[str, float]:
+    def score_sample(
+        self, answer: Feed, truth: Any, placement: Placement | None
+    ) -> dict[str, float]:
         try:
             return {self.name: float(self._function(answer, truth))}
         except Exception as error:  # The user's function may raise anything.

@@ -1,4 +1,4 @@
-"""The cosine between the quantized and the float embedding."""
+"""Embeddings, measured by the cosine similarity between the quantized and the float vector."""
 
 import numpy as np
 
@@ -15,10 +15,12 @@ class Embedding(Task):
         self._output = next(iter(example.outputs))
 
     def answer(self, outputs: Feed) -> Array:
-        """The first output, as one vector for each row of the batch."""
+        """Return the first output, as one vector for each row of the batch."""
         values = outputs[self._output]
         return np.array(values).reshape(len(values) if values.ndim > 1 else 1, -1)
 
-    def grade(self, answer: Array, truth: Array, at: Placement | None) -> dict[str, float]:
+    def score_sample(
+        self, answer: Array, truth: Array, placement: Placement | None
+    ) -> dict[str, float]:
         cosines = [Difference.between(a, b).cosine for a, b in zip(truth, answer, strict=True)]
         return {"cosine": 100 * float(np.mean(cosines))}

@@ -11,10 +11,11 @@ from quantkit.errors import QuantkitError, located
 from quantkit.utils.arrays import Array
 
 IGNORED = -1
-UNLABELLED = 255  # in a mask of several classes
+UNLABELLED = 255  # the pixel value of "no label" in a mask of several classes
 
 
 def find_masks(folder: Path, samples: Sequence[Sample], classes: int) -> dict[str, Path]:
+    """Return the mask file of each sample, keyed by the sample's name."""
     files = {file.stem: file for file in folder.glob("*") if file.suffix.lower() == ".png"}
     for sample in samples:
         if sample.file.stem not in files:
@@ -22,24 +23,28 @@ def find_masks(folder: Path, samples: Sequence[Sample], classes: int) -> dict[st
                 f"{folder}: holds no mask {sample.file.stem}.png, for {sample.name}. "
                 "Give the folder with a PNG for each sample."
             )
-    _classes(files[samples[0].file.stem], classes)  # Fail before the work, not after it.
+    _read_class_map(files[samples[0].file.stem], classes)  # Fail before calibration.
     return {sample.name: files[sample.file.stem] for sample in samples}
 
 
-def read_mask(path: Path, classes: int, shape: tuple[int, ...], at: Placement | None) -> Array:
-    """The class under the middle of each cell of an output; IGNORED in the padding."""
-    mask, places = _classes(path, classes), []
+def read_mask(
+    path: Path, classes: int, shape: tuple[int, ...], placement: Placement | None
+) -> Array:
+    """Return the class at the centre of each output cell, or IGNORED in the padding."""
+    mask, indices = _read_class_map(path, classes), []
     for axis, cells in enumerate(shape):
-        shares = (np.arange(cells) + 0.5) / cells
-        if at:
-            shares = (shares * at.canvas[1 - axis] - at.corner[1 - axis]) / at.resized[1 - axis]
-        places.append(
-            np.floor(shares * mask.shape[axis]).astype(int).clip(-1, mask.shape[axis]) + 1
+        fractions = (np.arange(cells) + 0.5) / cells
+        if placement:
+            fractions = (
+                fractions * placement.canvas[1 - axis] - placement.corner[1 - axis]
+            ) / placement.resized[1 - axis]
+        indices.append(
+            np.floor(fractions * mask.shape[axis]).astype(int).clip(-1, mask.shape[axis]) + 1
         )
-    return np.pad(mask, 1, constant_values=IGNORED)[np.ix_(*places)]
+    return np.pad(mask, 1, constant_values=IGNORED)[np.ix_(*indices)]
 
 
-def _classes(path: Path, classes: int) -> Array:
+def _read_class_map(path: Path, classes: int) -> Array:
     with located(path), open_image(path) as image:
         mask = np.asarray(image).astype(int)
     if classes <= UNLABELLED:  # Two classes are usually saved as black and white.
@@ -47,6 +52,7 @@ def _classes(path: Path, classes: int) -> Array:
         mask[mask == UNLABELLED] = 1 if is_binary else IGNORED
     if mask.ndim != 2 or mask.max() >= classes:
         raise QuantkitError(
-            f"{path}: is not a mask of {classes} classes. Save their numbers in a grey PNG."
+            f"{path}: is not a mask of {classes} classes. "
+            "Save the class numbers in a greyscale PNG."
         )
     return mask

@@ -1,4 +1,4 @@
-"""What a task reports: its metrics, and its answer for one sample."""
+"""The results of a task: its metrics, and its prediction for one sample."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,7 +7,7 @@ from quantkit.utils.records import Measurement, Record
 
 
 class MetricLoss(Record):
-    """In points. The drop's interval holds 95% of the paired bootstrap's resamples."""
+    """One metric of both models, and its drop with a 95% paired bootstrap interval, in points."""
 
     name: str
     float_value: Measurement
@@ -26,16 +26,24 @@ class MetricLoss(Record):
 
 
 class TaskLoss(Record):
+    """All metrics of a task, and whether the ground truth was labels or the float model."""
+
     name: str
     against: Literal["labels", "float"]
     metrics: list[MetricLoss]  # the first is the one that --max-drop limits
 
 
 class Box(Record):
-    corners: tuple[float, float, float, float]  # left, top, right, bottom, as shares of the image
+    """A detected box, as the report draws it."""
+
+    corners: tuple[
+        float, float, float, float
+    ]  # left, top, right, bottom, as fractions of the image
     label: str
 
 
 class Answer(Record):
+    """A model's prediction for one sample, as the report shows it."""
+
     text: str = ""
     boxes: Sequence[Box] = ()

@@ -14,23 +14,29 @@ RESAMPLES = 400
 
 
 class Scoring:
+    """Collects both models' scores sample by sample, and computes the task's metrics from them."""
+
     def __init__(self, task: Task, labels: Mapping[str, Any] | None) -> None:
         self.task, self._labels = task, labels
-        self._grades: tuple[list[Any], list[Any]] = ([], [])
+        self._sample_scores: tuple[list[Any], list[Any]] = ([], [])
 
     def add(self, sample: Sample, float_answer: Any, quantized_answer: Any) -> None:
-        task, at = self.task, sample.placement()
+        task, placement = self.task, sample.placement()
         truth = self._labels[sample.name] if self._labels else task.as_truth(float_answer)
         with located(sample.name):
-            for grades, answer in zip(self._grades, (float_answer, quantized_answer), strict=True):
-                grades.append(task.grade(answer, truth, at))
+            for sample_scores, answer in zip(
+                self._sample_scores, (float_answer, quantized_answer), strict=True
+            ):
+                sample_scores.append(task.score_sample(answer, truth, placement))
 
     def result(self) -> TaskLoss:
-        """Both models are scored on the same resamples, so what the samples share cancels."""
-        count = len(self._grades[0])
+        """Compute the metrics. Both models use the same resamples, so sampling noise cancels."""
+        count = len(self._sample_scores[0])
         resamples = np.random.RandomState(0).multinomial(count, np.ones(count) / count, RESAMPLES)
         repeats = np.vstack([np.ones(count), resamples])
-        before, after = (self.task.metrics(grades, repeats) for grades in self._grades)
+        before, after = (
+            self.task.metrics(sample_scores, repeats) for sample_scores in self._sample_scores
+        )
         metrics = []
         for name in before:
             drops = before[name] - after[name]

@@ -1,4 +1,4 @@
-"""Mean intersection over union."""
+"""Semantic segmentation, measured by mean intersection over union (mIoU)."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,23 +9,24 @@ from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.tasks.mask_labels import IGNORED, find_masks, read_mask
 from quantkit.tasks.results import Answer
-from quantkit.tasks.task import Example, MisfitError, Task, only_output
+from quantkit.tasks.task import Example, Task, UnsupportedOutputsError, only_output
 from quantkit.utils.arrays import Array, Feed
 
-NEEDS = "one output of [batch, classes, height, width], or with the classes last"
+EXPECTED_OUTPUTS = "one output of [batch, classes, height, width], or with the classes last"
 
 
 class Segmentation(Task):
     name = "segmentation"
 
     def __init__(self, example: Example) -> None:
-        self._output, scores = only_output(example.outputs, NEEDS)
+        self._output, scores = only_output(example.outputs, EXPECTED_OUTPUTS)
         channels_last = example.layout.endswith("c")
         self._axis = -1 if channels_last else 0
         if scores.ndim != 4 or min(scores.shape[1:3] if channels_last else scores.shape[2:]) < 2:
-            raise MisfitError(NEEDS)
+            raise UnsupportedOutputsError(EXPECTED_OUTPUTS)
         self._classes = max(scores[0].shape[self._axis], 2)
-        self._threshold = 0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0  # of one channel
+        # An output with a single channel holds either probabilities or logits.
+        self._threshold = 0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0
 
     def answer(self, outputs: Feed) -> Array:
         scores = np.moveaxis(outputs[self._output][0], self._axis, 0)
@@ -38,21 +39,26 @@ class Segmentation(Task):
     ) -> Mapping[str, Path] | None:
         return find_masks(path, samples, self._classes) if path else None
 
-    def grade(self, answer: Array, truth: Array | Path, at: Placement | None) -> Array:
+    def score_sample(
+        self, answer: Array, truth: Array | Path, placement: Placement | None
+    ) -> Array:
         if isinstance(truth, Path):
-            truth = read_mask(truth, self._classes, answer.shape, at)
+            truth = read_mask(truth, self._classes, answer.shape, placement)
         counted = truth != IGNORED
-        said, true = answer[counted], truth[counted]
-        shared, *sizes = (
-            np.bincount(a, minlength=self._classes) for a in (said[said == true], said, true)
+        predicted, true = answer[counted], truth[counted]
+        intersections, *sizes = (
+            np.bincount(a, minlength=self._classes)
+            for a in (predicted[predicted == true], predicted, true)
         )
-        return np.stack([shared, sizes[0] + sizes[1] - shared])
+        return np.stack([intersections, sizes[0] + sizes[1] - intersections])
 
-    def metrics(self, grades: Sequence[Array], repeats: Array) -> dict[str, Array]:
-        shared, joined = np.einsum("bs,skc->kbc", repeats, np.stack(grades))
-        return {"mIoU": 100 * (shared / joined.clip(1)).sum(axis=1) / (joined > 0).sum(axis=1)}
+    def metrics(self, sample_scores: Sequence[Array], repeats: Array) -> dict[str, Array]:
+        intersections, unions = np.einsum("bs,skc->kbc", repeats, np.stack(sample_scores))
+        return {
+            "mIoU": 100 * (intersections / unions.clip(1)).sum(axis=1) / (unions > 0).sum(axis=1)
+        }
 
-    def show(self, answer: Array, at: Placement | None) -> Answer:
-        shares = np.bincount(answer.ravel()) / answer.size
-        largest = [index for index in np.argsort(-shares)[:3] if shares[index]]
-        return Answer(text=", ".join(f"class {index}: {shares[index]:.1%}" for index in largest))
+    def show(self, answer: Array, placement: Placement | None) -> Answer:
+        fractions = np.bincount(answer.ravel()) / answer.size
+        largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
+        return Answer(text=", ".join(f"class {index}: {fractions[index]:.1%}" for index in largest))

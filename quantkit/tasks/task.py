@@ -1,4 +1,4 @@
-"""What every task provides."""
+"""The interface that every task implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,63 +15,71 @@ from quantkit.tasks.results import Answer
 from quantkit.utils.arrays import Array, Feed
 
 
-class MisfitError(Exception):
-    """Raised by a task's constructor, with the outputs that it needs."""
+class UnsupportedOutputsError(Exception):
+    """The model's outputs do not fit a task. The message says which outputs the task needs."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """One sample's float outputs, and what else a task needs to fit itself to the model."""
+    """One sample's float outputs, with the other facts that a task needs about the model."""
 
     outputs: Feed
     layout: str = ""  # of the first image input, such as nchw
-    image_size: tuple[int, int] | None = None  # its width and height
+    image_size: tuple[int, int] | None = None  # the width and height of that input
     anchors: Sequence[float] = ()
     has_labels: bool = False
     ends_in_softmax: bool = False
 
 
 class Task(ABC):
-    """A way to score a model. The constructor takes an `Example`, or raises `MisfitError`."""
+    """A way to score a model.
+
+    The constructor takes an `Example`, and raises `UnsupportedOutputsError` if it does not fit.
+    """
 
     name: str
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:
-        """Whether to choose this task without --task, if it is the only one that fits."""
+        """Return whether this task may be chosen without --task, if no other task fits."""
         return False
 
     @abstractmethod
     def answer(self, outputs: Feed) -> Any:
-        """What the model says of one sample."""
+        """Decode one sample's outputs into a prediction."""
 
     def as_truth(self, answer: Any) -> Any:
-        """The float model's answer, standing in for a label."""
+        """Turn the float model's prediction into ground truth, for use without labels."""
         return answer
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, Any] | None:
-        """The truth for each sample, by its name; None if there is none."""
+        """Return each sample's ground truth by sample name, or None if there are no labels."""
         if path:
-            raise QuantkitError(f"--task {self.name} compares with float alone. Drop --labels.")
+            raise QuantkitError(f"--task {self.name} uses no labels. Remove --labels.")
         return None
 
     @abstractmethod
-    def grade(self, answer: Any, truth: Any, at: Placement | None) -> Any:
-        """The little that `metrics` needs of one sample."""
+    def score_sample(self, answer: Any, truth: Any, placement: Placement | None) -> Any:
+        """Compare one prediction with its ground truth, and return only what `metrics` needs."""
 
-    def metrics(self, grades: Sequence[Any], repeats: Array) -> dict[str, Array]:
-        """Each metric in points, for each row of `repeats`, which says how often a sample counts.
+    def metrics(self, sample_scores: Sequence[Any], repeats: Array) -> dict[str, Array]:
+        """Return each metric in points, with one value for each row of `repeats`.
 
-        Unless a task says otherwise, a grade is a table of points, and they are averaged.
+        A row of `repeats` says how often each sample counts. By default, a sample's score is a dict
+        of points by metric name, and the metric is their mean.
         """
-        points = {name: np.array([grade[name] for grade in grades]) for name in grades[0]}
+        points = {
+            name: np.array([score[name] for score in sample_scores]) for name in sample_scores[0]
+        }
         return {name: repeats @ values / repeats.sum(axis=1) for name, values in points.items()}
 
-    def show(self, answer: Any, at: Placement | None) -> Answer:
+    def show(self, answer: Any, placement: Placement | None) -> Answer:
+        """Describe a prediction for the report's list of worst samples."""
         return Answer()
 
 
-def only_output(outputs: Feed, needs: str) -> tuple[str, Array]:
+def only_output(outputs: Feed, expected: str) -> tuple[str, Array]:
+    """Return the name and value of the single output, or raise `UnsupportedOutputsError`."""
     if len(outputs) != 1:
-        raise MisfitError(needs)
+        raise UnsupportedOutputsError(expected)
     return next(iter(outputs.items()))

@@ -1,4 +1,4 @@
-"""Labels that are one piece of text a sample: from a file, or from the list's own column."""
+"""Text labels, one for each sample, from a labels file or from a column of the sample list."""
 
 import logging
 from collections import Counter
@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 
 def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] | None:
-    """A file has one label a line, in the list's order, or a file name and a label on each."""
+    """Return each sample's label by sample name, or None if there are no labels.
+
+    Each line of the file holds a label, in the order of the list, or a file name and a label.
+    """
     if path is None:
         labels = {sample.name: sample.label for sample in samples if sample.label is not None}
         if 0 < len(labels) < len(samples):
@@ -41,7 +44,7 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
     else:
         lines = [text for _, text in read_lines(path)]
     columns = next(filter(None, map(headings, lines[:LONGEST_PREAMBLE])), [])
-    if named := [pair for text in lines if (pair := _named(text, columns))]:
+    if named := [pair for text in lines if (pair := _path_and_label(text, columns))]:
         return _by_file_name(path, named, samples)
     lines, listed = _without_preamble(lines), samples[0].position[1]
     if len(lines) != listed:
@@ -53,7 +56,7 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
 
 
 def _without_preamble(lines: list[str]) -> list[str]:
-    """A heading such as `label`, or any words that stand above nothing but numbers."""
+    """Remove a heading such as `label`, or lines of words that only numbers follow."""
     lines = [unquoted(text.strip("\t,; ")) for text in lines]
     words = [i for i, text in enumerate(lines) if _whole_number(text) is None]
     if words and words == list(range(min(len(words), LONGEST_PREAMBLE, len(lines) - 1))):
@@ -64,6 +67,7 @@ def _without_preamble(lines: list[str]) -> list[str]:
 def read_classes(
     path: Path | None, samples: Sequence[Sample], classes: int
 ) -> dict[str, int] | None:
+    """Return each sample's class number by sample name, or None if there are none."""
     texts = read_texts(path, samples) or {}
     numbers = {name: _whole_number(text) for name, text in texts.items()}
     if path is None and texts and all(number is None for number in numbers.values()):
@@ -86,7 +90,7 @@ def _whole_number(text: str) -> int | None:
     return int(number) if number.is_integer() and "_" not in text else None
 
 
-def _named(text: str, columns: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
+def _path_and_label(text: str, columns: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
     for fields in splittings(text):
         for index, name in enumerate(fields):
             if is_sample_name(name) and (label := label_among(fields, columns, [index])):
@@ -97,17 +101,19 @@ def _named(text: str, columns: Sequence[str]) -> tuple[tuple[str, ...], str] | N
 def _by_file_name(
     path: Path, named: Sequence[tuple[tuple[str, ...], str]], samples: Sequence[Sample]
 ) -> dict[str, str]:
-    """Of lines with a sample's file name, the one whose folders agree with the sample's most."""
+    """Match labels to samples by file name. Among equal names, the longest common path wins."""
     by_name: dict[str, list[tuple[tuple[str, ...], str]]] = {}
     for parts, label in named:
         by_name.setdefault(parts[-1], []).append((parts, label))
     labels = {}
     for sample in samples:
-        own, votes = Path(plain(str(sample.file.absolute()))).parts, Counter[str]()
-        for parts, label in by_name.get(own[-1], ()):
-            agree = [a == b for a, b in zip(reversed(parts), reversed(own), strict=False)]
-            votes[label] = max(votes[label], [*agree, False].index(False))
-        best = [label for label, count in votes.items() if count == max(votes.values())]
+        sample_parts, match_lengths = Path(plain(str(sample.file.absolute()))).parts, Counter[str]()
+        for parts, label in by_name.get(sample_parts[-1], ()):
+            agree = [a == b for a, b in zip(reversed(parts), reversed(sample_parts), strict=False)]
+            match_lengths[label] = max(match_lengths[label], [*agree, False].index(False))
+        best = [
+            label for label, count in match_lengths.items() if count == max(match_lengths.values())
+        ]
         if len(best) != 1:
             raise QuantkitError(
                 f"{path}: has {len(best) or 'no'} labels for {sample.name}. Give it one."

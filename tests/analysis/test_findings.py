@@ -16,12 +16,12 @@ def uneven_net(name="first"):
     return net
 
 
-def test_a_healthy_model_gets_none():
+def test_a_healthy_model_has_no_findings():
     net = plain_net()
     assert kinds(net.calibrate(feeds=net.feeds(48))) == []
 
 
-def test_uneven_channels_come_first_and_their_mend_works():
+def test_uneven_channels_come_first_and_their_fix_works():
     net = uneven_net()
     first = net.calibrate(feeds=net.feeds(48)).report.findings[0]
     assert first.kind == "uneven-channels"
@@ -30,11 +30,11 @@ def test_uneven_channels_come_first_and_their_mend_works():
     assert kinds(net.calibrate(feeds=net.feeds(48), effort="balanced")) == []
 
 
-def test_a_mend_can_be_pasted_into_a_shell():
+def test_a_fix_can_be_pasted_into_a_shell():
     net, name = uneven_net("a b'$(x)*"), "a b'$(x)*_node"
     options = {"feeds": net.feeds(48), "effort": "balanced", "skip_steps": "equalize,refit"}
-    mend = net.calibrate(**options).report.findings[0].mend
-    patterns = [word.partition("=")[2] for word in shlex.split(mend[mend.index("--keep-float") :])]
+    fix = net.calibrate(**options).report.findings[0].mend
+    patterns = [word.partition("=")[2] for word in shlex.split(fix[fix.index("--keep-float") :])]
     assert name in [node.name for node in net.calibrate(keep_float=patterns).report.float_nodes]
 
 
@@ -51,7 +51,7 @@ def test_pixels_and_probabilities_under_one_scale():
     assert kinds(net.calibrate(feeds=net.feeds(48), keep_float="y")) == []
 
 
-def test_probabilities_are_one_run_however_rare_some_are():
+def test_probabilities_are_one_channel_slice_however_rare_some_are():
     net = Net()
     net.op("Sigmoid", net.op("Conv", net.x, net.weights(4, 3, 1, 1), [0.0, 0, -12, -12]))
     assert net.calibrate().report.outputs[0].runs == []
@@ -66,8 +66,8 @@ def test_heavy_clipping():
 
 def test_evaluation_data_outside_the_calibrated_ranges():
     net = plain_net()
-    louder = [{"x": feed["x"] * 3} for feed in net.feeds(seed=4)]
-    assert kinds(net.calibrate(feeds=net.feeds(20), eval_dataset=louder)) == ["unseen-values"]
+    larger = [{"x": feed["x"] * 3} for feed in net.feeds(seed=4)]
+    assert kinds(net.calibrate(feeds=net.feeds(20), eval_dataset=larger)) == ["unseen-values"]
 
 
 def test_too_few_repeated_or_blank_samples():
@@ -96,7 +96,7 @@ def test_an_operator_in_float_is_a_finding_only_between_layers():
     assert "1 Sin" in finding.cause
 
 
-def test_one_quiet_channel_is_no_run():
+def test_one_quiet_channel_is_not_a_channel_slice():
     net = Net()
     net.conv(net.x, 3, 6, gains=np.array([5, 5, 1e-3, 5, 5, 5]))
     assert net.calibrate().report.outputs[0].runs == []

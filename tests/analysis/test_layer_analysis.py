@@ -14,11 +14,11 @@ def deep_net(depth=8):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_layer_spoilt_at_random_ranks_first(seed):
+def test_a_layer_with_a_bad_range_ranks_first(seed):
     rng = np.random.default_rng(seed)
-    victim, high = rng.integers(8), rng.choice([0.2, 60])
-    report = deep_net().calibrate(tensors={f"after{victim}": {"range": [0, high]}}).report
-    assert report.ranking()[0].name == f"layer{victim}_node"
+    damaged, high = rng.integers(8), rng.choice([0.2, 60])
+    report = deep_net().calibrate(tensors={f"after{damaged}": {"range": [0, high]}}).report
+    assert report.ranking()[0].name == f"layer{damaged}_node"
     assert report.ranking()[0].share > 0.5
 
 
@@ -42,10 +42,12 @@ def test_clipped_values_that_a_pool_discards_are_harmless():
     assert wide.share < 0.1
 
 
-def test_weights_and_activations_are_told_apart():
+def test_weights_and_activations_have_separate_effects():
     net, weight = Net(), Net().weights(8, 3, 3, 3)
     weight[0] *= 100
-    hidden = net.op("Conv", net.x, weight, [-1e4] + [0.0] * 7)  # The strong channel never fires.
+    hidden = net.op(
+        "Conv", net.x, weight, [-1e4] + [0.0] * 7
+    )  # The strong channel is never active.
     net.conv(net.op("Relu", hidden), 8, 4)
     first = net.calibrate().report.layers[0]
     assert first.weight_effect_db < first.activation_effect_db - 15

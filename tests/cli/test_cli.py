@@ -53,7 +53,7 @@ def listing(array):
     Path("dataset.txt").write_text("img/0.png\nbad.npy\n")
 
 
-FAULTS = {
+BAD_INPUTS = {
     "missing model": (lambda: None, ["--model", "gone.onnx"], ["gone.onnx", "--model"]),
     "corrupt model": (
         lambda: Path("model.onnx").write_text("<html>"),
@@ -81,11 +81,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_bad_input_gets_one_message_and_spoils_nothing(project, fault):
-    spoil, arguments, words = FAULTS[fault]
+@pytest.mark.parametrize("case", BAD_INPUTS)
+def test_bad_input_gets_one_message_and_leaves_the_earlier_run_intact(project, case):
+    break_input, arguments, words = BAD_INPUTS[case]
     before = contents(quantkit.calibrate(dataset="dataset.txt", effort="fast").folder)
-    spoil()
+    break_input()
     done = command(*CALIBRATE, *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.lower().count("error:") == 1
@@ -94,7 +94,7 @@ def test_bad_input_gets_one_message_and_spoils_nothing(project, fault):
     assert contents("quantkit-out") == before
 
 
-def test_a_fault_of_ours_exits_3():
+def test_an_internal_error_exits_3():
     script = "import quantkit.cli as c; c.app = lambda **_: 1 / 0; c.main()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert done.returncode == 3
@@ -104,5 +104,5 @@ def test_compare_takes_its_preprocessing_from_the_run(project):
     run = quantkit.calibrate(dataset="dataset.txt", mean=100, std=50, effort="fast")
     done = command("compare", "model.onnx", run.model_path, "--json")
     assert (done.returncode, done.stderr) == (0, "")
-    found = json.loads(done.stdout)["outputs"][0]["sqnr_db"]
-    assert found == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)
+    sqnr_db = json.loads(done.stdout)["outputs"][0]["sqnr_db"]
+    assert sqnr_db == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)

@@ -49,7 +49,7 @@ def test_layers_in_float_and_the_task_metric():
     assert "95% interval" in quantkit.gate(run, max_drop=drop + 0.01).checks[0].found
 
 
-def test_the_worst_run_of_channels_counts():
+def test_the_worst_channel_slice_counts():
     net = Net()
     parts = net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3))
     run = net.calibrate("y", net.conv(net.op("Concat", *parts, axis=1, out="y"), 7, 2), holdout=2)
@@ -91,14 +91,14 @@ def test_nan_fails():
     [
         ({}, {}, "no limit"),
         ({}, {"max_drop": 1}, "no task metric"),
-        ({}, {"min_sqnr": {"z": 1}}, "'z', which is no output"),
+        ({}, {"min_sqnr": {"z": 1}}, "'z', which is not an output"),
         ({}, {"min_sqnr": "nan"}, "finite"),
         ({}, {"min_snr": 1}, "unknown limit"),
         ({"no_report": True}, {"min_sqnr": 1}, "no report"),
         ({"holdout": 0}, {"min_sqnr": 1}, "calibration samples"),
     ],
 )
-def test_the_gate_never_passes_for_want_of_something(options, limits, message):
+def test_the_gate_never_passes_when_something_is_missing(options, limits, message):
     with pytest.raises(QuantkitError, match=message):
         quantkit.gate(two_outputs(**options), **limits)
 
@@ -108,9 +108,9 @@ def test_calibration_samples_can_be_allowed():
 
 
 def test_exit_statuses_and_the_files_for_ci():
-    def gate(least):
+    def gate(min_sqnr):
         done = command(
-            "gate", "quantkit-out", "--min-sqnr", least, "--junit", "a.xml", "--markdown", "a.md"
+            "gate", "quantkit-out", "--min-sqnr", min_sqnr, "--junit", "a.xml", "--markdown", "a.md"
         )
         cases = ElementTree.parse("a.xml").findall(".//testcase")
         return done.returncode, [

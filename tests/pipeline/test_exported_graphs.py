@@ -12,8 +12,11 @@ import quantkit
 from quantkit import QuantkitError
 
 
-def holds(model, feeds, layers, least_db=25, reference=None, **options):
-    """The file is valid, keeps the model's ends, and is close to float with or without fusion."""
+def check_calibration(model, feeds, layers, least_db=25, reference=None, **options):
+    """Calibrate, and check that the file is valid and keeps the model's output types.
+
+    It must also be close to float, with and without onnxruntime's optimizations.
+    """
     if isinstance(model, onnx.ModelProto):
         onnx.save(model, path := "model.onnx")
         model = path
@@ -22,15 +25,15 @@ def holds(model, feeds, layers, least_db=25, reference=None, **options):
     assert [layer.float_reason for layer in run.report.layers].count(None) == layers
     assert all(rewrite.kept for rewrite in run.report.rewrites if rewrite.name != "equalize")
     for optimize in (False, True):
-        found = run_model(run.model_path, feeds[0], optimize=optimize)
-        for wanted, actual in zip(run_model(reference or model, feeds[0]), found, strict=True):
-            assert wanted.dtype == actual.dtype
-            assert sqnr(wanted, actual) > least_db
+        results = run_model(run.model_path, feeds[0], optimize=optimize)
+        for expected, actual in zip(run_model(reference or model, feeds[0]), results, strict=True):
+            assert expected.dtype == actual.dtype
+            assert sqnr(expected, actual) > least_db
     return run
 
 
 def graph_of(build, name, inputs=()):
-    """A branch or a body: `build` gets a network to add nodes to, and gives the outputs."""
+    """Make a branch or a loop body. `build` adds nodes to a network, and returns the outputs."""
     net = Net()
     net.const = lambda value: Net.const(net, value, f"{name}_c{len(net.constants)}")
     outputs = [onnx.ValueInfoProto(name=output) for output in build(net)]
@@ -42,7 +45,7 @@ def graph_of(build, name, inputs=()):
 @pytest.mark.parametrize("opset", [6, 7, 10, 13, 18, 21, onnx.defs.onnx_opset_version()])
 def test_any_opset(opset):
     net = plain_net(opset=opset)
-    holds(net.model(), net.feeds(), 2, reference=plain_net().model())
+    check_calibration(net.model(), net.feeds(), 2, reference=plain_net().model())
 
 
 @pytest.mark.parametrize("opset", [11, 21])
@@ -51,12 +54,12 @@ def test_float16(opset):
     half = net.op("Constant", value=numpy_helper.from_array(np.float16(0.5)))
     hidden = net.op("Cast", net.op("Cast", net.swish(net.conv(net.x, 3, 8)), to=1), to=10)
     net.conv(net.op("Mul", hidden, half, out="tap"), 8, 4, out="y")
-    run = holds(net.model("tap", "y"), net.feeds(), 2)
+    run = check_calibration(net.model("tap", "y"), net.feeds(), 2)
     assert {node.op for node in run.report.float_nodes} == {"Cast"}
     assert run.report.outputs[1].scale == quantkit.inspect(run.model_path).outputs[1].scale > 0
 
 
-def test_images_for_a_float16_model_lie_on_codes():
+def test_images_for_a_float16_model_lie_on_quantization_levels():
     write_images()
     run = quantkit.calibrate(plain_net(dtype=np.float16).save(), "img", mean=0, std=255)
     assert quantkit.inspect(run.model_path).inputs[0].scale == np.float32(1 / 255)
@@ -65,7 +68,7 @@ def test_images_for_a_float16_model_lie_on_codes():
 def test_double():
     net = Net((4, 6), dtype=np.float64)
     net.op("MatMul", net.op("Relu", net.op("MatMul", net.x, net.weights(6, 8))), net.weights(8, 3))
-    holds(net.model(), net.feeds(), 2)
+    check_calibration(net.model(), net.feeds(), 2)
 
 
 def test_channels_last_with_the_activation_after_the_transpose():
@@ -73,20 +76,20 @@ def test_channels_last_with_the_activation_after_the_transpose():
     y = net.conv(net.op("Transpose", net.x, perm=[0, 3, 1, 2]), 3, 8)
     y = net.op("Mul", net.op("Transpose", y, perm=[0, 2, 3, 1]), np.linspace(1, 2, 8))
     net.op("Relu", y, out="y")
-    run = holds(net.model(), net.feeds(), 1)
+    run = check_calibration(net.model(), net.feeds(), 1)
     ops = [node.op_type for node in onnx.load(run.folder / "model.float.onnx").graph.node]
     assert ops == ["Transpose", "Conv", "Relu", "Transpose"]
 
 
-def test_integer_inputs_are_no_finding():
+def test_integer_inputs_cause_no_finding():
     net = Net((1, 5, 8))
     ids = net.op("Add", net.input("ids", (1, 5), np.int64), [1])
     net.op("MatMul", net.op("Add", net.op("Gather", net.weights(20, 8), ids), net.x), np.eye(8))
     feeds = [feed | {"ids": net.rng.integers(0, 19, (1, 5))} for feed in net.feeds(16)]
-    assert holds(net.model(), feeds, 1).report.findings == []
+    assert check_calibration(net.model(), feeds, 1).report.findings == []
 
 
-def test_nodes_without_names_or_with_one_name_and_tensors_with_ours():
+def test_nodes_without_names_or_with_one_name_and_tensors_with_reserved_suffixes():
     net = Net()
     y = net.conv(net.op("Relu", net.conv(net.x, 3, 8), out="x__codes"), 8, 8, out="y__scale")
     net.conv(net.op("Tanh", y, out='a b/\n"<é>'), 8, 4, out="y")
@@ -95,7 +98,7 @@ def test_nodes_without_names_or_with_one_name_and_tensors_with_ours():
     reference = net.model()
     for node in reference.graph.node:
         node.name = ""
-    holds(net.model(), net.feeds(), 3, reference=reference)
+    check_calibration(net.model(), net.feeds(), 3, reference=reference)
 
 
 def test_functions_are_inlined():
@@ -108,7 +111,7 @@ def test_functions_are_inlined():
     model.functions.append(
         helper.make_function("own", "Block", ["x", *names], ["y"], inner.nodes, imports)
     )
-    holds(model, net.feeds(), 2)
+    check_calibration(model, net.feeds(), 2)
 
 
 def branching(condition):
@@ -124,12 +127,15 @@ def branching(condition):
 
 def test_a_branch_that_is_always_taken_is_quantized():
     net = branching(lambda n: n.op("Equal", n.op("Gather", n.op("Shape", n.x), 0), 1))
-    assert holds(net.model(), net.feeds(), 3).report.float_nodes == []
+    assert check_calibration(net.model(), net.feeds(), 3).report.float_nodes == []
 
 
 def test_a_real_branch_stays_in_float_and_is_reported():
     net = branching(lambda n: n.op("Greater", n.op("ReduceMean", n.x, keepdims=0), 0.0))
-    reasons = {n.op: n.float_reason for n in holds(net.model(), net.feeds(), 2).report.float_nodes}
+    reasons = {
+        n.op: n.float_reason
+        for n in check_calibration(net.model(), net.feeds(), 2).report.float_nodes
+    }
     assert "control flow" in reasons["If"]
 
 
@@ -144,7 +150,7 @@ def test_a_loop():
     )
     looped = net.op("Loop", 3, True, net.conv(net.x, 3, 4, out="first"), body=body)
     net.conv(looped, 4, 2)
-    holds(net.model(), net.feeds(), 2)
+    check_calibration(net.model(), net.feeds(), 2)
 
 
 def test_layers_after_a_sequence():
@@ -152,7 +158,7 @@ def test_layers_after_a_sequence():
     parts = net.op("SplitToSequence", net.conv(net.x, 3, 4), axis=1)
     net.conv(net.op("SequenceAt", parts, 2), 1, 2)
     model = net.model()
-    holds(model, net.feeds(), 2)
+    check_calibration(model, net.feeds(), 2)
 
 
 def test_sparse_weights():
@@ -160,9 +166,9 @@ def test_sparse_weights():
     model = net.model()
     weight = model.graph.initializer.pop(0)
     values = numpy_helper.from_array(numpy_helper.to_array(weight).ravel(), weight.name)
-    places = numpy_helper.from_array(np.arange(values.dims[0]))
-    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, weight.dims))
-    holds(model, net.feeds(), 2, reference=net.model())
+    indices = numpy_helper.from_array(np.arange(values.dims[0]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, weight.dims))
+    check_calibration(model, net.feeds(), 2, reference=net.model())
 
 
 def wide_net():
@@ -171,19 +177,21 @@ def wide_net():
     return net
 
 
-def save_with_side_file(path, location="weights"):
+def save_with_external_data(path, location="weights"):
     Path(path).parent.mkdir(exist_ok=True)
     onnx.save(
         wide_net().model(), path, save_as_external_data=True, location=location, size_threshold=0
     )
 
 
-def test_side_files_even_as_a_download_cache_links_them():
-    save_with_side_file("blobs/model.onnx")
+def test_external_data_is_read_even_as_a_download_cache_links_them():
+    save_with_external_data("blobs/model.onnx")
     Path("snapshot").mkdir()
     for name in ("model.onnx", "weights"):
         Path("snapshot", name).symlink_to(Path("..", "blobs", name))
-    run = holds("snapshot/model.onnx", wide_net().feeds(), 2, reference=wide_net().model())
+    run = check_calibration(
+        "snapshot/model.onnx", wide_net().feeds(), 2, reference=wide_net().model()
+    )
     assert run.report.sizes.float_bytes == sum(map(len, contents("blobs").values()))
 
 
@@ -197,8 +205,8 @@ def test_side_files_even_as_a_download_cache_links_them():
         ("short", "cut short"),
     ],
 )
-def test_a_bad_side_file_is_refused(location, message):
-    save_with_side_file("model.onnx")
+def test_bad_external_data_is_refused(location, message):
+    save_with_external_data("model.onnx")
     model = onnx.load("model.onnx", load_external_data=False)
     for tensor in model.graph.initializer:
         tensor.external_data[0].value = location.format(here=Path.cwd())
@@ -210,10 +218,10 @@ def test_a_bad_side_file_is_refused(location, message):
         quantkit.inspect("own/model.onnx")
 
 
-def test_a_model_too_large_for_one_file_gets_side_files(monkeypatch):
+def test_a_model_too_large_for_one_file_gets_external_data(monkeypatch):
     monkeypatch.setattr("quantkit.graph.external_data.MOST_INLINE_BYTES", 1000)
     net = wide_net()
-    run = holds(net.model(), net.feeds(), 2, holdout=2)
+    run = check_calibration(net.model(), net.feeds(), 2, holdout=2)
     assert {"model.quant.onnx.data", "model.float.onnx.data"} < contents(run.folder).keys()
     assert quantkit.gate(run, min_sqnr=20)
     (run.folder / "model.quant.onnx.data").write_bytes(b"other")
@@ -225,7 +233,7 @@ def test_a_model_too_large_for_one_file_gets_side_files(monkeypatch):
 def test_a_keyword_spotter_of_any_length(spelling):
     net = keyword_spotter(spelling)
     feeds = [{"x": net.rng.normal(size=(1, 10, 20 + n)).astype(np.float32)} for n in range(32)]
-    run = holds(net.model(), feeds, 6, least_db=28, holdout=4)
+    run = check_calibration(net.model(), feeds, 6, least_db=28, holdout=4)
     assert run.report.float_nodes == []
     assert {step.step for step in run.report.steps if step.after_db} >= {"equalize", "refit"}
     assert all(layer.weight_db and layer.share for layer in run.report.layers)
@@ -248,14 +256,16 @@ def attention(mask):
 def test_a_mask_works_though_no_sample_was_masked(huge):
     net = attention(lambda net, keep: net.op("Mul", net.op("Sub", 1.0, keep), huge))
     feeds = [feed | {"m": np.ones((1, 1, 6), np.float32)} for feed in net.feeds(16)]
-    run = holds(net.model(), feeds, 3)
+    run = check_calibration(net.model(), feeds, 3)
     padded = feeds[0] | {"m": np.float32([[[1, 1, 1, 0, 0, 0]]])}
     assert sqnr(*(run_model(model, padded) for model in (net.model(), run.model_path))) > 25
 
 
 def test_a_mask_that_comes_as_an_input():
     net = attention(lambda net, mask: mask)
-    holds(net.model(), [f | {"m": np.float32(-1e4) * (f["m"] > 0.5)} for f in net.feeds(16)], 3)
+    check_calibration(
+        net.model(), [f | {"m": np.float32(-1e4) * (f["m"] > 0.5)} for f in net.feeds(16)], 3
+    )
 
 
 def test_pixels_and_scores_are_not_joined_in_8_bits():
@@ -263,7 +273,7 @@ def test_pixels_and_scores_are_not_joined_in_8_bits():
     boxes, scores = net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3))
     flat = [net.op("Reshape", part, [1, -1, 144]) for part in (boxes, scores)]
     net.op("Transpose", net.op("Concat", *flat, axis=1), perm=[0, 2, 1])
-    run = holds(net.model(), net.feeds(), 2)
+    run = check_calibration(net.model(), net.feeds(), 2)
     assert min(part.sqnr_db for part in run.report.outputs[0].runs) > 30
 
 
@@ -274,7 +284,7 @@ def test_scales_that_come_from_an_input_stay_exact():
     model = net.model()
     model.graph.output[0].type.tensor_type.shape.dim.extend([onnx.TensorShapeProto.Dimension()] * 4)
     feeds = [feed | {"zoom": np.float32([150, 371])} for feed in net.feeds()]
-    assert "zoom" not in holds(model, feeds, 1).encodings.tensors
+    assert "zoom" not in check_calibration(model, feeds, 1).encodings.tensors
 
 
 def test_an_operator_that_onnxruntime_lacks_for_a_type_is_refused_by_name():

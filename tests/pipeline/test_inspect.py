@@ -10,18 +10,21 @@ DYNAMIC = ("n", 3, "h", "w")
 def test_a_float_model_shows_what_would_stay_in_float():
     net = plain_net(DYNAMIC)
     net.conv(net.op("Sin", "y", out="odd"), 4, 2, out="z")
-    found = quantkit.inspect(net.save())
-    assert (found.inputs[0].shape, found.inputs[0].layout) == ([None, 3, None, None], "NCHW")
-    assert found.operators == {"Conv": 3, "Relu": 1, "Sin": 1}
-    assert [node.output for node in found.float_nodes] == ["odd"]
+    inspection = quantkit.inspect(net.save())
+    assert (inspection.inputs[0].shape, inspection.inputs[0].layout) == (
+        [None, 3, None, None],
+        "NCHW",
+    )
+    assert inspection.operators == {"Conv": 3, "Relu": 1, "Sin": 1}
+    assert [node.output for node in inspection.float_nodes] == ["odd"]
     sized = quantkit.inspect("model.onnx", input_shape="2,3,5,5")
     assert (sized.outputs[0].shape, sized.largest_tensor_bytes) == ([2, 2, 5, 5], 2 * 8 * 25 * 4)
 
 
 def test_a_quantized_model_shows_its_zero_points_and_scales():
     run = plain_net().calibrate()
-    found = quantkit.inspect(run.model_path)
-    for port in (*found.inputs, *found.outputs):
+    inspection = quantkit.inspect(run.model_path)
+    for port in (*inspection.inputs, *inspection.outputs):
         stored = run.encodings.tensors[port.name]
         assert (port.type, port.quantized_type, port.layout) == ("float32", "uint8", "NCHW")
         assert (port.zero_point, port.scale) == (stored.zero_point, stored.scale)

@@ -1,4 +1,4 @@
-"""Any graph of the table's operators calibrates, runs, and is what its report says."""
+"""Any graph of the supported operators calibrates, runs, and has the SQNR in its report."""
 
 import numpy as np
 import onnx
@@ -69,15 +69,16 @@ block = st.tuples(st.integers(0, len(BLOCKS) - 1), st.integers(0, 3))
 @given(st.lists(block, min_size=1, max_size=8), st.booleans())
 def test_a_random_graph(blocks, two_outputs):
     net = Net((1, WIDTH, 6, 6), opset=24)
-    made = [net.x, net.conv(net.x, WIDTH, WIDTH)]
+    tensors = [net.x, net.conv(net.x, WIDTH, WIDTH)]
     for index, back in blocks:
-        made.append(BLOCKS[index](net, made[-1], made[max(len(made) - 2 - back, 0)]))
-    outputs, others = made[-1 - two_outputs :], net.feeds(3, seed=2)
-    run = net.calibrate(*outputs, feeds=net.feeds(12), eval_dataset=others, effort="balanced")
+        tensors.append(BLOCKS[index](net, tensors[-1], tensors[max(len(tensors) - 2 - back, 0)]))
+    outputs, eval_feeds = tensors[-1 - two_outputs :], net.feeds(3, seed=2)
+    run = net.calibrate(*outputs, feeds=net.feeds(12), eval_dataset=eval_feeds, effort="balanced")
     onnx.checker.check_model(run.model_path, full_check=True)
     assert not [rewrite for rewrite in run.report.rewrites if rewrite.note]
     for name, reported in zip(outputs, run.report.outputs, strict=True):
         pair = (
-            [run_model(m, f, [name]) for f in others] for m in (net.model(*outputs), run.model_path)
+            [run_model(m, f, [name]) for f in eval_feeds]
+            for m in (net.model(*outputs), run.model_path)
         )
         assert min(sqnr(*pair), 100) == pytest.approx(min(reported.sqnr_db, 100), abs=0.05)

@@ -46,7 +46,7 @@ def test_any_split_in_any_order_gives_the_bytes_of_one_pass(job, observer, loads
         assert len(loads) < 6
 
 
-def test_what_the_shards_lack_is_observed_on_the_spot(job):
+def test_what_the_shards_lack_is_observed_by_calibrate(job):
     whole = model(quantkit.calibrate(*job, **FAST))
     assert model(quantkit.calibrate(*job, statistics=shards(job, 3)[:2], **FAST)) == whole
 
@@ -77,20 +77,20 @@ def test_statistics_of_something_else_are_refused(job):
         ({"mean": 0, "std": 128}, "another preprocessing"),
         ({"statistics": [file, file]}, "Give each shard once"),
         ({"holdout": 4}, "holds out"),
-        ({"statistics": "dataset.txt"}, "no file of `quantkit observe`"),
+        ({"statistics": "dataset.txt"}, "not written by `quantkit observe`"),
     ):
         with pytest.raises(QuantkitError, match=message):
             quantkit.calibrate(*job, **{"statistics": file} | FAST | options)
     with pytest.raises(QuantkitError, match="another model"):
         quantkit.calibrate(plain_net(seed=1).save(), job[1], statistics=file, **FAST)
-    with pytest.raises(QuantkitError, match="no file of"):
+    with pytest.raises(QuantkitError, match="not written by"):
         quantkit.observe_shard(*job, out="dataset.txt")
     with pytest.raises(QuantkitError, match="1/N to N/N"):
         quantkit.observe_shard(*job, shard="0/8")
 
 
 @pytest.mark.parametrize("is_changed", [False, True])
-def test_a_killed_run_goes_on_from_its_checkpoint(job, monkeypatch, loads, is_changed):
+def test_a_killed_run_resumes_from_its_checkpoint(job, monkeypatch, loads, is_changed):
     options = {"no_report": True, "threads": 1} | FAST
     whole, write = model(quantkit.calibrate(*job, **options)), collect.write_statistics
 

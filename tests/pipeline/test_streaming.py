@@ -11,10 +11,10 @@ FEEDBACK = {"state": "next"}
 
 
 def slow_memory():
-    """The state decays so slowly that its rounding errors pile up."""
+    """The state decays so slowly that its quantization errors accumulate."""
     net = Net((1, 6))
-    turn = np.linalg.qr(net.rng.normal(size=(8, 8)))[0] * 0.99
-    kept = net.op("MatMul", net.input("state", (1, 8)), turn)
+    rotation = np.linalg.qr(net.rng.normal(size=(8, 8)))[0] * 0.99
+    kept = net.op("MatMul", net.input("state", (1, 8)), rotation)
     net.op("Add", kept, net.op("MatMul", net.x, net.weights(6, 8)), out="next")
     net.op("MatMul", "next", net.weights(8, 4), out="y")
     return net
@@ -32,15 +32,17 @@ def looped(model, steps):
     return results
 
 
-def test_the_report_has_the_quantized_model_feed_on_its_own_state():
-    path, others = slow_memory().save("y", "next"), sequences(3, seed=1)
-    run = quantkit.calibrate(path, sequences(6, 0), eval_dataset=others, feedback="state=next")
-    pair = ([looped(model, steps) for steps in others] for model in (path, run.model_path))
+def test_the_report_runs_the_quantized_model_on_its_own_state():
+    path, eval_sequences = slow_memory().save("y", "next"), sequences(3, seed=1)
+    run = quantkit.calibrate(
+        path, sequences(6, 0), eval_dataset=eval_sequences, feedback="state=next"
+    )
+    pair = ([looped(model, steps) for steps in eval_sequences] for model in (path, run.model_path))
     assert run.report.outputs[0].sqnr_db == pytest.approx(sqnr(*pair), abs=0.01)
-    moments = [moment for moment in run.report.over_time if moment.output == "y"]
-    assert [moment.first_step for moment in moments] == list(range(40))
+    time_slices = [time_slice for time_slice in run.report.over_time if time_slice.output == "y"]
+    assert [time_slice.first_step for time_slice in time_slices] == list(range(40))
     assert run.encodings.tensors["state"] == run.encodings.tensors["next"]
-    assert run.encodings.tensors["state"].scale > 20 / 255  # far past what one step gives
+    assert run.encodings.tensors["state"].scale > 20 / 255  # far larger than after one step
     assert "Over time" in repr(run)
     assert "Error over time" in (run.folder / "report.html").read_text()
     assert len(run.report.plot_over_time().axes[0].lines) == 2

@@ -36,40 +36,40 @@ def in_browser(run):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --window-size=1000,800 --dump-dom"
     flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    places = [f"--user-data-dir={Path('profile').resolve()}", Path("page.html").resolve().as_uri()]
+    paths = [f"--user-data-dir={Path('profile').resolve()}", Path("page.html").resolve().as_uri()]
     done = subprocess.run(
-        [browser, *flags.split(), *places], capture_output=True, timeout=90, check=True
+        [browser, *flags.split(), *paths], capture_output=True, timeout=90, check=True
     )
     return json.loads(unescape(re.search("<title>(.*?)</title>", done.stdout.decode())[1]))
 
 
 def test_a_detectors_page_shows_everything_and_loads_nothing():
     images = ROOT / "calibration/images/00*"
-    seen = in_browser(
+    rendered = in_browser(
         quantkit.calibrate(recipe=ROOT / "pyproject.toml", dataset=images, effort="fast")
     )
-    assert seen["heads"][:5] == [
+    assert rendered["heads"][:5] == [
         "Findings",
         "Outputs",
         "Error along depth",
-        "Costliest layers",
+        "Most sensitive layers",
         "Worst samples",
     ]
-    assert seen["verdictTop"] < 200
-    assert (len(seen["plots"]), len(seen["pictures"])) == (7, 8)
-    assert min(seen["plots"]) > 300
-    assert min(seen["pictures"]) > 100
-    assert len(seen["boxes"]) >= 8
-    assert min(seen["boxes"]) > 5
-    assert (seen["loaded"], seen["overflow"] <= 0) == (0, True)
+    assert rendered["verdictTop"] < 200
+    assert (len(rendered["plots"]), len(rendered["pictures"])) == (7, 8)
+    assert min(rendered["plots"]) > 300
+    assert min(rendered["pictures"]) > 100
+    assert len(rendered["boxes"]) >= 8
+    assert min(rendered["boxes"]) > 5
+    assert (rendered["loaded"], rendered["overflow"] <= 0) == (0, True)
 
 
 def test_names_stay_text():
     net, name = Net(), "<script>alert(1)</script>$x^$ a|b" + "long" * 40
     net.conv(net.x, 3, 2, out=name)
-    seen = in_browser(net.calibrate(tensors={name: {"range": [0, 999]}}, min_sqnr={name: 5}))
-    assert (seen["scripts"], seen["overflow"] <= 0) == (1, True)
-    assert seen["text"].count(name) >= 5
+    rendered = in_browser(net.calibrate(tensors={name: {"range": [0, 999]}}, min_sqnr={name: 5}))
+    assert (rendered["scripts"], rendered["overflow"] <= 0) == (1, True)
+    assert rendered["text"].count(name) >= 5
 
 
 def test_the_page_of_a_thousand_nodes_stays_small():

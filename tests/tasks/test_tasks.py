@@ -53,8 +53,8 @@ FORMS = {
 @pytest.mark.parametrize("form", [*FORMS, "in the list"])
 def test_top1_with_labels_as_people_write_them(form):
     model, names = classifier(softmax=False), write_images(count=8)
-    right = answers(model, names)
-    pairs = list(zip(names, right[:6] + [(x + 1) % 10 for x in right[6:]], strict=True))
+    correct = answers(model, names)
+    pairs = list(zip(names, correct[:6] + [(x + 1) % 10 for x in correct[6:]], strict=True))
     file = "labels.txt" if form in FORMS else "dataset.txt"
     Path(file).write_text(FORMS.get(form, FORMS["csv"])(pairs))
     task = calibrate(model, labels=file if form in FORMS else None).task
@@ -88,9 +88,9 @@ def test_a_task_is_guessed_only_where_certain():
         ("1\n2\n3\n10\n", {}, r"'10', the label of dataset\.txt:4.* 0 to 9"),
         ("1\n2\ncat\n4\n", {}, "'cat'"),
         ("0.png 1\n1.png 2\n", {}, r"no labels for dataset\.txt:3"),
-        ("", {"task": "yolov8"}, r"needs one output of .* gives \[1,10\]"),
+        ("", {"task": "yolov8"}, r"needs one output of .* outputs \[1,10\]"),
         ("", {"task": "detect"}, "unknown --task"),
-        ("1", {"task": "embedding"}, "Drop --labels"),
+        ("1", {"task": "embedding"}, "Remove --labels"),
     ],
 )
 def test_labels_or_a_task_that_do_not_fit_are_refused(text, options, message):
@@ -142,15 +142,17 @@ def ap(boxes, scores, truth, crowds=None, weights=((1,),)):
     objects = Objects(
         np.array(truth, float), np.zeros(len(truth), int), np.array(crowds or [False] * len(truth))
     )
-    found = match(np.array(boxes, float), np.zeros(len(boxes), int), np.array(scores), objects)
-    return average_precision([found], np.array(weights, float))[0]
+    matches = match(np.array(boxes, float), np.zeros(len(boxes), int), np.array(scores), objects)
+    return average_precision([matches], np.array(weights, float))[0]
 
 
 def test_average_precision_by_hand():
     first, second, nowhere = [0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 60]
-    found = ap([first, nowhere, [20, 20, 30, 27.2], first], [0.9, 0.8, 0.7, 0.6], [first, second])
-    assert found[:5] == pytest.approx((51 + 50 * 2 / 3) / 101)  # The overlap of 0.72 is enough.
-    assert found[5:] == pytest.approx(51 / 101)
+    precisions = ap(
+        [first, nowhere, [20, 20, 30, 27.2], first], [0.9, 0.8, 0.7, 0.6], [first, second]
+    )
+    assert precisions[:5] == pytest.approx((51 + 50 * 2 / 3) / 101)  # An IoU of 0.72 is enough.
+    assert precisions[5:] == pytest.approx(51 / 101)
     assert ap(
         [nowhere, first], [0.9, 0.8], [first, [40, 40, 99, 99]], [False, True]
     ) == pytest.approx(1)
@@ -159,16 +161,16 @@ def test_average_precision_by_hand():
 def test_each_decoder_finds_a_planted_box():
     def best(decoder, outputs):
         boxes, scores = decoder.make_decoder(outputs, (64, 32), ())(outputs)
-        row, kind = np.unravel_index(scores.argmax(), scores.shape)
-        return boxes[row].round(3).tolist(), kind
+        row, class_id = np.unravel_index(scores.argmax(), scores.shape)
+        return boxes[row].round(3).tolist(), class_id
 
     rows = np.zeros((1, 20, 7))
     rows[0, 3] = 20, 12, 16, 30, 1, 0, 1
     heads = {f"p{s}": np.full((1, 21, 32 // s, 64 // s), -30.0) for s in (32, 8, 16)}
     heads["p8"][0, 7:14, 1, 2] = 0, 0, 0, 0, 9, -9, 9  # second anchor, row 1, column 2
-    wanted = ([12, -3, 28, 27], 1)
-    assert best(yolov5, {"y": rows}) == best(yolov5, heads) == wanted
-    assert best(yolov8, {"y": np.delete(rows, 4, 2).transpose(0, 2, 1)}) == wanted
+    expected = ([12, -3, 28, 27], 1)
+    assert best(yolov5, {"y": rows}) == best(yolov5, heads) == expected
+    assert best(yolov8, {"y": np.delete(rows, 4, 2).transpose(0, 2, 1)}) == expected
     levels = {f"{n}x{width}": np.zeros((n, width)) for n in (32, 8, 2) for width in (32, 2)}
     levels["32x2"][10, 1], levels["32x32"][10, [1, 9, 18, 27]] = 1, 99
     assert best(nanodet, levels) == ([12, 4, 36, 36], 1)

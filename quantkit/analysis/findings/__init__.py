@@ -1,4 +1,4 @@
-"""Findings: each names a cause, its evidence, and a mend. A healthy model gets none."""
+"""Findings: each states a cause, its evidence and a fix. A healthy model has none."""
 
 from quantkit.analysis.findings import graph, samples
 from quantkit.analysis.health import SampleHealth
@@ -7,7 +7,7 @@ from quantkit.analysis.records.report import Report
 
 
 def find(report: Report, health: SampleHealth) -> list[Finding]:
-    """Causes come first. A symptom that one of them explains is left out."""
+    """Return the findings, causes first. A symptom that a cause explains is left out."""
     unseen = list(samples.unseen_values(report))
     causes = [
         *graph.mixed_scales(report),
@@ -17,7 +17,11 @@ def find(report: Report, health: SampleHealth) -> list[Finding]:
     ]
     return [
         *causes,
-        *(found for found in graph.lost_outputs(report) if found.kind == "collapse" or not causes),
+        *(
+            finding
+            for finding in graph.lost_outputs(report)
+            if finding.kind == "collapse" or not causes
+        ),
         *samples.poor_samples(report, health),
         *graph.left_in_float(report),
     ]

@@ -3,40 +3,47 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from quantkit.analysis.findings.wording import COLLAPSED_DB, costliest, keep_float, more_effort
+from quantkit.analysis.findings.wording import (
+    COLLAPSED_DB,
+    accuracy_advice,
+    keep_float_flags,
+    most_sensitive,
+)
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Report
 from quantkit.targets.float_reasons import BY_DESIGN
 from quantkit.utils.records import or_lowest
 from quantkit.utils.units import MOST_NAMED, listed
 
-HARMFUL_DB = 25  # an effect under this is worth a finding
-UNEVEN = 8
+HARMFUL_DB = 25  # a layer whose effect is under this SQNR gets a finding
+UNEVEN_SPREAD = 8  # the widest channel's range divided by the median channel's
 
 
 def mixed_scales(report: Report) -> Iterator[Finding]:
+    """Find outputs in which probabilities share one scale with much larger values."""
     for output in report.outputs:
-        small = [run for run in output.runs if (run.low or 0) >= 0 and (run.high or 0) <= 1]
+        small = [part for part in output.runs if (part.low or 0) >= 0 and (part.high or 0) <= 1]
         if output.scale and small and output.scale > 1 / 32:
-            run = min(small, key=lambda run: or_lowest(run.sqnr_db))
+            part = min(small, key=lambda part: or_lowest(part.sqnr_db))
             yield Finding(
                 kind="mixed-scales",
                 cause=f"Output {output.name!r} holds probabilities and far larger values, such as "
                 "pixels, under one scale.",
-                evidence=f"Its step is {output.scale:.3g}, which leaves {run} "
-                f"(0 to {run.high:.2g}) {or_lowest(run.sqnr_db):.1f} dB.",
+                evidence=f"Its scale is {output.scale:.3g}, so the SQNR of {part} "
+                f"(0 to {part.high:.2g}) is {or_lowest(part.sqnr_db):.1f} dB.",
                 mend="Cut the model before they are joined with --outputs, or use "
-                f"{keep_float([output.name])}",
+                f"{keep_float_flags([output.name])}",
             )
 
 
 def uneven_channels(report: Report) -> Iterator[Finding]:
+    """Find sensitive layers whose channels differ too much in range for one scale."""
     if report.grade == "close":
         return
     uneven = []
     for layer in report.ranking():
         spread = (layer.weight_spread if layer.weight_part > 0.5 else layer.activation_spread) or 1
-        if spread >= UNEVEN and layer.share >= 0.05 and (layer.effect_db or 0) < HARMFUL_DB:
+        if spread >= UNEVEN_SPREAD and layer.share >= 0.05 and (layer.effect_db or 0) < HARMFUL_DB:
             uneven.append((layer, spread))
     if layers := [layer for layer, _ in uneven]:
         yield Finding(
@@ -46,11 +53,12 @@ def uneven_channels(report: Report) -> Iterator[Finding]:
             evidence=f"The widest is up to {max(spread for _, spread in uneven):.0f} times the "
             f"median one, and {sum(layer.share for layer in layers):.0%} of the outputs' "
             "error arises there.",
-            mend=more_effort(report.effort, layers[:MOST_NAMED]),
+            mend=accuracy_advice(report.effort, layers[:MOST_NAMED]),
         )
 
 
 def heavy_clipping(report: Report) -> Iterator[Finding]:
+    """Find sensitive layers whose error comes mainly from clipping."""
     layers = [
         layer
         for layer in report.ranking()
@@ -62,7 +70,7 @@ def heavy_clipping(report: Report) -> Iterator[Finding]:
     ]
     if layers and report.grade != "close":
         worst = layers[0]
-        mend = (
+        fix = (
             "Use --observer minmax"
             if report.observer != "minmax"
             else "Add such samples to --dataset"
@@ -70,17 +78,19 @@ def heavy_clipping(report: Report) -> Iterator[Finding]:
         yield Finding(
             kind="clipping",
             cause=f"The range after {listed(layer.name for layer in layers)} is too narrow.",
-            evidence=f"It clips {worst.clipped_share:.1%} of the values, which alone leaves the "
-            f"outputs about {worst.clipping_effect_db:.0f} dB.",
-            mend=f"{mend}, or widen that tensor's range in the recipe.",
+            evidence=f"It clips {worst.clipped_share:.1%} of the values, which alone limits the "
+            f"outputs to about {worst.clipping_effect_db:.0f} dB.",
+            mend=f"{fix}, or widen that tensor's range in the recipe.",
         )
 
 
 def lost_outputs(report: Report) -> Iterator[Finding]:
+    """Report the worst output if it collapsed, or if the model is damaged."""
     collapsed = [output for output in report.outputs if output.worst_db < COLLAPSED_DB]
     if not collapsed and report.grade != "damaged":
         return
-    worst, layers = min(report.outputs, key=lambda out: out.worst_db), costliest(report.ranking())
+    worst = min(report.outputs, key=lambda out: out.worst_db)
+    layers = most_sensitive(report.ranking())
     evidence = f"Its SQNR is {worst.worst_db:.1f} dB"
     if layers:
         share = sum(layer.share for layer in layers)
@@ -89,11 +99,12 @@ def lost_outputs(report: Report) -> Iterator[Finding]:
         kind="collapse" if collapsed else "loss",
         cause=f"Output {worst.worst_place} {'collapsed' if collapsed else 'lost accuracy'}.",
         evidence=f"{evidence}.",
-        mend=more_effort(report.effort, layers),
+        mend=accuracy_advice(report.effort, layers),
     )
 
 
 def left_in_float(report: Report) -> Iterator[Finding]:
+    """Find operators in front of a layer that run in float, other than by design."""
     causes = [n for n in report.float_nodes if n.feeds_layers and n.float_kind not in BY_DESIGN]
     if causes:
         ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in causes).most_common())

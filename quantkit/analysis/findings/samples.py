@@ -12,23 +12,24 @@ from quantkit.utils.units import listed
 FEWEST_SAMPLES = 16
 POOR_SHARE = 0.05
 UNSEEN_SHARE = 0.01
-# In trained networks, the first layer's swing over its bias lies well within these.
-WEAKEST_DRIVE, STRONGEST_DRIVE = 0.03, 20
-BIASLESS_DRIVE = 50  # where the later layers have more, the network has hardly any biases
+# In trained networks, the first layer's signal-to-bias ratio is well within these bounds.
+LOWEST_RATIO, HIGHEST_RATIO = 0.03, 20
+BIASLESS_RATIO = 50  # if the later layers exceed this, the network has almost no biases
 
 
 def wrong_normalization(report: Report, health: SampleHealth) -> Iterator[Finding]:
-    mend = "Give the --mean, --std and --color of training, on 0-255 pixels"
-    first, *later = health.drives or [1.0]
-    usual = median(later[len(later) // 2 :] or [math.inf])
-    weak = 0 < first < WEAKEST_DRIVE
-    if weak or (first > STRONGEST_DRIVE and usual < min(first, BIASLESS_DRIVE)):
+    """Find signs that the inputs are not normalized as they were in training."""
+    fix = "Give the --mean, --std and --color used in training, for 0-255 pixels"
+    first, *later = health.signal_to_bias or [1.0]
+    deep_ratio = median(later[len(later) // 2 :] or [math.inf])
+    small = 0 < first < LOWEST_RATIO
+    if small or (first > HIGHEST_RATIO and deep_ratio < min(first, BIASLESS_RATIO)):
         yield Finding(
             kind="normalization",
-            cause=f"The inputs look wrongly normalized: far too {'small' if weak else 'large'}.",
-            evidence=f"They move the first layer {first:.3g} times as far as its biases do; "
-            "in most trained networks the two are alike.",
-            mend=f"{mend}, such as --mean 0 --std {1 if weak else 255}.",
+            cause=f"The inputs look wrongly normalized: far too {'small' if small else 'large'}.",
+            evidence=f"The first layer's signal is {first:.3g} times as large as its biases; "
+            "in most trained networks the two are similar.",
+            mend=f"{fix}, such as --mean 0 --std {1 if small else 255}.",
         )
     elif report.task and report.task.against == "labels":
         metric = report.task.metrics[0]
@@ -37,14 +38,19 @@ def wrong_normalization(report: Report, health: SampleHealth) -> Iterator[Findin
                 kind="normalization",
                 cause="The float model itself fails, so its inputs or the labels are wrong.",
                 evidence=f"Its {metric.name} is {metric.float_value:.1f}.",
-                mend=f"{mend}, and check --labels.",
+                mend=f"{fix}, and check --labels.",
             )
 
 
 def unseen_values(report: Report) -> Iterator[Finding]:
-    layers = [x for x in (*report.inputs, *report.layers) if (x.unseen_share or 0) > UNSEEN_SHARE]
-    harmed = any((x.clipped_share or 0) > UNSEEN_SHARE for x in layers)
-    if harmed and report.grade != "close":
+    """Find evaluation values that are clipped because calibration saw none so large."""
+    layers = [
+        layer
+        for layer in (*report.inputs, *report.layers)
+        if (layer.unseen_share or 0) > UNSEEN_SHARE
+    ]
+    is_clipped = any((layer.clipped_share or 0) > UNSEEN_SHARE for layer in layers)
+    if is_clipped and report.grade != "close":
         worst = max(layers, key=lambda layer: layer.unseen_share or 0)
         yield Finding(
             kind="unseen-values",
@@ -56,10 +62,11 @@ def unseen_values(report: Report) -> Iterator[Finding]:
 
 
 def poor_samples(report: Report, health: SampleHealth) -> Iterator[Finding]:
+    """Find too few, duplicate or blank calibration samples."""
     if (count := report.samples.calibration) < FEWEST_SAMPLES:
         yield Finding(
             kind="few-samples",
-            cause="There are too few samples for the ranges to hold on new data.",
+            cause="There are too few samples for the ranges to fit new data.",
             evidence=f"Calibration had {count}.",
             mend="Give --dataset 64 or more.",
         )
@@ -71,6 +78,6 @@ def poor_samples(report: Report, health: SampleHealth) -> Iterator[Finding]:
             yield Finding(
                 kind=kind,
                 cause=cause,
-                evidence=f"That holds for {len(names)} of {health.checked}: {listed(names)}.",
+                evidence=f"This applies to {len(names)} of {health.checked}: {listed(names)}.",
                 mend="Replace them in --dataset with varied, real ones.",
             )

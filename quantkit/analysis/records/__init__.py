@@ -1,1 +1,1 @@
-"""Results as plain values. Reading or showing them needs no model and no onnxruntime."""
+"""Results as plain records. Reading or showing them needs neither a model nor onnxruntime."""

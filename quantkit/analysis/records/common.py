@@ -1,21 +1,23 @@
-"""The plain values that reports, comparisons and inspections are made of."""
+"""The records that reports, comparisons and inspections share."""
 
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.utils.records import Measurement, Record, or_lowest
 
 
 class NodeState(Record):
+    """The precision in which one node runs, and the reason if that is float."""
+
     name: str
     op: str
     output: str
     float_reason: str | None  # None if it runs in 8 bits
-    float_kind: FloatReason | None = None  # the same reason, as a word for programs
-    bits: int = 8  # of what it reads, if it is not in float
+    float_kind: FloatReason | None = None  # the same reason, as a fixed value for programs
+    bits: int = 8  # the bit width of its inputs, if it is not in float
     feeds_layers: bool = True  # False after the last layer
 
 
 class ChannelSlice(Record):
-    """Neighbouring channels of like range, such as the scores of a decoded detector."""
+    """Adjacent channels with a similar range, such as the scores of a decoded detector."""
 
     axis: int
     first: int
@@ -35,11 +37,13 @@ class ChannelSlice(Record):
 
 
 class TensorLoss(Record):
+    """The error of one tensor, as a whole and for each channel slice."""
+
     name: str
     sqnr_db: Measurement
     cosine: Measurement
     worst_error: Measurement
-    runs: list[ChannelSlice]  # empty if all channels are of like range
+    runs: list[ChannelSlice]  # the channel slices; empty if all ranges are similar
 
     @property
     def parts(self) -> "list[TensorLoss | ChannelSlice]":
@@ -47,7 +51,7 @@ class TensorLoss(Record):
 
     @property
     def worst(self) -> "TensorLoss | ChannelSlice":
-        """The whole tensor or one run, whichever has the lowest SQNR."""
+        """The whole tensor or one channel slice, whichever has the lowest SQNR."""
         return min(self.parts, key=lambda part: or_lowest(part.sqnr_db))
 
     @property
@@ -56,21 +60,24 @@ class TensorLoss(Record):
 
     @property
     def worst_place(self) -> str:
+        """The tensor's name, followed by the channel slice if a slice is worst."""
         return repr(self.name) + ("" if self.worst is self else f", {self.worst}")
 
 
 class Finding(Record):
+    """A problem that the analysis found, with its evidence and its fix."""
+
     kind: str
     cause: str
     evidence: str
-    mend: str
+    mend: str  # the fix that the user can apply
 
     def __str__(self) -> str:
         return f"{self.cause} {self.evidence} {self.mend}"
 
 
 class Check(Record):
-    """One limit, held against one figure."""
+    """The result of comparing one measured figure with one limit."""
 
     name: str
     passed: bool

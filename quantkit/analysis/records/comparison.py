@@ -5,17 +5,21 @@ from quantkit.utils.records import Record
 
 
 class TensorGap(TensorLoss):
+    """The difference between two models at one tensor, and the node that computes the tensor."""
+
     node: str
     op: str
 
 
 class Comparison(Record):
+    """The differences between two models, and the first tensor at which they diverge."""
+
     first: str
     second: str
     samples: int
-    min_sqnr_db: float  # under this, the two have parted
+    min_sqnr_db: float  # under this SQNR, the models have diverged
     summary: str
-    parting: str | None  # the first tensor at which they do
+    parting: str | None  # the first tensor at which the models diverge
     findings: list[Finding]
     outputs: list[TensorGap]
-    tensors: list[TensorGap]  # all that the two share, in the first model's order
+    tensors: list[TensorGap]  # all tensors that the models share, in the first model's order

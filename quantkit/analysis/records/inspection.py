@@ -17,15 +17,17 @@ class Port(Record):
 
 
 class Inspection(Record):
+    """A model's inputs, outputs and operators, and how a target would run it."""
+
     model: str
     opset: int
     quantized: bool
-    target: str | None  # whose plan `layers` and `float_nodes` follow; None if quantized already
+    target: str | None  # the target of `layers` and `float_nodes`; None for a quantized model
     inputs: list[Port]
     outputs: list[Port]
     operators: dict[str, int]
     layers: list[NodeState]
     float_nodes: list[NodeState]
-    refusals: list[str]  # what the target's toolchain would not take
-    largest_tensor: str | None  # None while dynamic axes leave sizes open
+    refusals: list[str]  # what the target's toolchain would not accept
+    largest_tensor: str | None  # None if dynamic axes leave the sizes unknown
     largest_tensor_bytes: int | None

@@ -10,37 +10,41 @@ Grade = Literal["close", "fair", "damaged", "ruined"]
 
 
 class OutputLoss(TensorLoss):
-    clipped_share: float  # of the float values, outside the output's range
-    scale: float | None  # None if the output is not rounded
+    """The error of one graph output, with its encoding."""
+
+    clipped_share: float  # the fraction of float values outside the output's range
+    scale: float | None  # None if the output is not quantized
     zero_point: int | None
 
 
 class ValueHistogram(Record):
+    """A histogram of one tensor's float values, in bins of equal width."""
+
     tensor: str
-    low: float  # of the equal bins
+    low: float  # the lower edge of the first bin
     high: float
     counts: list[float]
-    range: tuple[float, float]  # of the tensor's encoding
+    range: tuple[float, float]  # the range that the tensor's encoding covers
 
 
 class LayerLoss(NodeState):
-    """A layer with the rounded tensors from it to the next layers; or a graph input.
+    """The error of a layer or graph input, and of the quantized tensors up to the next layers.
 
     An effect is the SQNR that the outputs would have if this were the only error.
     """
 
-    share: float = 0  # of all the effects together
+    share: float = 0  # this row's fraction of the sum of all effects
     effect_db: Measurement = None
     weight_effect_db: Measurement = None
     activation_effect_db: Measurement = None
     clipping_effect_db: Measurement = None
     accumulated_db: Measurement = None  # at the layer, in the whole quantized model
-    weight_db: Measurement = None  # at the layer, with nothing rounded but its weight and bias
-    activation_db: Measurement = None  # with nothing rounded but its last tensor
+    weight_db: Measurement = None  # at the layer, with only its weight and bias quantized
+    activation_db: Measurement = None  # with only its last tensor quantized
     clipped_share: Measurement = None
-    unseen_share: Measurement = None  # of the values, beyond any that calibration saw
-    codes_used: int | None = None
-    weight_spread: Measurement = None  # the widest channel's range over the median one's
+    unseen_share: Measurement = None  # the fraction of values beyond any that calibration saw
+    codes_used: int | None = None  # the quantization levels between the tensor's min and max
+    weight_spread: Measurement = None  # the widest channel's range divided by the median range
     activation_spread: Measurement = None
     histogram: ValueHistogram | None = None
 
@@ -53,6 +57,8 @@ class LayerLoss(NodeState):
 
 
 class SampleLoss(Record):
+    """One of the worst samples, with both models' predictions."""
+
     name: str
     sqnr_db: Measurement
     thumbnail: str | None  # a JPEG, in base64
@@ -60,7 +66,9 @@ class SampleLoss(Record):
     quantized_answer: Answer
 
 
-class RewriteProof(Record):
+class RewriteResult(Record):
+    """One graph rewrite, and the result of its equivalence check against the original model."""
+
     name: str
     changed: list[str]
     sqnr_db: Measurement
@@ -70,7 +78,7 @@ class RewriteProof(Record):
 
 
 class StepTrial(Record):
-    """The figures are mean SQNR on the calibration samples that were set aside to judge."""
+    """One step of the method, with the mean SQNR on the validation set before and after it."""
 
     step: str
     kept: bool
@@ -80,21 +88,25 @@ class StepTrial(Record):
 
 
 class TradeOffPoint(Record):
-    share_in_8_bits: float  # of the multiply-adds
+    """One search point of mixed precision: a set of promoted tensors, and its accuracy."""
+
+    share_in_8_bits: float  # the fraction of the multiply-adds
     promoted_layers: int
     sqnr_db: Measurement  # of the worst output, on calibration samples
     drop: Measurement
-    measured: bool  # or else estimated
+    measured: bool  # False if the figures are estimates
     chosen: bool
 
 
 class TradeOff(Record):
+    """The result of the mixed-precision search."""
+
     met: bool  # whether the chosen point met the limits on calibration samples, with the margin
     points: list[TradeOffPoint]
 
 
 class TimeSlice(Record):
-    """An output's SQNR over some steps of all sequences, each model feeding on its own state."""
+    """An output's SQNR over a span of steps of all sequences. Each model uses its own state."""
 
     output: str
     first_step: int
@@ -103,19 +115,25 @@ class TimeSlice(Record):
 
 
 class SampleCounts(Record):
+    """How many samples calibration and the report used, and where the report's came from."""
+
     calibration: int
     report: int
     source: Literal["held-out", "eval-dataset", "calibration"]
     shared: int  # report samples that calibration saw too
-    fingerprint: str  # of the report samples' file names
+    fingerprint: str  # a digest of the report samples' file names
 
 
 class Sizes(Record):
+    """The file sizes of the float model and the quantized model."""
+
     float_bytes: int
     quantized_bytes: int
 
 
 class Report(Record):
+    """Everything that was measured about one quantized model."""
+
     version: Literal[1] = 1
     model: str
     model_sha256: str  # of model.quant.onnx
@@ -127,29 +145,29 @@ class Report(Record):
     findings: list[Finding]
     checks: list[Check]  # of the recipe's limits
     outputs: list[OutputLoss]
-    fused_outputs: list[OutputLoss]  # without the roundings that the target's compiler may skip
+    fused_outputs: list[OutputLoss]  # without the quantizers that the target's compiler may skip
     task: TaskLoss | None
     samples: SampleCounts
     worst_samples: list[SampleLoss]
     inputs: list[LayerLoss]
     layers: list[LayerLoss]
     float_nodes: list[NodeState]
-    share_in_8_bits: float  # of the multiply-adds
+    share_in_8_bits: float  # the fraction of the multiply-adds
     trade_off: TradeOff | None  # if mixed precision searched
     over_time: list[TimeSlice]  # of a streaming model
     sizes: Sizes
-    rewrites: list[RewriteProof]
+    rewrites: list[RewriteResult]
     steps: list[StepTrial]
     warnings: list[str]
-    skipped_samples: list[str]  # each with its place and cause
+    skipped_samples: list[str]  # each with its location and the cause
     recipe: str
 
     def worse_outputs(self) -> list[OutputLoss]:
-        """Where an output has two figures, the worse one counts."""
+        """Return each output's figures with or without compiler fusion, whichever are worse."""
         pairs = zip(self.outputs, self.fused_outputs or self.outputs, strict=True)
         return [min(pair, key=lambda output: output.worst_db) for pair in pairs]
 
     def ranking(self) -> list[LayerLoss]:
-        """The layers and inputs that cost the outputs anything, the costliest first."""
-        costly = (layer for layer in (*self.inputs, *self.layers) if layer.share > 0)
-        return sorted(costly, key=lambda layer: -layer.share)
+        """Return the layers and inputs that affect the outputs, the most sensitive first."""
+        rows = (layer for layer in (*self.inputs, *self.layers) if layer.share > 0)
+        return sorted(rows, key=lambda layer: -layer.share)

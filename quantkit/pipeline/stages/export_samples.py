@@ -1,4 +1,4 @@
-"""How an exported model is to be fed, and the samples on which the export is checked."""
+"""The inputs of an exported model, and the samples on which the export is checked."""
 
 import logging
 from collections.abc import Sequence
@@ -25,21 +25,24 @@ log = logging.getLogger(__name__)
 def inputs_and_feeds(
     run: StoredRun, network: Network, scratch: Path
 ) -> tuple[list[Input], list[Feed]]:
-    """The feeds are a few of the run's samples, or noise if those cannot be read any more."""
+    """Return the inputs with their preprocessing, and the feeds for the export's checks.
+
+    The feeds are a few of the run's samples, or noise if those can no longer be read.
+    """
     inputs = describe_inputs(network, run.recipe)
     try:
         samples = _listed_samples(run.recipe, network, inputs, scratch)
         feeds = [sample.load() for sample in samples if sample.shapes() == samples[0].shapes()]
     except QuantkitError as error:
         log.warning(
-            "The run's samples are not at hand, so the export is checked on noise: %s", error
+            "The run's samples cannot be read, so the export is checked on noise: %s", error
         )
         samples, feeds = [], []
     if stored := read_samples_file(run.folder):
-        inputs = [each.as_input() for each in stored.inputs]
-    else:  # Without samples.json, only the samples tell which inputs take images.
+        inputs = [spec.as_input() for spec in stored.inputs]
+    else:  # Without samples.json, only the samples show which inputs take images.
         inputs = with_resolved_defaults(inputs, samples[:1])
-    feeds = feeds or [{each.name: _noise(each) for each in inputs}]
+    feeds = feeds or [{spec.name: _noise(spec) for spec in inputs}]
     return inputs, [{name: feed[name] for name in network.inputs} for feed in feeds]
 
 
@@ -49,16 +52,16 @@ def _listed_samples(
     if (dataset := recipe.eval_dataset or recipe.dataset) is None:
         raise QuantkitError("they were given in Python, not as files.")
     screen = (lambda feed: None) if recipe.skip_bad_samples else None
-    fed = [each for each in inputs if each.name not in recipe.feedback]
-    samples = Indexer(fed, scratch, screen).index(dataset)[:CHECKED_SAMPLES]
-    if states := [each for each in inputs if each.name in recipe.feedback]:
+    sample_inputs = [spec for spec in inputs if spec.name not in recipe.feedback]
+    samples = Indexer(sample_inputs, scratch, screen).index(dataset)[:CHECKED_SAMPLES]
+    if states := [spec for spec in inputs if spec.name in recipe.feedback]:
         return with_states(samples, network, states, recipe.feedback, scratch)
     return samples
 
 
-def _noise(fed: Input) -> Array:
-    if fed.shape is None or None in fed.shape[1:]:
-        raise QuantkitError(f"the size of {fed} is not known. Calibrate with --input-shape.")
-    noise = np.random.default_rng(0).random([size or 1 for size in fed.shape])
-    is_image = fed.layout and fed.options.mean is not None
-    return (fed.normalize(np.rint(noise * 255)) if is_image else noise).astype(fed.dtype)
+def _noise(spec: Input) -> Array:
+    if spec.shape is None or None in spec.shape[1:]:
+        raise QuantkitError(f"the size of {spec} is not known. Calibrate with --input-shape.")
+    noise = np.random.default_rng(0).random([size or 1 for size in spec.shape])
+    is_image = spec.layout and spec.options.mean is not None
+    return (spec.normalize(np.rint(noise * 255)) if is_image else noise).astype(spec.dtype)

@@ -1,4 +1,4 @@
-"""What calibrating and observing both start from: the model, the samples, the prepared graph."""
+"""The common start of `calibrate` and `observe`: the model, the samples and the prepared graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,6 +35,8 @@ from quantkit.utils.parallel import Executor
 
 @dataclass(frozen=True)
 class CalibrationJob:
+    """The checked inputs of one calibration. The graph is prepared on first use."""
+
     recipe: Recipe
     target: Target
     original: Network
@@ -63,7 +65,10 @@ def open_job(
     cluster: Executor | None,
     scratch: Path,
 ) -> CalibrationJob:
-    """`datasets` are those for calibration and for evaluation. `scratch` is an empty folder."""
+    """Load and check the model and the samples.
+
+    `datasets` are the calibration and the evaluation dataset. `scratch` is an empty folder.
+    """
     find_provider(recipe.provider)
     if is_quantized(original := open_model(recipe)):
         raise QuantkitError(
@@ -71,8 +76,8 @@ def open_job(
         )
     inputs = describe_inputs(original, recipe)
     samples = read_samples(original, inputs, datasets, recipe, scratch)
-    everything = [*samples.calibration.items, *samples.report.items]
-    original = preflight(original, everything, recipe, target.static_shapes)
+    all_samples = [*samples.calibration.items, *samples.report.items]
+    original = preflight(original, all_samples, recipe, target.static_shapes)
     samples = samples.run_on(thread_count(original, recipe), cluster, recipe.provider)
     warnings = warn_of_preprocessing(samples.calibration.items[0])
     equivalence = make_equivalence_check(original, samples.calibration, recipe)

@@ -1,4 +1,4 @@
-"""Measure a finished model, and gather the report."""
+"""Measure the quantized model, and build the report."""
 
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -9,7 +9,7 @@ from quantkit.analysis.grades import summarize
 from quantkit.analysis.health import check_samples
 from quantkit.analysis.layers import analyse_layers
 from quantkit.analysis.outputs import Measured, measure_outputs
-from quantkit.analysis.records.report import Report, RewriteProof, Sizes
+from quantkit.analysis.records.report import Report, RewriteResult, Sizes
 from quantkit.backends.importing import source_files
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import check_limits, check_output_names
@@ -27,7 +27,10 @@ from quantkit.tasks.task import Example
 
 
 class Reporter:
-    """Made before the long work, so that a wrong task, label or limit is refused at once."""
+    """Builds the report of a run.
+
+    It is created before the slow work, so that a wrong task, label or limit is refused at once.
+    """
 
     def __init__(self, job: CalibrationJob) -> None:
         samples, recipe = job.samples, job.recipe
@@ -38,38 +41,43 @@ class Reporter:
         if task is None and (recipe.labels or recipe.max_drop is not None):
             option = "--labels" if recipe.labels else "--max-drop"
             raise QuantkitError(
-                f"{option} needs a task, and the outputs do not tell it. Give --task."
+                f"{option} needs a task, which the outputs do not identify. Give --task."
             )
         self._task = task
         self._labels = task.read_labels(recipe.labels, samples.listed) if task else None
 
     def calibration_scoring(self) -> Scoring:
-        """By the labels if they cover the calibration samples, or else by float's answers."""
+        """Score calibration samples by their labels if any, or else against the float model."""
         assert self._task
         return Scoring(self._task, None if self._samples.source == "eval-dataset" else self._labels)
 
     def _measure(
         self, best: Candidate, skipped: Collection[str], scoring: Scoring | None
     ) -> Measured:
-        known, feedback = best.encodings.tensors, self._recipe.feedback
+        """Measure the outputs, with the tensors in `skipped` left unquantized."""
+        encodings, feedback = best.encodings.tensors, self._recipe.feedback
         samples = self._samples.report.in_sequence() if feedback else self._samples.report
-        makers = {name: best.network.before_cast(name) for name in best.network.outputs}
-        rounded = {name: known[maker] for name, maker in makers.items() if maker in known}
-        kept = replace(best.encodings, tensors={n: e for n, e in known.items() if n not in skipped})
+        producers = {name: best.network.before_cast(name) for name in best.network.outputs}
+        output_encodings = {
+            name: encodings[producer]
+            for name, producer in producers.items()
+            if producer in encodings
+        }
+        kept = replace(
+            best.encodings, tensors={n: e for n, e in encodings.items() if n not in skipped}
+        )
         reference = runner(self._original, feedback, samples, is_float=True)
         quantized = runner(lower(best.network, kept), feedback, samples)
-        return measure_outputs(reference, quantized, rounded, samples, scoring)
+        return measure_outputs(reference, quantized, output_encodings, samples, scoring)
 
     def report(
         self, quantization: Quantization, size: int, sha256: str, recipe_text: str
     ) -> Report:
-        """`size` and `sha256` are those of the quantized model's file."""
-        recipe, samples, plan, best = (
-            self._recipe,
-            self._samples,
-            quantization.best.plan,
-            quantization.best,
-        )
+        """Build the report. `size` and `sha256` are those of the quantized model's file."""
+        recipe = self._recipe
+        samples = self._samples
+        plan = quantization.best.plan
+        best = quantization.best
         measured = self._measure(
             best, (), Scoring(self._task, self._labels) if self._task else None
         )
@@ -109,7 +117,7 @@ class Reporter:
                 quantized_bytes=size,
             ),
             rewrites=[
-                RewriteProof(**asdict(rewrite))
+                RewriteResult(**asdict(rewrite))
                 for rewrite in (*self._job.prepared_graph.rewrites, *quantization.rewrites)
             ],
             steps=[step_trial(trial) for trial in quantization.trials],
@@ -125,7 +133,7 @@ class Reporter:
 
 def _example(job: CalibrationJob) -> Example:
     feed, results = job.equivalence.feeds[0], job.equivalence.expected[0]
-    image = next((each for each in job.inputs if each.layout), None)
+    image = next((model_input for model_input in job.inputs if model_input.layout), None)
     layout = (image.layout or "") if image else ""
     sizes = dict(zip(layout, feed[image.name].shape, strict=True)) if image else {}
     return Example(

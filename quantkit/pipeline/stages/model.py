@@ -1,4 +1,4 @@
-"""Open the user's model as the recipe asks, and describe its inputs to the data room."""
+"""Open the user's model as the recipe specifies, and describe its inputs to the `data` package."""
 
 from pathlib import Path
 
@@ -29,16 +29,19 @@ def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:
 
 
 def opset_for(network: Network, recipe: Recipe, target: Target) -> int:
-    least = LOWEST_WRITTEN if target.weight_scales == "tensor" else PER_CHANNEL_OPSET
-    least = INT16_OPSET if recipe.mixed_precision == "int16" else least
-    most = min(target.max_opset or newest_runnable(), newest_runnable())
-    if recipe.opset and not least <= recipe.opset <= most:
-        raise QuantkitError(f"--opset {recipe.opset}: give {least} to {most} for {target.name}.")
-    return recipe.opset or min(max(network.opset, least), most)
+    """Return the opset to write: --opset, or else the model's own within the allowed range."""
+    lowest = LOWEST_WRITTEN if target.weight_scales == "tensor" else PER_CHANNEL_OPSET
+    lowest = INT16_OPSET if recipe.mixed_precision == "int16" else lowest
+    highest = min(target.max_opset or newest_runnable(), newest_runnable())
+    if recipe.opset and not lowest <= recipe.opset <= highest:
+        raise QuantkitError(
+            f"--opset {recipe.opset}: give {lowest} to {highest} for {target.name}."
+        )
+    return recipe.opset or min(max(network.opset, lowest), highest)
 
 
 def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
-    """The shapes of --input-shape, by input name, checked against the model's fixed axes."""
+    """Return the shapes of --input-shape by input name, checked against the fixed axes."""
     shapes: dict[str, Shape] = {}
     for name, shape in recipe.input_shape.items():
         if not name and len(network.inputs) > 1:
@@ -48,11 +51,11 @@ def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
             )
         name = name or next(iter(network.inputs))
         _check_name("--input-shape", name, network)
-        own = declared_shape(network.inputs[name])
-        if own is not None and not fits(shape, own):
+        declared = declared_shape(network.inputs[name])
+        if declared is not None and not fits(shape, declared):
             raise QuantkitError(
                 f"--input-shape {shape_text(shape)} does not fit input {name!r}, which is "
-                f"{shape_text(own)}. Only dynamic axes (?) can be set; export the model again "
+                f"{shape_text(declared)}. Only dynamic axes (?) can be set; export the model again "
                 "for another size."
             )
         shapes[name] = shape
@@ -60,6 +63,7 @@ def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
 
 
 def describe_inputs(network: Network, recipe: Recipe) -> list[Input]:
+    """Return each graph input with its type, shape and preprocessing options."""
     for name in recipe.inputs:
         _check_name("[inputs]", name, network)
     shapes, inputs = input_shapes(network, recipe), []
@@ -68,14 +72,15 @@ def describe_inputs(network: Network, recipe: Recipe) -> list[Input]:
             raise QuantkitError(f"input {name!r} is not a tensor. Export the model with tensors.")
         shape, options = shapes.get(name, declared_shape(value)), recipe.preprocessing(name)
         if len(network.inputs) > 1 and len(options.layout or "") != len(shape or ()):
-            own = recipe.inputs.get(name)  # A general layout is for the inputs that can have it.
-            options = options.model_copy(update={"layout": own.layout if own else None})
+            # The general --layout applies only to inputs of the same rank.
+            specific = recipe.inputs.get(name)
+            options = options.model_copy(update={"layout": specific.layout if specific else None})
         inputs.append(Input(name, dtype, shape, options))
         inputs[-1].check()
-    normalized = [target for target in inputs if target.options.mean is not None]
-    if normalized and not any(target.layout for target in normalized):
+    normalized = [model_input for model_input in inputs if model_input.options.mean is not None]
+    if normalized and not any(model_input.layout for model_input in normalized):
         raise QuantkitError(
-            f"--mean and --std are for images, and {normalized[0]} has no certain colour axis. "
+            f"--mean and --std are for images, and {normalized[0]} has no clear colour axis. "
             "Give --input-shape or --layout, or leave them out."
         )
     return inputs

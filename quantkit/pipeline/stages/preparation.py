@@ -1,4 +1,4 @@
-"""From the user's model to the float graph that is quantized."""
+"""Rewrite the user's model into the float graph that is quantized."""
 
 from dataclasses import dataclass
 
@@ -21,18 +21,25 @@ from quantkit.targets.plan import Exempt
 from quantkit.targets.target import Target
 from quantkit.utils.arrays import numeric
 
-PROOF_SAMPLES = 2
+EQUIVALENCE_SAMPLES = 2
 
 
 def make_equivalence_check(original: Network, samples: Samples, recipe: Recipe) -> EquivalenceCheck:
+    """Run the original model on a few samples, as the reference for every rewrite."""
     with located(recipe.model):
         reference = Session(original.exposing(watched(original)), optimize=False)
-    runs = list(samples.split(PROOF_SAMPLES)[0].map(lambda f: (f, reference.run(f)), "Checking"))
-    return EquivalenceCheck([feed for feed, _ in runs], [numeric(outputs) for _, outputs in runs])
+    results = list(
+        samples.split(EQUIVALENCE_SAMPLES)[0].map(lambda f: (f, reference.run(f)), "Checking")
+    )
+    return EquivalenceCheck(
+        [feed for feed, _ in results], [numeric(outputs) for _, outputs in results]
+    )
 
 
 @dataclass(frozen=True)
 class PreparedGraph:
+    """The float graph after the passes, with the record of each rewrite."""
+
     network: Network  # traced at the original's input shapes
     equivalence: EquivalenceCheck  # for further rewrites
     rewrites: list[Rewrite]
@@ -41,25 +48,26 @@ class PreparedGraph:
 def prepared(
     traced: Network, equivalence: EquivalenceCheck, recipe: Recipe, target: Target
 ) -> PreparedGraph:
+    """Run the passes that the recipe and the target call for, and check each one."""
     shapes = {name: s for name in traced.inputs if (s := traced.tensors[name].shape) is not None}
     network, rewrites = traced, []
     if equivalence.feeds:
         network = fix_declarations(network, equivalence.feeds[0] | equivalence.expected[0])
     if recipe.outputs:
-        note = "the model as cut is what all figures compare with"
+        note = "all figures compare with the cut model"
         rewrites.append(Rewrite("cut at --outputs", recipe.outputs, note=note))
     with located(recipe.model):
         if recipe.static_shapes or (target.static_shapes and shapes.keys() == traced.inputs.keys()):
             network = pin_shapes(network, shapes)
             rewrites.append(equivalence.check("pin the input shapes", list(shapes), network))
         opset = opset_for(network, recipe, target)
-        done = Preparation(network, opset, equivalence, _passes(recipe, target))
+        preparation = Preparation(network, opset, equivalence, _passes(recipe, target))
     if equivalence.feeds:
-        network = trace_with_ranks(done.network, shapes, equivalence.feeds[0])
+        network = trace_with_ranks(preparation.network, shapes, equivalence.feeds[0])
     else:
-        network = trace(done.network, shapes)
+        network = trace(preparation.network, shapes)
     network = with_ir_at_most(network, target.max_ir)
-    return PreparedGraph(network, done.equivalence, rewrites + done.rewrites)
+    return PreparedGraph(network, preparation.equivalence, rewrites + preparation.rewrites)
 
 
 def _passes(recipe: Recipe, target: Target) -> Passes:
@@ -72,5 +80,6 @@ def _passes(recipe: Recipe, target: Target) -> Passes:
 
 
 def exemptions(network: Network, recipe: Recipe) -> Exempt:
+    """Return the nodes and tensors that the user asked to keep in float."""
     by_type = [name for name, options in recipe.tensors.items() if options.type == "float"]
     return requested(network, [*recipe.keep_float, *by_type])

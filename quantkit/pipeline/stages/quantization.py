@@ -1,4 +1,4 @@
-"""From a prepared float graph to its plan and encodings."""
+"""Choose the plan and the encodings of a prepared float graph."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ from quantkit.tasks.scoring import Scoring
 from quantkit.utils.sums import merged
 
 FEW_OUTPUT_VALUES = 32
-MOST_REMEASURED = 256  # fitting samples on which mixed precision checks the limits too
+MOST_REMEASURED = 256  # the fitting samples on which mixed precision checks the limits too
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,26 @@ class Quantization:
 def quantize(
     job: CalibrationJob, scoring: Callable[[], Scoring] | None, scratch: Path
 ) -> Quantization:
-    """`scoring` is given if the drop in the task's metric has a limit."""
+    """Quantize at the recipe's effort, then apply mixed precision if it was requested.
+
+    `scoring` is given only if the drop in the task metric has a limit.
+    """
     recipe = job.recipe
     plan_options, fast = _fast_candidate(job, scratch)
     if not (fast.plan.results and fast.plan.groups):
         return Quantization(fast)
-    done = Quantization(fast) if recipe.effort == "fast" else _improved(job, fast)
+    result = Quantization(fast) if recipe.effort == "fast" else _improved(job, fast)
     if not recipe.mixed_precision:
-        return done
+        return result
     evaluator = _limit_evaluator(job, fast.model.context, scoring)
-    found = Promoter(done.best, plan_options).choose(recipe, evaluator)
-    return replace(done, best=found.candidate, promoted=found.promoted, trade_off=found.trade_off)
+    promotion = Promoter(result.best, plan_options).choose(recipe, evaluator)
+    return replace(
+        result, best=promotion.candidate, promoted=promotion.promoted, trade_off=promotion.trade_off
+    )
 
 
 def _fast_candidate(job: CalibrationJob, scratch: Path) -> tuple[PlanOptions, Candidate]:
-    """Ranges from one pass over all calibration samples, and weights rounded to nearest."""
+    """Choose ranges from one pass over all calibration samples, and round weights to nearest."""
     recipe, network, samples = job.recipe, job.prepared_graph.network, job.samples.calibration
     effort, subsets = EFFORTS.get(recipe.effort, EFFORTS["balanced"]), [samples]
     searches = recipe.effort != "fast" or recipe.mixed_precision
@@ -71,17 +76,22 @@ def _fast_candidate(job: CalibrationJob, scratch: Path) -> tuple[PlanOptions, Ca
             _validation_count(network, len(samples), effort, recipe)
         )
         subsets = [fitting.shuffled(), validation]
-    plan_options, plan, of_fitting, of_all = _plan_and_observe(job, subsets)
-    given = {name: options.range for name, options in recipe.tensors.items() if options.range}
-    ranges = RangeOptions(recipe.observer, _pixel_ranges(network, samples), given)
+    plan_options, plan, fitting_statistics, all_statistics = _plan_and_observe(job, subsets)
+    given_ranges = {
+        name: options.range for name, options in recipe.tensors.items() if options.range
+    }
+    ranges = RangeOptions(recipe.observer, _pixel_ranges(network, samples), given_ranges)
     ranges.check(plan)
     workspace = Workspace(recipe.max_memory, scratch)
     context = SearchContext(job.target, ranges, subsets[0], subsets[-1], effort, workspace)
-    model = FloatModel(context, network, plan, of_fitting)
-    return plan_options, Candidate(model, choose(network, plan, of_all, ranges), of_all)
+    model = FloatModel(context, network, plan, fitting_statistics)
+    return plan_options, Candidate(
+        model, choose(network, plan, all_statistics, ranges), all_statistics
+    )
 
 
 def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
+    """Try each step of the method on the fast candidate, and keep the steps that help."""
     if len(job.samples.calibration) < FEWEST_SAMPLES_TO_SELECT:
         return Quantization(fast, [Trial("all", note=TrialNote.TOO_FEW_SAMPLES)])
     selection = Selection(fast, job.prepared_graph.equivalence, job.recipe.skip_steps)
@@ -93,7 +103,7 @@ def _limit_evaluator(
     job: CalibrationJob, context: SearchContext, scoring: Callable[[], Scoring] | None
 ) -> LimitEvaluator:
     samples, validation = job.samples.calibration, context.validation
-    if job.recipe.feedback:  # A state builds up over whole sequences.
+    if job.recipe.feedback:  # Errors in a state accumulate over whole sequences.
         samples = validation = samples.in_sequence()
     elif validation is not context.fitting:
         samples = replace(
@@ -103,21 +113,25 @@ def _limit_evaluator(
 
 
 def _validation_count(network: Network, samples: int, effort: EffortBudget, recipe: Recipe) -> int:
-    """An eighth of the samples; twice as many if each gives few numbers, or limits must be met."""
-    numbers = sum(network.tensors[name].size for name in network.outputs)
-    times = 2 if 0 < numbers < FEW_OUTPUT_VALUES or recipe.mixed_precision else 1
-    return max(min(samples // 8, effort.validation_samples) * times, FEWEST_SAMPLES_TO_SELECT // 2)
+    """Return the size of the validation set, which is normally an eighth of the samples.
+
+    It is doubled if the outputs have few values, or if mixed precision must meet limits.
+    """
+    output_values = sum(network.tensors[name].size for name in network.outputs)
+    factor = 2 if 0 < output_values < FEW_OUTPUT_VALUES or recipe.mixed_precision else 1
+    return max(min(samples // 8, effort.validation_samples) * factor, FEWEST_SAMPLES_TO_SELECT // 2)
 
 
 def _plan_and_observe(
     job: CalibrationJob, subsets: Sequence[Samples]
 ) -> tuple[PlanOptions, Plan, dict[str, Statistics], dict[str, Statistics]]:
-    """With the statistics of the first slice, and of all. They may change the plan."""
-    network, plan_options, source = (
-        job.prepared_graph.network,
-        job.plan_options,
-        StatisticsSource(job, subsets[0]),
-    )
+    """Return the plan with its options, and the statistics of the first subset and of all.
+
+    The statistics may force tensors into float, so this repeats until the plan is stable.
+    """
+    network = job.prepared_graph.network
+    plan_options = job.plan_options
+    source = StatisticsSource(job, subsets[0])
     parts: list[dict[str, Statistics]] = [{} for _ in subsets]
     while True:
         plan = make_plan(network, job.target, plan_options)
@@ -126,15 +140,18 @@ def _plan_and_observe(
             parts[0] |= source.statistics(names)
             for part, samples in zip(parts[1:], subsets[1:], strict=True):
                 part |= observe(network, names, samples)
-        everything = derived.completed(merged(parts))
-        if not (more := out_of_range(network, plan, everything)):
-            first = derived.completed(parts[0]) if parts[1:] else everything
-            return plan_options, plan, first, everything
-        plan_options = replace(plan_options, exempt={**plan_options.exempt, **more})
+        all_statistics = derived.completed(merged(parts))
+        if not (more_exempt := out_of_range(network, plan, all_statistics)):
+            first = derived.completed(parts[0]) if parts[1:] else all_statistics
+            return plan_options, plan, first, all_statistics
+        plan_options = replace(plan_options, exempt={**plan_options.exempt, **more_exempt})
 
 
 def _pixel_ranges(network: Network, samples: Samples) -> dict[str, Range]:
-    """An image may pass a Cast and a Transpose in float before it is rounded."""
+    """Return the range of each tensor that holds an input image.
+
+    An image may pass through a Cast and a Transpose in float before it is quantized.
+    """
     ranges = samples.pixel_ranges()
     for node in network.nodes:
         if node.op in ("Cast", "Transpose", "Identity") and node.inputs[0] in ranges:

@@ -23,7 +23,7 @@ from quantkit.utils.records import Record
 
 
 class RunFiles:
-    """`contents` has the pieces of each file, by its name."""
+    """The files of a new run, in memory. `contents` maps each file name to its byte chunks."""
 
     def __init__(self, job: CalibrationJob, quantization: Quantization) -> None:
         recipe, best = job.recipe, quantization.best
@@ -65,7 +65,10 @@ def _samples_file(job: CalibrationJob) -> SamplesFile:
     calibration, report = job.samples.calibration, job.samples.report
     inputs = with_resolved_defaults(job.inputs, [calibration.items[0], report.items[0]])
     return SamplesFile(
-        inputs=[FedInput.of(each, job.original.tensors[each.name].sizes or ()) for each in inputs],
+        inputs=[
+            FedInput.of(model_input, job.original.tensors[model_input.name].sizes or ())
+            for model_input in inputs
+        ],
         calibration=calibration.digests(),
         report=[] if job.recipe.no_report else report.digests(),
     )

@@ -1,4 +1,4 @@
-"""Which samples calibrate and which judge, and the preflight of their shapes."""
+"""Split the samples between calibration and the report, and check their shapes in advance."""
 
 import hashlib
 import logging
@@ -27,37 +27,40 @@ from quantkit.utils.parallel import Executor
 
 FEWEST_TO_HOLD_OUT = 40
 MOST_HELD_OUT = 64
-# Of a sample's tensors, at the worst: float, quantized, gradients, and the allocator's slack.
-COPIES = 5
+# Copies of one sample's tensors at worst: float, quantized, gradients, and allocator overhead.
+TENSOR_COPIES = 5
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class DataSplit:
+    """The calibration samples and the report's samples."""
+
     calibration: Samples
     report: Samples
     source: Literal["held-out", "eval-dataset", "calibration"]
     listed: Sequence[Sample]  # the whole list from which the report's samples come
-    dataset: Sequence[Sample]  # the whole list from which the calibration's come
+    dataset: Sequence[Sample]  # the whole list from which the calibration samples come
     skipped: Sequence[str] = ()
 
     def run_on(self, threads: int, cluster: Executor | None, provider: str) -> Self:
-        where: dict[str, Any] = {"threads": threads, "cluster": cluster, "provider": provider}
+        """Return a copy whose samples run on these threads, this cluster and this provider."""
+        settings: dict[str, Any] = {"threads": threads, "cluster": cluster, "provider": provider}
         return replace(
             self,
-            calibration=replace(self.calibration, **where),
-            report=replace(self.report, **where),
+            calibration=replace(self.calibration, **settings),
+            report=replace(self.report, **settings),
         )
 
     def counts(self) -> SampleCounts:
-        seen = {sample.identity for sample in self.calibration.items}
+        calibrated = {sample.identity for sample in self.calibration.items}
         names = "\n".join(sorted(sample.short_name for sample in self.report.items))
         return SampleCounts(
             calibration=len(self.calibration),
             report=len(self.report),
             source=self.source,
-            shared=sum(sample.identity in seen for sample in self.report.items),
+            shared=sum(sample.identity in calibrated for sample in self.report.items),
             fingerprint=hashlib.sha256(names.encode(errors="replace")).hexdigest()[:16],
         )
 
@@ -69,29 +72,35 @@ def read_samples(
     recipe: Recipe,
     scratch: Path,
 ) -> DataSplit:
-    """`datasets` are those for calibration and for evaluation."""
+    """Index the calibration and the evaluation dataset, and hold samples out for the report."""
     check_feedback(network, feedback := recipe.feedback)
     with located(recipe.model):
         session = Session(network) if recipe.skip_bad_samples and not feedback else None
     screen = (session.run if session else len) if recipe.skip_bad_samples else None
-    indexer = Indexer([i for i in inputs if i.name not in feedback], scratch, screen)
-    states = [target for target in inputs if target.name in feedback]
+    indexer = Indexer(
+        [model_input for model_input in inputs if model_input.name not in feedback], scratch, screen
+    )
+    states = [model_input for model_input in inputs if model_input.name in feedback]
 
     def read(dataset: Dataset) -> Samples:
         items = indexer.index(dataset)
         return Samples(with_states(items, network, states, feedback, scratch) if states else items)
 
-    samples, others, count = read(datasets[0]), datasets[1], recipe.holdout
+    samples, eval_dataset, count = read(datasets[0]), datasets[1], recipe.holdout
     if count is None:
-        wanted = len(samples) >= FEWEST_TO_HOLD_OUT and others is None and not recipe.no_report
-        count = min(len(samples) // 8, len(samples) if states else MOST_HELD_OUT) if wanted else 0
+        holds_out = (
+            len(samples) >= FEWEST_TO_HOLD_OUT and eval_dataset is None and not recipe.no_report
+        )
+        count = (
+            min(len(samples) // 8, len(samples) if states else MOST_HELD_OUT) if holds_out else 0
+        )
     if count >= len(samples):
         raise QuantkitError(
             f"--holdout {count} leaves none of {len(samples)} samples to calibrate on. Lower it."
         )
     held_out, calibration = split_sequences(samples, count) if states else samples.split(count)
-    if others is not None and not recipe.no_report:
-        listed = read(others)
+    if eval_dataset is not None and not recipe.no_report:
+        listed = read(eval_dataset)
         return DataSplit(
             calibration, listed, "eval-dataset", listed.items, samples.items, indexer.skipped
         )
@@ -105,6 +114,7 @@ def read_samples(
 
 
 def warn_of_preprocessing(sample: Sample) -> list[str]:
+    """Log the warnings about one sample's preprocessing, and return them for the report."""
     sample.load()  # If no sample can be read, the message names the first.
     for warning in (warnings := list(preprocessing_warnings(sample))):
         log.warning("%s", warning)
@@ -116,7 +126,7 @@ def preflight(
 ) -> Network:
     """Trace the smallest and the largest sample. The result has the shapes of the largest."""
     if any(part.function for part in samples[0].parts):
-        samples = samples[:1]  # Only running the user's function tells a sample's shape.
+        samples = samples[:1]  # Only running the user's function shows a sample's shape.
     shapes = {tuple(sample.shapes().items()): sample for sample in samples}
     ordered = sorted(shapes, key=lambda feed: sum(math.prod(shape) for _, shape in feed))
     if (static or recipe.static_shapes) and len(ordered) > 1:
@@ -131,7 +141,7 @@ def preflight(
 
 
 def thread_count(traced: Network, recipe: Recipe) -> int:
-    """As many as were asked for and fit in memory, each with all the tensors of a sample."""
-    each = COPIES * sum(traced.tensors[name].nbytes for name in traced.live)
+    """Return the requested number of threads, limited so that all their tensors fit in memory."""
+    bytes_per_thread = TENSOR_COPIES * sum(traced.tensors[name].nbytes for name in traced.live)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(min(recipe.threads or cores or 1, recipe.max_memory // max(each, 1)), 1)
+    return max(min(recipe.threads or cores or 1, recipe.max_memory // max(bytes_per_thread, 1)), 1)

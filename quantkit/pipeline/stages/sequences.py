@@ -19,18 +19,20 @@ from quantkit.utils.scratch import spill
 
 
 def check_feedback(network: Network, feedback: Mapping[str, str]) -> None:
+    """Check that --feedback names real inputs and outputs, and leaves an input for the samples."""
     for name, output in feedback.items():
-        for own, known, side in (
+        for given, known, side in (
             (name, network.inputs, "input"),
             (output, network.outputs, "output"),
         ):
-            if own not in known:
+            if given not in known:
                 hint = (
-                    suggestion(own, known) or f" Give INPUT=OUTPUT; its {side}s are {list(known)}."
+                    suggestion(given, known)
+                    or f" Give INPUT=OUTPUT; its {side}s are {list(known)}."
                 )
-                raise QuantkitError(f"--feedback: the model has no {side} {own!r}.{hint}")
+                raise QuantkitError(f"--feedback: the model has no {side} {given!r}.{hint}")
     if feedback and feedback.keys() == network.inputs.keys():
-        raise QuantkitError("--feedback leaves no input for the samples. Name the states alone.")
+        raise QuantkitError("--feedback leaves no input for the samples. Name only the states.")
 
 
 def with_states(
@@ -40,26 +42,34 @@ def with_states(
     feedback: Mapping[str, str],
     scratch: Path,
 ) -> list[Sample]:
-    """A file with several rows is a sequence. If none has, the whole list is one."""
+    """Run the float model along the sequences, and add its state to each sample.
+
+    A file with several rows is one sequence. If no file has several, the whole list is one.
+    """
     session, by_file = Session(network), any(sample.row for sample in samples)
-    zeros = {i.name: np.zeros([size or 1 for size in i.shape or ()], i.dtype) for i in states}
+    zeros = {
+        state_input.name: np.zeros(
+            [size or 1 for size in state_input.shape or ()], state_input.dtype
+        )
+        for state_input in states
+    }
     result: list[Sample] = []
     for sample in progress(samples, "Running the sequences", len(samples), "step"):
         step = sample.row if by_file else len(result)
         if not step or not result:
             state = zeros
         parts = []
-        for index, target in enumerate(states):
+        for index, state_input in enumerate(states):
             spill(
                 file := scratch / f"state-{id(samples)}-{len(result)}-{index}.npy",
-                own := state[target.name],
+                values := state[state_input.name],
             )
-            plain = replace(target, options=Preprocessing())
+            raw_input = replace(state_input, options=Preprocessing())
             parts.append(
                 InputSource(
-                    plain,
+                    raw_input,
                     str(file),
-                    array_layout=ArrayLayout((1, *own.shape), tuple(range(own.ndim))),
+                    array_layout=ArrayLayout((1, *values.shape), tuple(range(values.ndim))),
                     is_state=True,
                 )
             )
@@ -72,11 +82,14 @@ def with_states(
 
 
 def split_sequences(samples: Samples, count: int) -> tuple[Samples, Samples]:
-    """About `count` steps in whole sequences, and the rest. A lone sequence gives up its end."""
+    """Return about `count` held-out steps in whole sequences, and the remaining steps.
+
+    If there is only one sequence, its end is held out.
+    """
     starts = [index for index, sample in enumerate(samples.items) if not sample.step]
     first = len(samples) - count
     if len(starts) > 1 and count:
         first = min(starts[1:], key=lambda start: abs(start - first))
-    begun = samples.items[first].step if count else 0
-    held = [replace(s, step=s.step - begun) for s in samples.items[first:]]
-    return replace(samples, items=held), samples.first(first)
+    first_step = samples.items[first].step if count else 0
+    held_out = [replace(s, step=s.step - first_step) for s in samples.items[first:]]
+    return replace(samples, items=held_out), samples.first(first)

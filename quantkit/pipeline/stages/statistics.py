@@ -1,4 +1,4 @@
-"""Statistics that outlive a process: shards, and the checkpoints of a long pass."""
+"""Statistics that are stored in files: shards, and the checkpoints of a long pass."""
 
 import hashlib
 import logging
@@ -29,9 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def origin_of(job: CalibrationJob) -> Origin:
+    """Return the digests of the model, the preprocessing and the samples of a job."""
     listed = sorted(job.samples.dataset, key=lambda sample: sample.position)
     stats = (part.file.stat() for sample in listed for part in sample.parts)
-    feeding = [(i.name, i.shape, _feeding(i.options)) for i in job.inputs]
+    feeding = [(i.name, i.shape, _preprocessing_fields(i.options)) for i in job.inputs]
     return Origin(
         model=files_digest(source_files(model_path(job.recipe))),
         preprocessing=_digest([feeding, sorted(job.recipe.feedback.items())]),
@@ -40,58 +41,61 @@ def origin_of(job: CalibrationJob) -> Origin:
     )
 
 
-def checkpoint_of(recipe: Recipe) -> Path:
+def checkpoint_path(recipe: Recipe) -> Path:
     out = recipe.out.resolve()
     return out.with_name(f".{out.name}.checkpoint.npz")
 
 
 @dataclass
 class StatisticsSource:
-    """Gives the statistics of a calibration's samples, by the least work."""
+    """Supplies a calibration's statistics, reusing shards or a checkpoint where they exist."""
 
     job: CalibrationJob
     fitting: Samples
 
     def statistics(self, names: Sequence[str]) -> dict[str, Statistics]:
-        """Of the fitting samples, and of all that --statistics holds."""
+        """Return the statistics of the fitting samples, merged with the --statistics files."""
         network, files = self.job.prepared_graph.network, self._files
         stored = [
             n for n in names if files and all(n in f.statistics for f in files if f.positions)
         ]
         others = [name for name in names if name not in set(stored)]
         if not files:
-            checkpoint = checkpoint_of(self.job.recipe)
-            known = resumed(checkpoint, self._origin, names, self.fitting)
+            checkpoint = checkpoint_path(self.job.recipe)
+            known = resume_or_start(checkpoint, self._origin, names, self.fitting)
             return dict(observe_rest(network, names, self.fitting, known, checkpoint).statistics)
         if others:
             log.warning("--statistics lacks %d tensors, which are observed here.", len(others))
         total = merged(
-            [*(f.statistics for f in files), observe(network, stored, self.unseen(self.fitting))]
+            [*(f.statistics for f in files), observe(network, stored, self.uncovered(self.fitting))]
         )
         return {name: total[name] for name in stored if name in total} | observe(
             network, others, self.fitting
         )
 
-    def unseen(self, samples: Samples) -> Samples:
-        """Those that no file of --statistics holds."""
-        return replace(samples, items=[s for s in samples.items if s.position[0] not in self._seen])
+    def uncovered(self, samples: Samples) -> Samples:
+        """Return the samples that no --statistics file covers."""
+        return replace(
+            samples,
+            items=[s for s in samples.items if s.position[0] not in self._covered_positions],
+        )
 
     @cached_property
     def _origin(self) -> Origin:
         return origin_of(self.job)
 
     @cached_property
-    def _seen(self) -> set[int]:
-        own = [file for file in self._files if file.origin.listing == self._origin.listing]
-        if self._files and not own:  # They stand for the whole dataset.
+    def _covered_positions(self) -> set[int]:
+        same_list = [file for file in self._files if file.origin.listing == self._origin.listing]
+        if self._files and not same_list:  # Files of other lists replace the whole dataset.
             return {sample.position[0] for sample in self.job.samples.dataset}
-        return {position for file in own for position in file.positions}
+        return {position for file in same_list for position in file.positions}
 
     @cached_property
     def _files(self) -> list[StatisticsFile]:
         files: list[StatisticsFile] = []
         samples = self.job.samples
-        held = (
+        held_out = (
             {s.position[0] for s in samples.report.items} if samples.source == "held-out" else set()
         )
         for path in self.job.recipe.statistics:
@@ -108,7 +112,9 @@ class StatisticsSource:
                 raise QuantkitError(
                     f"{path}: has samples that an earlier file has. Give each shard once."
                 )
-            if held and (file.origin.listing != self._origin.listing or held & file.positions):
+            if held_out and (
+                file.origin.listing != self._origin.listing or held_out & file.positions
+            ):
                 raise QuantkitError(
                     f"{path}: may hold samples that the report holds out. "
                     "Give --holdout 0 or --eval-dataset, or observe with this run's options."
@@ -117,22 +123,32 @@ class StatisticsSource:
         return files
 
 
-def resumed(path: Path, origin: Origin, names: Sequence[str], samples: Samples) -> StatisticsFile:
+def resume_or_start(
+    path: Path, origin: Origin, names: Sequence[str], samples: Samples
+) -> StatisticsFile:
+    """Return the statistics at `path` if they are part of the same job, or else empty ones."""
     with suppress(QuantkitError):
-        old, wanted = read_statistics(path), {sample.position[0] for sample in samples.items}
-        if old.origin == origin and list(old.statistics) == list(names) and old.positions <= wanted:
+        stored, wanted = read_statistics(path), {sample.position[0] for sample in samples.items}
+        if (
+            stored.origin == origin
+            and list(stored.statistics) == list(names)
+            and stored.positions <= wanted
+        ):
             log.warning(
-                "Going on from %s, which has %d of %d samples.",
+                "Resuming from %s, which has %d of %d samples.",
                 path,
-                len(old.positions),
+                len(stored.positions),
                 len(wanted),
             )
-            return old
+            return stored
     return StatisticsFile(origin, frozenset(), {})
 
 
-def _feeding(options: Preprocessing) -> dict[str, object]:
-    """Statistics files store a digest of this, so its keys and their order must not change."""
+def _preprocessing_fields(options: Preprocessing) -> dict[str, object]:
+    """Return the options as a dict, of which statistics files store a digest.
+
+    Its keys and their order must therefore never change.
+    """
     return dict(options) | {
         "preprocess": options.function_name,
         "pad_value": float(options.pad_value),
@@ -140,7 +156,7 @@ def _feeding(options: Preprocessing) -> dict[str, object]:
 
 
 def _digest(items: Iterable[object]) -> str:
-    found = hashlib.sha256()
+    sha256 = hashlib.sha256()
     for item in items:
-        found.update(ascii(item).encode())
-    return found.hexdigest()
+        sha256.update(ascii(item).encode())
+    return sha256.hexdigest()

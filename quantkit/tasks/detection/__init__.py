@@ -1,1 +1,1 @@
-"""Object detection: one decoder for each kind of head, and COCO's mAP for all of them."""
+"""Object detection: one decoder for each kind of head, and COCO mAP for all of them."""

@@ -1,4 +1,4 @@
-"""COCO's average precision, for any weighting of the images."""
+"""COCO average precision (Lin et al. 2014), where each image may count any number of times."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,27 +8,26 @@ import numpy as np
 from quantkit.tasks.detection.labels import Objects
 from quantkit.utils.arrays import Array
 
-OVERLAPS = np.linspace(0.5, 0.95, 10)
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
 
 
 @dataclass(frozen=True)
 class Matches:
-    """One image's detections, best first, and what each was at each least overlap."""
+    """One image's detections, best first, marked as true or false at each IoU threshold."""
 
     classes: Array
     scores: Array
-    hits: Array  # overlaps x detections
-    misses: Array  # neither, if it lies in a crowd
-    wanted: Array  # the class of each true object
+    hits: Array  # true positives, as IoU thresholds x detections
+    misses: Array  # false positives; a detection in a crowd region is neither true nor false
+    true_classes: Array  # the class of each ground-truth object
 
 
-def shared_areas(boxes: Array, others: Array) -> Array:
-    far, near = (
-        np.minimum(boxes[:, None, 2:], others[:, 2:]),
-        np.maximum(boxes[:, None, :2], others[:, :2]),
-    )
-    return np.asarray((far - near).clip(0).prod(axis=-1))
+def intersection_areas(boxes: Array, others: Array) -> Array:
+    """Return the area of the intersection of each of `boxes` with each of `others`."""
+    bottom_right = np.minimum(boxes[:, None, 2:], others[:, 2:])
+    top_left = np.maximum(boxes[:, None, :2], others[:, :2])
+    return np.asarray((bottom_right - top_left).clip(0).prod(axis=-1))
 
 
 def areas(boxes: Array) -> Array:
@@ -36,43 +35,46 @@ def areas(boxes: Array) -> Array:
 
 
 def match(boxes: Array, classes: Array, scores: Array, truth: Objects) -> Matches:
-    """Each detection in turn takes the free object of its class that it overlaps most."""
-    shared, own = shared_areas(boxes, truth.boxes), areas(boxes)[:, None]
-    joined = np.where(truth.crowds, own, own + areas(truth.boxes) - shared)
-    overlaps = shared / joined.clip(1e-9) * (classes[:, None] == truth.classes)
-    hits = np.zeros((len(OVERLAPS), len(boxes)), bool)
-    free = np.tile(~truth.crowds, (len(OVERLAPS), 1))
-    for index in np.flatnonzero(overlaps.max(axis=1, initial=0) >= OVERLAPS[0]):
-        open_overlaps = overlaps[index] * free
-        hits[:, index] = found = open_overlaps.max(axis=1) >= OVERLAPS
-        free[found, open_overlaps.argmax(axis=1)[found]] = False
-    in_crowd = (overlaps * truth.crowds).max(axis=1, initial=0) >= OVERLAPS[:, None]
+    """Match each detection in turn to the unmatched object of its class with the highest IoU."""
+    intersections, box_areas = intersection_areas(boxes, truth.boxes), areas(boxes)[:, None]
+    unions = np.where(truth.crowds, box_areas, box_areas + areas(truth.boxes) - intersections)
+    ious = intersections / unions.clip(1e-9) * (classes[:, None] == truth.classes)
+    hits = np.zeros((len(IOU_THRESHOLDS), len(boxes)), bool)
+    unmatched = np.tile(~truth.crowds, (len(IOU_THRESHOLDS), 1))
+    for index in np.flatnonzero(ious.max(axis=1, initial=0) >= IOU_THRESHOLDS[0]):
+        unmatched_ious = ious[index] * unmatched
+        hits[:, index] = is_hit = unmatched_ious.max(axis=1) >= IOU_THRESHOLDS
+        unmatched[is_hit, unmatched_ious.argmax(axis=1)[is_hit]] = False
+    in_crowd = (ious * truth.crowds).max(axis=1, initial=0) >= IOU_THRESHOLDS[:, None]
     return Matches(classes, scores, hits, ~hits & ~in_crowd, truth.classes[~truth.crowds])
 
 
 def average_precision(images: Sequence[Matches], repeats: Array) -> Array:
-    """For each row of `repeats` and each least overlap, the mean over the classes present."""
-    classes, scores, hits, misses, wanted = (
+    """Return the AP for each row of `repeats` and each IoU threshold.
+
+    A row of `repeats` says how often each image counts. The AP is the mean over the classes that
+    have ground-truth objects.
+    """
+    classes, scores, hits, misses, true_classes = (
         np.concatenate(part, axis=-1)
         for part in zip(*(vars(m).values() for m in images), strict=True)
     )
     image = np.repeat(np.arange(len(images)), [len(m.scores) for m in images])
-    wanted_in = np.repeat(np.arange(len(images)), [len(m.wanted) for m in images])
-    sums, present = (
-        np.zeros((len(repeats), len(OVERLAPS))),
-        np.zeros((len(repeats), 1)),
-    )
-    for kind in np.unique(wanted):
-        objects = repeats[:, wanted_in[wanted == kind]].sum(axis=1, keepdims=True)
-        own = np.flatnonzero(classes == kind)
-        own = own[np.argsort(-scores[own], kind="stable")]
-        counts = repeats[:, image[own]]
+    true_image = np.repeat(np.arange(len(images)), [len(m.true_classes) for m in images])
+    sums = np.zeros((len(repeats), len(IOU_THRESHOLDS)))
+    present = np.zeros((len(repeats), 1))
+    for class_id in np.unique(true_classes):
+        objects = repeats[:, true_image[true_classes == class_id]].sum(axis=1, keepdims=True)
+        ranked = np.flatnonzero(classes == class_id)
+        ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
+        counts = repeats[:, image[ranked]]
         present += objects > 0
-        for level, (hit, miss) in enumerate(zip(hits[:, own], misses[:, own], strict=True)):
-            right, wrong = counts[:, hit].cumsum(axis=1), (counts * miss).cumsum(axis=1)[:, hit]
-            precision = right / (right + wrong).clip(1e-9)
+        for level, (hit, miss) in enumerate(zip(hits[:, ranked], misses[:, ranked], strict=True)):
+            true_positives = counts[:, hit].cumsum(axis=1)
+            false_positives = (counts * miss).cumsum(axis=1)[:, hit]
+            precision = true_positives / (true_positives + false_positives).clip(1e-9)
             envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-            reached = np.searchsorted(RECALLS, right / objects.clip(1), side="right")
+            reached = np.searchsorted(RECALLS, true_positives / objects.clip(1), side="right")
             sums[:, level] += (envelope * np.diff(reached, prepend=0)).sum(axis=1) / len(RECALLS)
     with np.errstate(invalid="ignore"):
         return sums / present

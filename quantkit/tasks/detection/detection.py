@@ -1,4 +1,4 @@
-"""COCO mAP of a detector."""
+"""Object detection, measured by COCO mAP."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,84 +12,107 @@ from quantkit.tasks.detection.average_precision import (
     Matches,
     areas,
     average_precision,
+    intersection_areas,
     match,
-    shared_areas,
 )
 from quantkit.tasks.detection.decoding import DecoderFactory
 from quantkit.tasks.detection.labels import Objects, read_objects
 from quantkit.tasks.results import Answer, Box
-from quantkit.tasks.task import Example, MisfitError, Task
+from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.units import count_text
 
-# As detectors are usually evaluated.
-LEAST_SCORE, MOST_CANDIDATES, SUPPRESSED_OVERLAP, MOST_DETECTIONS = 0.001, 3000, 0.6, 100
-CONFIDENT = 0.25
+# These are the usual settings for evaluating a detector.
+SCORE_THRESHOLD, MOST_CANDIDATES, NMS_IOU, MOST_DETECTIONS = 0.001, 3000, 0.6, 100
+TRUTH_SCORE = 0.25  # without labels, float detections with this score or more are the ground truth
 
 
 @dataclass(frozen=True)
 class Detections:
-    boxes: Array  # in the input's pixels; the best first
+    """One image's detections after non-maximum suppression, best first."""
+
+    boxes: Array  # in pixels of the model's input
     classes: Array
     scores: Array
 
 
 class Detection(Task):
+    """Base class of the detection tasks. A subclass supplies the decoder for its head."""
+
     def __init__(self, example: Example, make_decoder: DecoderFactory) -> None:
         if example.image_size is None:
-            raise MisfitError("an image input")
+            raise UnsupportedOutputsError("an image input")
         self._decode = make_decoder(example.outputs, example.image_size, example.anchors)
         self._classes = self._decode(example.outputs)[1].shape[1]
 
     def answer(self, outputs: Feed) -> Detections:
         boxes, scores = self._decode(outputs)
-        rows, classes = np.nonzero(scores > LEAST_SCORE)
+        rows, classes = np.nonzero(scores > SCORE_THRESHOLD)
         best = np.argsort(-scores[rows, classes], kind="stable")[:MOST_CANDIDATES]
         rows, classes = rows[best], classes[best]
         kept = _suppress(boxes[rows].astype(float), classes)
         return Detections(boxes[rows[kept]], classes[kept], scores[rows[kept], classes[kept]])
 
     def as_truth(self, answer: Detections) -> Detections:
-        sure = answer.scores >= CONFIDENT
-        return Detections(answer.boxes[sure], answer.classes[sure], answer.scores[sure])
+        confident = answer.scores >= TRUTH_SCORE
+        return Detections(
+            answer.boxes[confident], answer.classes[confident], answer.scores[confident]
+        )
 
     def read_labels(
         self, path: Path | None, samples: Sequence[Sample]
     ) -> Mapping[str, Objects] | None:
         return read_objects(path, samples, self._classes) if path else None
 
-    def grade(
-        self, answer: Detections, truth: Objects | Detections, at: Placement | None
+    def score_sample(
+        self, answer: Detections, truth: Objects | Detections, placement: Placement | None
     ) -> Matches:
         if isinstance(truth, Detections):
-            truth, at = Objects(truth.boxes, truth.classes, np.zeros(len(truth.boxes), bool)), None
+            truth, placement = (
+                Objects(truth.boxes, truth.classes, np.zeros(len(truth.boxes), bool)),
+                None,
+            )
         return match(
-            at.to_image(answer.boxes) if at else answer.boxes, answer.classes, answer.scores, truth
+            placement.to_image(answer.boxes) if placement else answer.boxes,
+            answer.classes,
+            answer.scores,
+            truth,
         )
 
-    def metrics(self, grades: Sequence[Matches], repeats: Array) -> dict[str, Array]:
-        precisions = 100 * average_precision(grades, repeats)
+    def metrics(self, sample_scores: Sequence[Matches], repeats: Array) -> dict[str, Array]:
+        precisions = 100 * average_precision(sample_scores, repeats)
         return {"mAP": precisions.mean(axis=1), "AP50": precisions[:, 0]}
 
-    def show(self, answer: Detections, at: Placement | None) -> Answer:
-        sure = self.as_truth(answer)
-        corners = at.to_image(sure.boxes) / (at.size * 2) if at else np.zeros((0, 4))
+    def show(self, answer: Detections, placement: Placement | None) -> Answer:
+        confident = self.as_truth(answer)
+        corners = (
+            placement.to_image(confident.boxes) / (placement.size * 2)
+            if placement
+            else np.zeros((0, 4))
+        )
         boxes = [
-            Box(corners=tuple(np.nan_to_num(box).round(4).tolist()), label=f"{kind}: {score:.2f}")
-            for box, kind, score in zip(corners, sure.classes, sure.scores, strict=False)
+            Box(
+                corners=tuple(np.nan_to_num(box).round(4).tolist()),
+                label=f"{class_id}: {score:.2f}",
+            )
+            for box, class_id, score in zip(
+                corners, confident.classes, confident.scores, strict=False
+            )
         ]
-        return Answer(text=count_text(len(sure.boxes), "object"), boxes=boxes)
+        return Answer(text=count_text(len(confident.boxes), "object"), boxes=boxes)
 
 
 def _suppress(boxes: Array, classes: Array) -> list[int]:
-    """Non-maximum suppression within each class."""
+    """Run non-maximum suppression within each class, and return the indices that are kept."""
     kept: list[int] = []
-    left, sizes = np.arange(len(boxes)), areas(boxes)
-    while len(left) and len(kept) < MOST_DETECTIONS:
-        kept.append(best := left[0])
-        left = left[1:]
-        rivals = np.flatnonzero(classes[left] == classes[best])
-        [shared] = shared_areas(boxes[best, None], boxes[left[rivals]])
-        overlaps = shared / (sizes[best] + sizes[left[rivals]] - shared).clip(1e-9)
-        left = np.delete(left, rivals[overlaps > SUPPRESSED_OVERLAP])
+    remaining, sizes = np.arange(len(boxes)), areas(boxes)
+    while len(remaining) and len(kept) < MOST_DETECTIONS:
+        kept.append(best := remaining[0])
+        remaining = remaining[1:]
+        same_class = np.flatnonzero(classes[remaining] == classes[best])
+        [intersections] = intersection_areas(boxes[best, None], boxes[remaining[same_class]])
+        ious = intersections / (sizes[best] + sizes[remaining[same_class]] - intersections).clip(
+            1e-9
+        )
+        remaining = np.delete(remaining, same_class[ious > NMS_IOU])
     return kept

@@ -18,15 +18,18 @@ from quantkit.utils.text_files import read_lines, read_text
 
 @dataclass(frozen=True)
 class Objects:
+    """The ground-truth objects of one image."""
+
     boxes: Array  # left, top, right, bottom, in the image's pixels
     classes: Array
-    crowds: Array  # regions in which detections count neither way
+    crowds: Array  # marks crowd regions, in which a detection is neither true nor false
 
 
 def read_objects(path: Path, samples: Sequence[Sample], classes: int) -> dict[str, Objects]:
+    """Read the ground truth of each sample, keyed by the sample's name."""
     if not all(any(part.is_image for part in sample.parts) for sample in samples):
         raise QuantkitError(
-            "--labels: boxes lie in images, but the samples are not images. Drop it."
+            "--labels: boxes need images, but the samples are not images. Remove --labels."
         )
     if path.is_dir():
         return _read_yolo(path, samples, classes)
@@ -51,7 +54,7 @@ def _read_coco(
             f"{path}: has {len(ids)} categories, numbered up to {ids[-1]}, but the model has "
             f"{classes} classes. List as many, or number them from 0 as the model does."
         )
-    index = {own: place if len(ids) == classes else own for place, own in enumerate(ids)}
+    class_of = {category: i if len(ids) == classes else category for i, category in enumerate(ids)}
     images, annotations = defaultdict(list), defaultdict(list)
     for image in truth["images"]:
         images[PureWindowsPath(image["file_name"]).name].append(image["id"])
@@ -59,23 +62,25 @@ def _read_coco(
         annotations[annotation["image_id"]].append(annotation)
     objects = {}
     for sample in samples:
-        if len(found := images[sample.file.name]) != 1:
+        if len(image_ids := images[sample.file.name]) != 1:
             raise QuantkitError(
-                f"{path}: has {len(found) or 'no'} images named {sample.file.name}, for "
+                f"{path}: has {len(image_ids) or 'no'} images named {sample.file.name}, for "
                 f"{sample.name}. Give the labels of --eval-dataset, or else of --dataset."
             )
-        own = annotations[found[0]]
-        boxes = np.array([a["bbox"] for a in own], float).reshape(len(own), 4)
+        image_annotations = annotations[image_ids[0]]
+        boxes = np.array([a["bbox"] for a in image_annotations], float).reshape(
+            len(image_annotations), 4
+        )
         objects[sample.name] = Objects(
             np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
-            np.array([index[a["category_id"]] for a in own], int),
-            np.array([bool(a.get("iscrowd")) for a in own], bool),
+            np.array([class_of[a["category_id"]] for a in image_annotations], int),
+            np.array([bool(a.get("iscrowd")) for a in image_annotations], bool),
         )
     return objects
 
 
 def _read_yolo(folder: Path, samples: Sequence[Sample], classes: int) -> dict[str, Objects]:
-    """An image without a file has no objects."""
+    """Read one text file for each image. An image without a file has no objects."""
     files = {file.stem: file for file in folder.iterdir() if file.suffix.lower() == ".txt"}
     if not any(sample.file.stem in files for sample in samples):
         raise QuantkitError(
@@ -84,23 +89,23 @@ def _read_yolo(folder: Path, samples: Sequence[Sample], classes: int) -> dict[st
         )
     objects = {}
     for sample in samples:
-        file, at = files.get(sample.file.stem), sample.placement()
+        file, placement = files.get(sample.file.stem), sample.placement()
         lines = read_lines(file) if file else []
         rows = np.reshape([_yolo_row(f"{file}:{n}", text, classes) for n, text in lines], (-1, 5))
         corners = np.hstack([rows[:, 1:3] - rows[:, 3:] / 2, rows[:, 1:3] + rows[:, 3:] / 2])
-        pixels = corners * (at.size * 2 if at else 1)
+        pixels = corners * (placement.size * 2 if placement else 1)
         objects[sample.name] = Objects(pixels, rows[:, 0].astype(int), np.zeros(len(rows), bool))
     return objects
 
 
-def _yolo_row(place: str, text: str, classes: int) -> list[float]:
+def _yolo_row(location: str, text: str, classes: int) -> list[float]:
     try:
-        kind, *box = map(float, re.split(r"[\s,;]+", text))
+        class_id, *box = map(float, re.split(r"[\s,;]+", text))
     except ValueError:
-        kind, box = -1, []
-    if len(box) != 4 or kind not in range(classes) or not all(-0.1 <= v <= 1.1 for v in box):
+        class_id, box = -1, []
+    if len(box) != 4 or class_id not in range(classes) or not all(-0.1 <= v <= 1.1 for v in box):
         raise QuantkitError(
-            f"{place}: is not `class x y width height`. Give a class from 0 to {classes - 1}, "
-            "then the box's centre and size as shares of the image."
+            f"{location}: is not `class x y width height`. Give a class from 0 to {classes - 1}, "
+            "then the box's centre and size as fractions of the image."
         )
-    return [kind, *box]
+    return [class_id, *box]

@@ -1,4 +1,4 @@
-"""YOLOv5: decoded rows, or raw heads with anchors."""
+"""The YOLOv5 decoder, for rows that are already decoded or for raw heads with anchors."""
 
 from collections.abc import Sequence
 
@@ -13,29 +13,29 @@ from quantkit.tasks.detection.decoding import (
     to_corners,
 )
 from quantkit.tasks.detection.detection import Detection
-from quantkit.tasks.task import Example, MisfitError
+from quantkit.tasks.task import Example, UnsupportedOutputsError
 from quantkit.utils.arrays import Array, Feed
 
 YOLOV5_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 
 
 def make_decoder(outputs: Feed, size: Size, anchors: Sequence[float]) -> Decoder:
-    needs = "[1, boxes, 5 + classes], or a [1, 3 x (5 + classes), h, w] for each six --anchors"
+    expected = "[1, boxes, 5 + classes], or a [1, 3 x (5 + classes), h, w] for each six --anchors"
     first = next(iter(outputs.values()))
     if first.ndim == 3:
         if first.shape[1] <= first.shape[2] or first.shape[2] < 6:
-            raise MisfitError(needs)
-        return lambda found: _yolov5_rows(next(iter(found.values()))[0])
+            raise UnsupportedOutputsError(expected)
+        return lambda arrays: _yolov5_rows(next(iter(arrays.values()))[0])
     heads = sorted(outputs, key=lambda name: -outputs[name].size)
-    sizes = np.array(anchors or YOLOV5_ANCHORS)
-    if len(sizes) != 6 * len(heads) or not all(_is_head(a, first) for a in outputs.values()):
-        raise MisfitError(needs)
+    anchor_sizes = np.array(anchors or YOLOV5_ANCHORS)
+    if len(anchor_sizes) != 6 * len(heads) or not all(_is_head(a, first) for a in outputs.values()):
+        raise UnsupportedOutputsError(expected)
     activate = as_probabilities(*outputs.values())
 
-    def decode(found: Feed) -> Candidates:
+    def decode(arrays: Feed) -> Candidates:
         levels = []
-        for name, anchor in zip(heads, sizes.reshape(-1, 3, 1, 2), strict=True):
-            head = activate(found[name][0])
+        for name, anchor in zip(heads, anchor_sizes.reshape(-1, 3, 1, 2), strict=True):
+            head = activate(arrays[name][0])
             if head.ndim == 3:
                 head = np.moveaxis(head.reshape(3, -1, *head.shape[1:]), 1, -1)
             rows, (height, width) = head.reshape(3, -1, head.shape[-1]).copy(), head.shape[1:3]
@@ -67,4 +67,5 @@ class YoloV5(Detection):
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:
-        return len(example.outputs) > 2  # Shapes are evidence only if there are several heads.
+        # The shapes identify the model only if it has several heads.
+        return len(example.outputs) > 2
