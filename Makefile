@@ -63,5 +63,5 @@ paddle-lite:
 
 .venv/peers/ready: .venv/runtime
 	$(PYTHON) -m venv .venv/peers
-	.venv/peers/bin/pip install --quiet aimet-onnx nncf onnxruntime pillow transformers
+	.venv/peers/bin/pip install --quiet aimet-onnx nncf onnxruntime pillow tomli transformers
 	touch $@

@@ -13,14 +13,14 @@ import numpy as np
 SHIFT = 40
 
 
-class Codes(NamedTuple):
-    codes: np.ndarray
+class Quantized(NamedTuple):
+    integers: np.ndarray
     scale: float
     zero: int
 
     @property
     def centred(self):
-        return self.codes.astype(np.int64) - self.zero
+        return self.integers.astype(np.int64) - self.zero
 
 
 def fixed(multiplier):
@@ -76,7 +76,7 @@ def add(a, b, out, sign=1):
 
 def look_up(function, x, out):
     table = [round(function((code - x.zero) * x.scale) / out.scale) for code in range(256)]
-    return np.clip(np.array(table) + out.zero, 0, 255)[x.codes]
+    return np.clip(np.array(table) + out.zero, 0, 255)[x.integers]
 
 
 def softmax(x, out):

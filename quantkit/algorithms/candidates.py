@@ -9,7 +9,7 @@ from quantkit.algorithms.reconstruction.reconstruct import Workspace
 from quantkit.data.budget import SampleBudget
 from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
-from quantkit.observers.choose import choose
+from quantkit.observers.choose import choose_encodings
 from quantkit.observers.collect import observe
 from quantkit.observers.derived import DerivedStatistics
 from quantkit.observers.range_options import RangeOptions
@@ -68,7 +68,7 @@ class FloatModel:
             network, [name for name in derived.measured if name in factors], subset
         )
         for name, of_subset in reobserved.items():
-            reobserved[name] = of_subset.standing_for(self.statistics[name], factors[name])
+            reobserved[name] = of_subset.extended_to(self.statistics[name], factors[name])
         statistics = derived.completed({**self.statistics, **reobserved})
         return FloatModel(self.context, network, self.plan, statistics, factors)
 
@@ -82,7 +82,7 @@ class FloatModel:
             options = replace(
                 options, by_value=self.sensitivity.by_value, clip_penalty=clip_penalty
             )
-        encodings = choose(self.network, self.plan, self.statistics, options)
+        encodings = choose_encodings(self.network, self.plan, self.statistics, options)
         return Candidate(self, encodings, self.statistics, clip_penalty)
 
 

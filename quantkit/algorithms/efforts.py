@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from quantkit.algorithms.reconstruction.layer_fit import ReconstructionConfig
 from quantkit.data.budget import SampleBudget
 
-ROUGH_SAMPLES = 16  # enough samples to measure the sensitivity of whole channels
+EQUALIZATION_SAMPLES = 16  # enough samples to measure the sensitivity of whole channels
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ EFFORTS = {
         sensitivity_samples=SampleBudget(2**28, 24, 64),
         reconstruction_samples=SampleBudget(2**29, 24, 128),
         reconstruction=ReconstructionConfig(
-            rows=2**14, tries=32, tried_weights=2**17, own_hessians=2**18
+            rows=2**14, tries=32, tried_weights=2**17, per_output_hessian_elements=2**18
         ),
     ),
     "max": EffortBudget(
@@ -34,7 +34,7 @@ EFFORTS = {
         sensitivity_samples=SampleBudget(2**31, 24, 512),
         reconstruction_samples=SampleBudget(2**31, 24, 512),
         reconstruction=ReconstructionConfig(
-            rows=2**16, tries=96, tried_weights=2**20, own_hessians=2**21
+            rows=2**16, tries=96, tried_weights=2**20, per_output_hessian_elements=2**21
         ),
         augmentations=3,
         other_clip_penalties=(1, 8),

@@ -30,7 +30,7 @@ class Evaluator:
         self._compared = {name: name for name in plan.results}
         self._compared |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
         exposed = [*plan.results, *self._compared.values()]
-        self._reference = Session(network.exposing(exposed), provider=samples.provider)
+        self._reference = Session(network.with_outputs(exposed), provider=samples.provider)
         self._cache: dict[bytes, Feed] = {}
         self._uses_cache = (
             len(samples) * sum(network.tensors[n].nbytes for n in exposed) < MAX_CACHED_BYTES
@@ -38,7 +38,7 @@ class Evaluator:
 
     def score(self, network: Network, encodings: Encodings) -> float:
         """Return the mean over the results of their SQNR in dB, each pooled over the samples."""
-        session = Session(lower(network, encodings).exposing(self._compared.values()))
+        session = Session(lower(network, encodings).with_outputs(self._compared.values()))
 
         def compare(feed: Feed) -> list[Difference]:
             expected, actual = self._expected(feed), session.run(feed)

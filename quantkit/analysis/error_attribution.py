@@ -58,7 +58,7 @@ class ErrorAttribution:
         self._sources = set(plan.sources)
         computed = [name for name in plan.sources if name not in network.inputs]
         self._quantized_model = Session(
-            lower(network, encodings).exposing(computed or network.outputs)
+            lower(network, encodings).with_outputs(computed or network.outputs)
         )
         isolated = _isolated_layers(network, plan)
         self._isolated = (

@@ -57,11 +57,11 @@ def _signal_to_bias(network: Network, plan: Plan, samples: Samples) -> list[floa
     layers = {
         layer: linear
         for layer in biased
-        if (linear := Linear.of(network, layer.node)) and linear.slides
+        if (linear := Linear.of(network, layer.node)) and linear.is_convolution
     }
     if not plan.layers or plan.layers[0] not in layers:
         return []
-    session = Session(network.exposing(layer.output for layer in layers))
+    session = Session(network.with_outputs(layer.output for layer in layers))
 
     def variances(feed: Feed) -> list[float]:
         tensors = session.run(feed)

@@ -30,7 +30,7 @@ class TensorProbe:
     ) -> None:
         self._probed_names = {name: _after_quantization(network, name) for name in names}
         self._factors = stored_factors(network) if undo else {}
-        self._session = Session(network.exposing(self._probed_names.values()), False, provider)
+        self._session = Session(network.with_outputs(self._probed_names.values()), False, provider)
 
     def read(self, feed: Feed) -> Feed:
         values = self._session.run(feed)

@@ -18,7 +18,7 @@ LABEL_HEADING = re.compile(
 )
 
 
-def splittings(text: str) -> Iterator[list[str]]:
+def candidate_splits(text: str) -> Iterator[list[str]]:
     """Yield the possible splits of a line, the most likely first. Empty fields are kept."""
     for separator in (char for char in SEPARATORS if char in text):
         for quote in "\"'":
@@ -50,14 +50,14 @@ def headings(text: str, names: Collection[str] = ()) -> list[str] | None:
 
     `names` are additional words that may be the heading of a file column.
     """
-    for fields in splittings(text):
+    for fields in candidate_splits(text):
         fields = [unquoted(field) for field in fields]
         if any(f in names or FILE_HEADING.fullmatch(f) for f in fields):
             return fields if not any(could_be_path(f) for f in fields if f not in names) else None
     return None
 
 
-def label_among(fields: Sequence[str], columns: Sequence[str], files: Collection[int]) -> str:
+def find_label(fields: Sequence[str], columns: Sequence[str], files: Collection[int]) -> str:
     """Return the field under a heading such as `label`, or else all fields that are not files."""
     label_columns = [i for i, heading in enumerate(columns) if LABEL_HEADING.fullmatch(heading)]
     if label_columns and len(fields) == len(columns):

@@ -9,11 +9,11 @@ from pathlib import Path
 from quantkit.data.fields import (
     LONGEST_PREAMBLE,
     SUFFIXES,
+    candidate_splits,
     could_be_path,
+    find_label,
     headings,
     is_sample_name,
-    label_among,
-    splittings,
     unquoted,
 )
 from quantkit.data.paths import FileFinder
@@ -79,9 +79,9 @@ class _ListReader:
             if not files:
                 raise QuantkitError(f"{text} holds no images or arrays. Check the path.")
             return [Entry((file,), location) for file in files]
-        for fields in splittings(text):
+        for fields in candidate_splits(text):
             if files_by_index := self._files_among(fields):
-                label = label_among(fields, self._columns, files_by_index)
+                label = find_label(fields, self._columns, files_by_index)
                 return [Entry(tuple(files_by_index.values()), location, label or None)]
         return []
 

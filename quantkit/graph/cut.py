@@ -22,7 +22,7 @@ def cut(network: Network, outputs: Sequence[str]) -> Network:
                 f"--outputs: no node makes a tensor {name!r}."
                 f"{hint or suggestion(name, network.producer) or ' Give the names of tensors.'}"
             )
-    return _declare_outputs(without_dead_code(network.exposing(outputs)))
+    return _declare_outputs(without_dead_code(network.with_outputs(outputs)))
 
 
 def pin_shapes(network: Network, shapes: Mapping[str, Shape]) -> Network:

@@ -31,7 +31,7 @@ class Rewrite:
     note: str = ""
 
 
-def watched(network: Network) -> list[str]:
+def compared_tensors(network: Network) -> list[str]:
     """Return the tensors to compare: the outputs, and the logits from which they are computed.
 
     The logits are needed because a saturated Softmax would hide any change.
@@ -44,7 +44,7 @@ def watched(network: Network) -> list[str]:
 
 @dataclass(frozen=True)
 class EquivalenceCheck:
-    """A few samples, and the values of the original model's `watched` tensors for them."""
+    """A few samples, and the values of the original model's `compared_tensors` tensors for them."""
 
     feeds: Sequence[Feed]
     expected: Sequence[Feed]
@@ -55,8 +55,8 @@ class EquivalenceCheck:
 
         A float16 output is compared before its Cast, whose rounding error would look like a change.
         """
-        names = map(network.before_cast, watched(network))
-        session = Session(network.exposing(names), optimize=False) if feeds else None
+        names = map(network.before_cast, compared_tensors(network))
+        session = Session(network.with_outputs(names), optimize=False) if feeds else None
         return cls(feeds, [numeric(session.run(feed)) for feed in feeds if session])
 
     def check(
@@ -69,7 +69,7 @@ class EquivalenceCheck:
         if not names:
             return Rewrite(name, tuple(changed), note="not checked: nothing to compare")
         try:
-            session = Session(network.exposing(names), optimize=False)
+            session = Session(network.with_outputs(names), optimize=False)
             results = [session.run(feed) for feed in self.feeds]
         except QuantkitError as error:
             return Rewrite(name, tuple(changed), kept=False, note=str(error))

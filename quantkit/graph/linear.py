@@ -27,10 +27,10 @@ class Linear:
         if kind_of(node) is not Kind.LAYER or weight is None or not weight.size:
             return None
         linear = cls(node, weight.shape)
-        return linear if linear.slides or weight.ndim == 2 else None
+        return linear if linear.is_convolution or weight.ndim == 2 else None
 
     @property
-    def slides(self) -> bool:
+    def is_convolution(self) -> bool:
         """Whether the layer is a convolution, with a sliding window."""
         return self.node.op in ("Conv", "ConvTranspose")
 
@@ -41,11 +41,11 @@ class Linear:
     @property
     def input_axis(self) -> int:
         """The channel axis of the layer's input."""
-        return 1 if self.slides else 0 if self.node.attributes.get("transA") else -1
+        return 1 if self.is_convolution else 0 if self.node.attributes.get("transA") else -1
 
     @property
     def output_axis(self) -> int:
-        return 1 if self.slides else -1
+        return 1 if self.is_convolution else -1
 
     def kernels(self, weight: Array) -> Array:
         """Reshape the weight to groups x outputs x inputs x kernel taps."""
@@ -74,7 +74,7 @@ class Linear:
         This is im2col for the chosen positions. Padding has the value `zero`.
         """
         rows = by_channel(data, self.input_axis)
-        if not self.slides:
+        if not self.is_convolution:
             return np.expand_dims(rows.take(positions, axis=1), 0)
         image, position = np.divmod(positions, math.prod(output_shape[2:]))
         window = self._window(data.shape, output_shape)
@@ -89,7 +89,7 @@ class Linear:
     def vjp(self, weight: Array, gradient: Array, data_shape: tuple[int, ...]) -> Array:
         """Return the gradient of the input, given that of the output (vector-Jacobian product)."""
         taps = np.ascontiguousarray(self.kernels(weight).transpose(3, 0, 2, 1))
-        if not self.slides:
+        if not self.is_convolution:
             return np.moveaxis(np.asarray(gradient @ taps[0, 0].T), -1, self.input_axis)
         product = np.multiply if taps.shape[-1] == 1 else np.matmul
         if (

@@ -234,7 +234,7 @@ class Network:
         entries = [onnx.StringStringEntryProto(key=k, value=v) for k, v in metadata.items()]
         return self.with_header(metadata_props=entries)
 
-    def exposing(self, names: Iterable[str]) -> Self:
+    def with_outputs(self, names: Iterable[str]) -> Self:
         """Return the same graph, with these tensors as its outputs."""
         return replace(self, outputs={name: onnx.ValueInfoProto(name=name) for name in names})
 
@@ -251,4 +251,4 @@ class Network:
             for name in read
             if name not in constants
         }
-        return replace(self, nodes=nodes, constants=constants, inputs=inputs).exposing(outputs)
+        return replace(self, nodes=nodes, constants=constants, inputs=inputs).with_outputs(outputs)

@@ -15,7 +15,7 @@ class Norm:
     nodes: tuple[Node, ...]
     input: str
     parameters: tuple[str, ...]  # the gain, and the offset if there is one: per-channel constants
-    unscaling: str = ""  # the constant of a leading Mul, which undoes a scaling of the input
+    input_scale: str = ""  # the constant of a leading Mul, which undoes a scaling of the input
 
     @property
     def output(self) -> str:

@@ -45,7 +45,7 @@ def trace_with_ranks(network: Network, shapes: Mapping[str, Shape], feed: Feed) 
     traced = trace(network, shapes)
     if not (unknown := [name for name in network.producer if traced.tensors[name].rank is None]):
         return traced
-    actual = numeric(Session(network.exposing(unknown), optimize=False).run(feed))
+    actual = numeric(Session(network.with_outputs(unknown), optimize=False).run(feed))
     hints = {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in actual.items()}
     return replace(network, tensors=ShapeInference(network, shapes, hints=hints).tensors)
 

@@ -18,7 +18,7 @@ MOST_ALIGNED_BITS = 8  # with more bits, the lookup table is large and the gain 
 SCALE_FACTORS = np.geomspace(0.8, 1.3, 97)
 
 
-def aligned(
+def align_levels(
     start: Encoding,
     tables: Sequence[tuple[Encoding, ConsumerInput]],
     clip_penalty: float,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantkit.graph.evaluate import function_of
 from quantkit.graph.network import Network
-from quantkit.observers.align import MOST_ALIGNED_BITS, aligned
+from quantkit.observers.align import MOST_ALIGNED_BITS, align_levels
 from quantkit.observers.distribution import Distribution, Range
 from quantkit.observers.methods.auto import ConsumerInput, least_consumer_error
 from quantkit.observers.range_options import RangeOptions
@@ -19,7 +19,7 @@ from quantkit.targets.plan import Consumer, EncodingGroup, Plan
 Observer = Callable[[Distribution, QuantSpec], Range]
 
 
-def choose(
+def choose_encodings(
     network: Network, plan: Plan, statistics: Mapping[str, Statistics], options: RangeOptions
 ) -> Encodings:
     """Choose activation ranges with the observer, and round weights to nearest over min/max."""
@@ -49,7 +49,7 @@ def choose(
                 specs[consumer.tensor].bits == group.spec.bits <= MOST_ALIGNED_BITS
                 for consumer in consumers
             ):
-                encoding = aligned(
+                encoding = align_levels(
                     tensors[group.tensors[0]], tables, options.clip_penalty, group.spec
                 )
                 tensors |= dict.fromkeys(group.tensors, encoding)
@@ -118,7 +118,7 @@ class _Chooser:
         by_value, consumer_inputs = self.options.by_value, []
         is_weighted = all(consumer.measured_at in by_value for consumer in consumers)
         for consumer in consumers:
-            distribution = self.statistics[consumer.tensor].distribution().with_unseen()
+            distribution = self.statistics[consumer.tensor].distribution().with_extrapolated_tails()
             if is_weighted:
                 distribution = replace(
                     distribution,

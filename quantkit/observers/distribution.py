@@ -40,7 +40,7 @@ class Distribution:
             max(part.high for part in parts),
         )
 
-    def with_unseen(self) -> Self:
+    def with_extrapolated_tails(self) -> Self:
         """Extrapolate both tails: add a mass of 1 beyond each end.
 
         This is the one more extreme value to expect from the same number of new samples. Among

@@ -92,7 +92,7 @@ class Statistics:
             lows, highs, *(h.mapped(function, *span) for h in (self.sampled, self.peaks))
         )
 
-    def standing_for(self, whole: Self, factors: Array) -> Self:
+    def extended_to(self, whole: Self, factors: Array) -> Self:
         """Extend these statistics, which are of a subset of the samples, to all samples.
 
         `self` was observed after the channels were scaled by `factors`, and `whole` on all samples

@@ -31,7 +31,8 @@ class Summarizer:
         self._strides = {name: coprime_stride(sizes[name], SUBSAMPLE) for name in large}
         exposed = [n + part for n in sizes for part in (PARTS if n in self._strides else [""])]
         self._session = Session(
-            self._with_reductions(network).exposing(exposed or network.outputs), provider=provider
+            self._with_reductions(network).with_outputs(exposed or network.outputs),
+            provider=provider,
         )
 
     def __call__(self, feed: Feed) -> dict[str, TensorSummary]:

@@ -13,7 +13,7 @@ from quantkit.pipeline.stages.statistics import checkpoint_path
 from quantkit.recipe import Limits, Recipe
 from quantkit.run import folder
 from quantkit.targets.target import Target, load_target
-from quantkit.utils.atomic_folder import prepare_place
+from quantkit.utils.atomic_folder import prepare_destination
 from quantkit.utils.parallel import Executor
 
 
@@ -45,7 +45,7 @@ def calibrate(
 def _check_before_work(recipe: Recipe, target: Target) -> None:
     """Refuse bad options and a bad destination before the slow work starts."""
     folder.check_destination(recipe.out, [model_path(recipe)])
-    prepare_place(recipe.out)
+    prepare_destination(recipe.out)
     if recipe.no_report and recipe.given().keys() & Limits.model_fields:
         raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")
     check_promotion(recipe, target)

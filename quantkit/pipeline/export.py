@@ -16,13 +16,13 @@ from quantkit.run import folder
 from quantkit.run.export_file import Export
 from quantkit.run.stored import StoredRun
 from quantkit.targets.target import BUILT_IN, load_target
-from quantkit.utils.atomic_folder import prepare_place, replacing
+from quantkit.utils.atomic_folder import prepare_destination, replacing
 
 
 def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: Path) -> Export:
     _check_exportable(run, name)
     folder.check_export_destination(out)
-    prepare_place(out)
+    prepare_destination(out)
     network = load_network(run.folder / folder.FLOAT_MODEL)
     inputs, feeds = inputs_and_feeds(run, network, scratch)
     network = trace(network, {key: array.shape for key, array in feeds[0].items()})

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
     """Apply `options` on top of `source`, which defaults to the current folder's recipe."""
     direct = Recipe(**{key: value for key, value in options.items() if value is not None})
-    base = (source or found_recipe(direct.model)).given()
+    base = (source or current_folder_recipe(direct.model)).given()
     given = direct.given()
     for table in base.get("inputs", {}).values():
         for key in given.keys() & table.keys():
@@ -26,7 +26,7 @@ def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 
 
-def found_recipe(model: Path | None) -> Recipe:
+def current_folder_recipe(model: Path | None) -> Recipe:
     """Return the current folder's recipe; an empty one if it is missing or for another model."""
     if (path := find_recipe(Path())) is None:
         return Recipe()

@@ -7,7 +7,7 @@ from quantkit.graph.operators import Kind
 from quantkit.graph.queries import feeding_layers, kind_of
 from quantkit.report.sentences import float_reason_text
 from quantkit.targets.float_reasons import FloatReason
-from quantkit.targets.multiply_adds import wide_ops
+from quantkit.targets.multiply_adds import int16_ops
 from quantkit.targets.plan import FusedOp, Plan
 
 INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
@@ -15,7 +15,7 @@ INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"
 
 def layer_states(network: Network, plan: Plan) -> list[NodeState]:
     """Return the precision of each layer in the plan."""
-    wide = wide_ops(network, plan)
+    wide = int16_ops(network, plan)
     return [
         _planned_state(fused_op.nodes[0], fused_op, bits=16 if fused_op in wide else 8)
         for fused_op in plan.fused_ops

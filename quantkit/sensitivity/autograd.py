@@ -31,7 +31,7 @@ class Autograd:
         self._origins: dict[Node, tuple[Any, Feed]] = {}
         self._functions: dict[Node, Function] = {}
 
-    def can_cross(self, node: Node) -> bool:
+    def has_vjp(self, node: Node) -> bool:
         """Whether the node has a VJP, so that a gradient can pass through it."""
         return self._vjp(node) is not None
 

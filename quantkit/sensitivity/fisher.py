@@ -40,13 +40,13 @@ class BackwardPass:
 
     def __init__(self, network: Network, plan: Plan) -> None:
         self._network, self.autograd = network, Autograd(network)
-        self._session = Session(network.exposing(network.producer))
+        self._session = Session(network.with_outputs(network.producer))
         self._output_gradients = OutputGradients(network)
         # No gradient passes an operator without a VJP, so its inputs count as results.
         self._results = dict.fromkeys(plan.results) | dict.fromkeys(
             name
             for node in network.nodes
-            if node.output in plan.before_results and not self.autograd.can_cross(node)
+            if node.output in plan.before_results and not self.autograd.has_vjp(node)
             for name in node.reads
             if name in network.live and network.tensors[name].dtype == np.float32
         )

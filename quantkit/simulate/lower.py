@@ -74,7 +74,7 @@ def lower_segment(segment: Network, encodings: Encodings) -> Network:
         inputs[declared.name] = declared
     lowered = replace(lowered, nodes=[*nodes, *lowered.nodes], constants=constants, inputs=inputs)
     outputs = (name + INTEGERS if name in quantized else name for name in segment.outputs)
-    return without_dead_code(lowered.exposing(outputs))
+    return without_dead_code(lowered.with_outputs(outputs))
 
 
 def _parameters(name: str, encoding: Encoding) -> Feed:

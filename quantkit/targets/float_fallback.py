@@ -63,7 +63,7 @@ def mark_floats(
             follows_decoding = not decoded.isdisjoint(node.reads)
             reason = (
                 FloatReason.DECODING
-                if follows_decoding or (uses_constant and not fused.is_function)
+                if follows_decoding or (uses_constant and not fused.is_decomposed_activation)
                 else None
             )
         if not reason and kind is Kind.MOVE and float_tensors.issuperset(operands(node)):
@@ -114,7 +114,7 @@ def _local_reason(
         outputs = [name for name in outputs if exempt.get(name) != FloatReason.PROMOTED]
     keys: list[Node | str] = [*fused.nodes, *outputs, *inputs]
     exemption = next((exempt[key] for key in keys if key in exempt), None)
-    if first.op not in OPERATORS and not fused.is_function:
+    if first.op not in OPERATORS and not fused.is_decomposed_activation:
         operator_reason = FLOAT_OPERATORS.get(first.op, FloatReason.UNKNOWN_OPERATOR)
         return exemption if exemption and exemption != FloatReason.PROMOTED else operator_reason
     if _unsupported(network, fused, target):

@@ -25,7 +25,7 @@ def elements(network: Network, name: str) -> int:
     return math.prod(size or 1 for size in network.tensors[name].shape or ())
 
 
-def wide_ops(network: Network, plan: Plan) -> set[FusedOp]:
+def int16_ops(network: Network, plan: Plan) -> set[FusedOp]:
     """Return the quantized fused ops that read a 16-bit tensor or weight."""
     wide = {name for group in plan.groups if group.spec.bits > 8 for name in group.tensors}
     return {
@@ -38,7 +38,7 @@ def wide_ops(network: Network, plan: Plan) -> set[FusedOp]:
 
 def share_in_8_bits(network: Network, plan: Plan) -> float:
     work = {fused: multiply_adds(network, fused) for fused in plan.fused_ops}
-    wide = wide_ops(network, plan)
+    wide = int16_ops(network, plan)
     in_8_bits = sum(
         count for fused, count in work.items() if not fused.float_reason and fused not in wide
     )

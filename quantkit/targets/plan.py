@@ -47,7 +47,7 @@ class FusedOp:
         return self.nodes[-1].outputs
 
     @property
-    def is_function(self) -> bool:
+    def is_decomposed_activation(self) -> bool:
         """Whether this is an activation function that is decomposed into several nodes."""
         return len(self.nodes) > 1 and not self.layer
 
@@ -56,7 +56,7 @@ class FusedOp:
         if self.layer:
             return [self.layer.data]
         names = operands(self.nodes[0]) if self.nodes[0].op in OPERATORS else self.nodes[0].reads
-        return [name for name in names if name in network.live or not self.is_function]
+        return [name for name in names if name in network.live or not self.is_decomposed_activation]
 
 
 @dataclass(frozen=True)

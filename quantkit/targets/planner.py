@@ -12,7 +12,7 @@ from quantkit.targets.float_fallback import mark_floats
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.fusion import fuse
 from quantkit.targets.plan import FusedOp, Plan, PlanOptions
-from quantkit.targets.sharing import share
+from quantkit.targets.sharing import group_encodings
 from quantkit.targets.target import Target
 
 
@@ -20,8 +20,8 @@ def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Pl
     fused_ops = mark_floats(network, fuse(network, target), target, plan_options)
     fused_ops = [_with_promoted_weight(fused, plan_options) for fused in fused_ops]
     results = _results(network, fused_ops)
-    before_results = without_dead_code(network.exposing(results)).producer
-    groups = share(network, fused_ops, target, plan_options)
+    before_results = without_dead_code(network.with_outputs(results)).producer
+    groups = group_encodings(network, fused_ops, target, plan_options)
     skipped = _skipped(network, fused_ops, target)
     return Plan(fused_ops, groups, results, before_results, target.rounds == "all", skipped)
 

@@ -14,7 +14,7 @@ from quantkit.targets.target import Target
 from quantkit.utils.disjoint_sets import DisjointSets
 
 
-def share(
+def group_encodings(
     network: Network, fused_ops: Sequence[FusedOp], target: Target, plan_options: PlanOptions
 ) -> list[EncodingGroup]:
     """Return the encoding groups. Each quantized tensor is in exactly one of them."""
@@ -92,8 +92,8 @@ def _consumers(
             passes_on and sets.together(first.inputs[0], first.output)
         ):
             continue
-        is_function = fused.is_function or is_elementwise(network, first)
-        function = fused.nodes if is_function and not fused.float_reason else ()
+        is_decomposed_activation = fused.is_decomposed_activation or is_elementwise(network, first)
+        function = fused.nodes if is_decomposed_activation and not fused.float_reason else ()
         for name in first.reads:
             consumers[name][Consumer(name, function)] = None
     return defaultdict(list, {name: list(unique) for name, unique in consumers.items()})

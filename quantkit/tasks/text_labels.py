@@ -11,10 +11,10 @@ from quantkit.data.array_files import open_arrays
 from quantkit.data.fields import (
     LABEL_HEADING,
     LONGEST_PREAMBLE,
+    candidate_splits,
+    find_label,
     headings,
     is_sample_name,
-    label_among,
-    splittings,
     unquoted,
 )
 from quantkit.data.paths import plain
@@ -91,9 +91,9 @@ def _whole_number(text: str) -> int | None:
 
 
 def _path_and_label(text: str, columns: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
-    for fields in splittings(text):
+    for fields in candidate_splits(text):
         for index, name in enumerate(fields):
-            if is_sample_name(name) and (label := label_among(fields, columns, [index])):
+            if is_sample_name(name) and (label := find_label(fields, columns, [index])):
                 return PureWindowsPath(plain(name)).parts, label
     return None
 

@@ -29,7 +29,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             _restorer(destination)(staging)
 
 
-def prepare_place(folder: Path) -> None:
+def prepare_destination(folder: Path) -> None:
     """Remove the leftovers of killed runs, and fail early if `folder` cannot be written."""
     destination = folder.resolve()
     if os.path.ismount(destination):

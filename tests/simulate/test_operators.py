@@ -26,11 +26,11 @@ def check(net, reference, feeds=None, **options):
     def quantized(name):
         key = f"{name}__codes"
         values = stored[key] if key in stored else run_model(model, feed, [key])[0]
-        return ref.Codes(
+        return ref.Quantized(
             values, float(stored[f"{name}__scale"]), int(stored[f"{name}__zero_point"])
         )
 
-    actual, expected = quantized("y").codes, reference(quantized)
+    actual, expected = quantized("y").integers, reference(quantized)
     assert actual.shape == expected.shape
     assert np.abs(actual.astype(int) - expected).max() <= 1
     assert np.mean(actual != expected) < 0.3
@@ -62,7 +62,7 @@ def test_conv(size, groups, stride, pad, dilation):
     net.op("Conv", net.x, w, b, group=groups, out="y", **window)
 
     def reference(t):
-        given = (t("x").centred, t("w").centred, t("b").codes, groups)
+        given = (t("x").centred, t("w").centred, t("b").integers, groups)
         return layer_output(t, ref.convolve(*given, stride=stride, pad=pad, dilation=dilation))
 
     check(net, reference)
@@ -84,7 +84,7 @@ def test_a_layer_and_its_activation_are_quantized_once(op, inputs, attributes, a
 
     def reference(t):
         return layer_output(
-            t, ref.convolve(t("x").centred, t("w").centred, t("b").codes), **activation
+            t, ref.convolve(t("x").centred, t("w").centred, t("b").integers), **activation
         )
 
     check(net, reference)
@@ -96,7 +96,7 @@ def test_conv_transpose():
 
     def reference(t):
         return layer_output(
-            t, ref.convolve_transposed(t("x").centred, t("w").centred, t("b").codes, 2)
+            t, ref.convolve_transposed(t("x").centred, t("w").centred, t("b").integers, 2)
         )
 
     check(net, reference)
@@ -105,14 +105,14 @@ def test_conv_transpose():
 def test_gemm():
     net = Net((9, 16))
     net.op("Gemm", net.x, *parameters(net, (7, 16), 7), transB=1, alpha=2.0, beta=0.5, out="y")
-    check(net, lambda t: layer_output(t, t("x").centred @ t("w").centred.T + t("b").codes))
+    check(net, lambda t: layer_output(t, t("x").centred @ t("w").centred.T + t("b").integers))
 
 
 def test_matmul_with_a_bias():
     net = Net((2, 9, 16))
     w, b = parameters(net, (16, 7), 7)
     net.op("Add", b, net.op("MatMul", net.x, w), out="y")
-    check(net, lambda t: layer_output(t, t("x").centred @ t("w").centred + t("b").codes))
+    check(net, lambda t: layer_output(t, t("x").centred @ t("w").centred + t("b").integers))
 
 
 def test_matmul_of_two_activations():

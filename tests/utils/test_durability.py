@@ -12,7 +12,7 @@ from nets import contents, plain_net, write_images
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.utils.atomic_folder import prepare_place, replacing, write_files
+from quantkit.utils.atomic_folder import prepare_destination, replacing, write_files
 from quantkit.utils.scratch import clear_abandoned, scratch_folder
 
 OLD = {name: [b"old"] for name in "abc"}
@@ -59,7 +59,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_folder_and_the_next_run_clears_the_
     assert (exits[0], exits[-1]) == ("9", "0")
     versions = set()
     for parent in parents:
-        prepare_place(parent / "out")
+        prepare_destination(parent / "out")
         assert [path.name for path in parent.iterdir()] == ["out"]
         [version] = set((files := contents(parent / "out")).values())
         assert len(files) == 3
@@ -69,7 +69,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_folder_and_the_next_run_clears_the_
 
 def test_concurrent_writers_leave_one_whole_folder():
     def write(number):
-        prepare_place(Path("out"))
+        prepare_destination(Path("out"))
         replace("out", {name: [bytes([number])] for name in "abc"})
 
     with ThreadPoolExecutor(4) as pool:

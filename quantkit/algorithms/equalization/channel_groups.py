@@ -128,8 +128,8 @@ class _Flow:
                 and len(network.readers[name]) == 1
             )
 
-        if can_absorb(norm.unscaling):
-            self.unscaled[norm.unscaling] = self._by_channel(norm.input, -1, shape[-1] or 0)
+        if can_absorb(norm.input_scale):
+            self.unscaled[norm.input_scale] = self._by_channel(norm.input, -1, shape[-1] or 0)
         else:
             self.fix(norm.input)
         if norm.parameters and all(map(can_absorb, norm.parameters)):

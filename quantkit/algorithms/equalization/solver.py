@@ -21,15 +21,15 @@ WEIGHT_NOISE = 0.5  # the fraction of a weight's rounding noise left after layer
 class NoiseGradient:
     """The derivative of the noise by each log factor, split by its sign.
 
-    `up` is the noise that a larger factor removes, and `down` is the noise that it adds.
+    `gain` is the noise that a larger factor removes, and `cost` is the noise that it adds.
     """
 
     def __init__(self, count: int) -> None:
-        self.up, self.down = np.zeros(count), np.zeros(count)
+        self.gain, self.cost = np.zeros(count), np.zeros(count)
 
-    def add(self, ids: Array, up: Array, down: Array) -> None:
-        np.add.at(self.up, ids.ravel(), up.ravel())
-        np.add.at(self.down, ids.ravel(), down.ravel())
+    def add(self, ids: Array, gain: Array, cost: Array) -> None:
+        np.add.at(self.gain, ids.ravel(), gain.ravel())
+        np.add.at(self.cost, ids.ravel(), cost.ravel())
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ActivationNoise:
     extents: Array  # 2 x channels: each channel's range below and above zero
     sensitivities: Array
 
-    def pull(self, factors: Array, gradient: NoiseGradient) -> None:
+    def add_gradient(self, factors: Array, gradient: NoiseGradient) -> None:
         """Add the gradient of `range^2 * sum(sensitivity / factor^2)` to `gradient`."""
         p = POWER
         channel_factors = factors[self.numbers]
@@ -68,7 +68,7 @@ class WeightNoise:
     sensitivities: Array  # of the outputs
     variances: Array  # of the inputs, times the number of kernel taps
 
-    def pull(self, factors: Array, gradient: NoiseGradient) -> None:
+    def add_gradient(self, factors: Array, gradient: NoiseGradient) -> None:
         """Add the gradient of this weight's noise to `gradient`.
 
         The noise is range^2 x sum of output sensitivities x sum of input variances, all after
@@ -96,7 +96,7 @@ def solve_factors(
     for _ in range(ROUNDS):
         gradient = NoiseGradient(len(factors))
         for noise in noises:
-            noise.pull(factors, gradient)
-        ratios = (gradient.up + 1e-200) / (gradient.down + 1e-200)
+            noise.add_gradient(factors, gradient)
+        ratios = (gradient.gain + 1e-200) / (gradient.cost + 1e-200)
         factors = (factors * (ratios ** (0.7 / (POWER + 2))).clip(0.7, 1.4)).clip(lowest, highest)
     return factors

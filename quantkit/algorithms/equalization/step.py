@@ -1,6 +1,6 @@
 """The step `equalize`: cross-layer equalization."""
 
-from quantkit.algorithms.efforts import ROUGH_SAMPLES
+from quantkit.algorithms.efforts import EQUALIZATION_SAMPLES
 from quantkit.algorithms.equalization.channel_groups import find_channel_groups
 from quantkit.algorithms.equalization.equalize import equalize
 from quantkit.algorithms.selection import Selection
@@ -14,7 +14,7 @@ def try_equalization(selection: Selection) -> None:
     if groups.count == 1:
         selection.trials.append(Trial("equalize", note=TrialNote.NO_FREE_CHANNEL))
         return
-    sensitivity = old.measure_sensitivity(context.fitting.first(ROUGH_SAMPLES))
+    sensitivity = old.measure_sensitivity(context.fitting.first(EQUALIZATION_SAMPLES))
     network, factors = equalize(
         old.network, old.plan, groups, old.statistics, sensitivity, selection.all_statistics
     )

@@ -26,7 +26,7 @@ FAR_DB = 60  # the largest slack that is distinguished, in either direction
 
 
 @dataclass(frozen=True)
-class Margin:
+class LimitResult:
     """The result of measuring one candidate against the limits."""
 
     slack_db: float  # how much more noise the limits allow; negative if a limit is not met
@@ -47,7 +47,7 @@ class LimitEvaluator:
     unfitted: int  # the number of leading samples that no step was fitted to
     scoring: Callable[[], Scoring] | None  # if there is a limit on the drop
 
-    def margin(self, quantized: Network) -> Margin:
+    def margin(self, quantized: Network) -> LimitResult:
         samples = self.samples
         float_runner = runner(self.original, self.recipe.feedback, samples, is_float=True)
         quantized_runner = runner(quantized, self.recipe.feedback, samples)
@@ -86,7 +86,7 @@ class LimitEvaluator:
                 min(ratio_db, 6) if pessimistic <= max_drop else -min(max(ratio_db, 1), 12)
             )
         worst = min((sums.loss(name).worst_db for name, sums in totals.items()), default=0)
-        return Margin(float(min(slacks)), max(worst, -FAR_DB), drop)
+        return LimitResult(float(min(slacks)), max(worst, -FAR_DB), drop)
 
     def _with_margins(self, all_sums: Sequence[Mapping[str, ErrorSums]]) -> tuple[Array, Array]:
         """Return each limit's slack, and `MARGIN` times its bootstrap standard error."""

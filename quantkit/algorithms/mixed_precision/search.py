@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.algorithms.candidates import Candidate
-from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator, Margin
+from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator, LimitResult
 from quantkit.algorithms.mixed_precision.promotion_order import SearchPoint
 from quantkit.analysis.records.report import TradeOff, TradeOffPoint
 from quantkit.simulate.lower import lower
@@ -40,7 +40,7 @@ def search_promotions(
     noises = np.array([point.noise for point in points])
     # The estimated SQNR gain of each point over the first, in dB.
     gains = -10 * np.log10(noises / (noises[0] or 1) + FLOOR)
-    tried: dict[int, Margin] = {}
+    tried: dict[int, LimitResult] = {}
     index: int | None = 0
     for _ in progress(range(MOST_TRIES), "Promoting", MOST_TRIES, "try"):
         if index is None:
@@ -54,7 +54,7 @@ def search_promotions(
     return replace(best, trade_off=_trade_off(points, tried, gains))
 
 
-def _chosen(tried: dict[int, Margin]) -> int:
+def _chosen(tried: dict[int, LimitResult]) -> int:
     """Return the first tried point that meets the limits, or else the one that comes nearest."""
     passing = [index for index, margin in tried.items() if margin.slack_db >= 0]
     return min(passing) if passing else max(tried, key=lambda index: tried[index].slack_db)
@@ -71,7 +71,7 @@ def _estimated(known: dict[int, float], gains: Array) -> Array:
     )
 
 
-def _next(tried: dict[int, Margin], gains: Array, is_last: bool) -> int | None:
+def _next(tried: dict[int, LimitResult], gains: Array, is_last: bool) -> int | None:
     """Return the next point to try, between a failure and the first pass. None ends the search."""
     high = min((i for i, margin in tried.items() if margin.slack_db >= 0), default=len(gains))
     low = max((index for index in tried if index < high), default=high)
@@ -83,7 +83,9 @@ def _next(tried: dict[int, Margin], gains: Array, is_last: bool) -> int | None:
     return next((i for i in range(low + 1, high) if slacks[i] >= wanted_slack), high - 1)
 
 
-def _trade_off(points: Sequence[SearchPoint], tried: dict[int, Margin], gains: Array) -> TradeOff:
+def _trade_off(
+    points: Sequence[SearchPoint], tried: dict[int, LimitResult], gains: Array
+) -> TradeOff:
     sqnrs, chosen = (
         _estimated({i: margin.sqnr_db for i, margin in tried.items()}, gains),
         _chosen(tried),

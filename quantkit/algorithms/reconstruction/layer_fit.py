@@ -35,7 +35,9 @@ class ReconstructionConfig:
     rows: int  # rows in the regression; wide layers take more, depthwise layers fewer
     tries: int  # ranges tried for a small weight
     tried_weights: int  # weights quantized over all those tries
-    own_hessians: int  # each output gets its own Hessian if all of them fit in this many elements
+    per_output_hessian_elements: (
+        int  # each output gets its own Hessian if all of them fit in this many elements
+    )
 
 
 class LayerFit:
@@ -58,7 +60,9 @@ class LayerFit:
         self._matrices = self._linear.matrices(network.constants[layer.weight])
         self._bias = network.constants[layer.bias] if layer.bias else None
         _, outputs, columns = self._matrices.shape
-        is_small = outputs == 1 or self._matrices.size * columns <= config.own_hessians
+        is_small = (
+            outputs == 1 or self._matrices.size * columns <= config.per_output_hessian_elements
+        )
         self._activation = function_of(network, activation) if activation and is_small else None
         self._most_threads = 1
         self.rows = (

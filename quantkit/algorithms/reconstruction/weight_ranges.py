@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.algorithms.reconstruction.gptq import gptq, gptq_with_refinement
 from quantkit.algorithms.reconstruction.regression import Solution
 from quantkit.observers.distribution import Range
-from quantkit.observers.methods.mse import SHARES, best_range
+from quantkit.observers.methods.mse import RANGE_FRACTIONS, best_range
 from quantkit.quant.spec import QuantSpec
 from quantkit.simulate.round_to_nearest import WeightScales
 from quantkit.targets.plan import Layer
@@ -83,5 +83,5 @@ def _clipping_errors(values: Array, costs: Array) -> tuple[Array, Array]:
     """Return the candidate upper ends, and the weighted squared error of clipping at each."""
     top = max(float(values.max()), 1e-30)
     bins = np.rint(values.clip(0) * (LEVELS / top)).astype(np.int32)
-    excess = (np.linspace(0, top, LEVELS + 1) - top * SHARES[:, None]).clip(0)
-    return top * SHARES, excess**2 @ np.bincount(bins, costs, LEVELS + 1)
+    excess = (np.linspace(0, top, LEVELS + 1) - top * RANGE_FRACTIONS[:, None]).clip(0)
+    return top * RANGE_FRACTIONS, excess**2 @ np.bincount(bins, costs, LEVELS + 1)

@@ -7,11 +7,11 @@ from quantkit.quant.spec import QuantSpec
 from quantkit.utils.arrays import Array
 
 # Candidate range ends, as fractions of the min or max. The widest is first, so it wins a tie.
-SHARES = np.append(np.geomspace(1, 1 / 128, 160), 0)
+RANGE_FRACTIONS = np.append(np.geomspace(1, 1 / 128, 160), 0)
 
 
 def mse(distribution: Distribution, spec: QuantSpec) -> Range:
-    lows, highs = distribution.low * SHARES, distribution.high * SHARES
+    lows, highs = distribution.low * RANGE_FRACTIONS, distribution.high * RANGE_FRACTIONS
     under = np.minimum(distribution.values - lows[:, None], 0)
     over = np.maximum(distribution.values - highs[:, None], 0)
     nonzero_mass = distribution.mass @ (distribution.values != 0)  # Zero is always a level.

@@ -6,7 +6,7 @@ from quantkit.backends.importing import source_copies
 from quantkit.data.samples import Samples
 from quantkit.errors import located
 from quantkit.graph.cut import fix_declarations, pin_shapes
-from quantkit.graph.equivalence import EquivalenceCheck, Rewrite, watched
+from quantkit.graph.equivalence import EquivalenceCheck, Rewrite, compared_tensors
 from quantkit.graph.network import Network
 from quantkit.graph.opsets import with_ir_at_most
 from quantkit.graph.passes.add_norm_scales import add_norm_scales
@@ -27,7 +27,7 @@ EQUIVALENCE_SAMPLES = 2
 def make_equivalence_check(original: Network, samples: Samples, recipe: Recipe) -> EquivalenceCheck:
     """Run the original model on a few samples, as the reference for every rewrite."""
     with located(recipe.model):
-        reference = Session(original.exposing(watched(original)), optimize=False)
+        reference = Session(original.with_outputs(compared_tensors(original)), optimize=False)
     results = list(
         samples.split(EQUIVALENCE_SAMPLES)[0].map(lambda f: (f, reference.run(f)), "Checking")
     )

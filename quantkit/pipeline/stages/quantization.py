@@ -15,7 +15,7 @@ from quantkit.analysis.records.report import TradeOff
 from quantkit.data.samples import Samples
 from quantkit.graph.equivalence import Rewrite
 from quantkit.graph.network import Network
-from quantkit.observers.choose import choose
+from quantkit.observers.choose import choose_encodings
 from quantkit.observers.collect import observe
 from quantkit.observers.derived import DerivedStatistics
 from quantkit.observers.distribution import Range
@@ -86,7 +86,7 @@ def _fast_candidate(job: CalibrationJob, scratch: Path) -> tuple[PlanOptions, Ca
     context = SearchContext(job.target, ranges, subsets[0], subsets[-1], effort, workspace)
     model = FloatModel(context, network, plan, fitting_statistics)
     return plan_options, Candidate(
-        model, choose(network, plan, all_statistics, ranges), all_statistics
+        model, choose_encodings(network, plan, all_statistics, ranges), all_statistics
     )
 
 
