@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from quantkit.errors import QuantkitError
     from quantkit.recipe import Recipe
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "QuantkitError",
     "Recipe",

@@ -1,13 +1,15 @@
 """The candidate quantized models, and the float models that they are made from."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from quantkit.algorithms.efforts import EffortBudget
 from quantkit.algorithms.reconstruction.reconstruct import Workspace
+from quantkit.algorithms.rewritten import Lineage
 from quantkit.data.budget import SampleBudget
 from quantkit.data.samples import Samples
+from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.network import Network
 from quantkit.observers.choose import choose_encodings
 from quantkit.observers.collect import observe
@@ -17,7 +19,8 @@ from quantkit.observers.statistics import Statistics
 from quantkit.quant.encoding import Encodings
 from quantkit.sensitivity.fisher import fisher_sensitivity
 from quantkit.sensitivity.sensitivity import Sensitivity
-from quantkit.targets.plan import Plan
+from quantkit.targets.latency import estimated_time
+from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.target import Target
 from quantkit.utils.arrays import Array
 
@@ -34,6 +37,14 @@ class SearchContext:
     validation: Samples  # no candidate is fitted to these
     effort: EffortBudget
     workspace: Workspace
+    equivalence: EquivalenceCheck
+    skipped: Collection[str]  # steps that the user left out
+    forbidden: Collection[str]  # rewrites that the target or --max-overhead 0 rules out
+    max_overhead: float  # the percentage that rewrites may add to the estimated time on the chip
+    frozen: Collection[str]  # tensors that no rewrite may touch
+
+    def allows(self, step: str) -> bool:
+        return step not in self.skipped and step not in self.forbidden
 
 
 @dataclass(frozen=True)
@@ -42,8 +53,11 @@ class FloatModel:
 
     context: SearchContext
     network: Network
+    plan_options: PlanOptions
     plan: Plan
     statistics: Mapping[str, Statistics]
+    all_statistics: Mapping[str, Statistics]  # also on the validation set, and before equalization
+    lineage: Lineage = field(default_factory=Lineage)
     factors: Mapping[str, Array] = field(default_factory=dict)  # equalization factors, by tensor
     known_sensitivity: Sensitivity | None = None
 
@@ -51,6 +65,10 @@ class FloatModel:
     def sensitivity(self) -> Sensitivity:
         samples = self.samples(self.context.effort.sensitivity_samples)
         return self.known_sensitivity or self.measure_sensitivity(samples)
+
+    @cached_property
+    def time_on_chip(self) -> float:
+        return estimated_time(self.network, self.plan, self.context.target)
 
     def measure_sensitivity(self, samples: Samples) -> Sensitivity:
         return fisher_sensitivity(self.network, self.plan, self.statistics, samples)
@@ -70,7 +88,7 @@ class FloatModel:
         for name, of_subset in reobserved.items():
             reobserved[name] = of_subset.extended_to(self.statistics[name], factors[name])
         statistics = derived.completed({**self.statistics, **reobserved})
-        return FloatModel(self.context, network, self.plan, statistics, factors)
+        return replace(self, network=network, statistics=statistics, factors=factors)
 
     def quantized(self, clip_penalty: float | None = None) -> "Candidate":
         """Return a candidate with weights rounded to nearest.

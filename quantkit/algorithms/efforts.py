@@ -16,6 +16,7 @@ class EffortBudget:
     sensitivity_samples: SampleBudget
     reconstruction_samples: SampleBudget
     reconstruction: ReconstructionConfig
+    restructures_close_models: bool = False
     augmentations: int = 0  # augmented copies of each image
     other_clip_penalties: tuple[float, ...] = ()  # each is tried with its own layer reconstruction
 
@@ -36,6 +37,7 @@ EFFORTS = {
         reconstruction=ReconstructionConfig(
             rows=2**16, tries=96, tried_weights=2**20, per_output_hessian_elements=2**21
         ),
+        restructures_close_models=True,
         augmentations=3,
         other_clip_penalties=(1, 8),
     ),

@@ -15,6 +15,7 @@ class TrialNote(Enum):
     NOT_EQUIVALENT = auto()
     NEEDS_AUTO_OBSERVER = auto()
     FLOAT_WEIGHTS = auto()
+    OVER_BUDGET = auto()
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,14 @@ class Trial:
     before_db: float | None = None
     after_db: float | None = None
     note: TrialNote | None = None
+
+
+@dataclass(frozen=True)
+class RewritePrice:
+    """What one kept rewrite gained and cost."""
+
+    step: str
+    tensor: str  # where it applies; empty if that is the whole graph
+    count: int  # of cuts, or of other changes
+    gain_db: float
+    overhead: float  # in percent of the original's estimated time on the chip

@@ -78,7 +78,7 @@ def conclude(
 def _producer(network: Network, name: str) -> Node:
     """Return the node that computes a tensor, looking through any Q and DQ nodes."""
     node = network.producer[name]
-    while node.op.endswith("uantizeLinear") and node.inputs[0] in network.producer:
+    while node.op in ("QuantizeLinear", "DequantizeLinear") and node.inputs[0] in network.producer:
         node = network.producer[node.inputs[0]]
     return node
 

@@ -26,7 +26,7 @@ SUBSAMPLE = 32768
 
 
 @dataclass(frozen=True)
-class QuantizationError:
+class TensorNoise:
     """The error of one quantized tensor or one layer's weight, summed over samples."""
 
     alone: Difference  # the local error if nothing else is quantized
@@ -65,7 +65,7 @@ class ErrorAttribution:
             Session(lower(isolated, encodings.only(isolated.constants))) if isolated.nodes else None
         )
 
-    def probe(self, feed: Feed) -> dict[str, QuantizationError]:
+    def probe(self, feed: Feed) -> dict[str, TensorNoise]:
         """Return one sample's errors, keyed by the name of the tensor or the weight."""
         tensors, output_gradients = self._backward_pass.start(feed)
         in_model = self._quantized_model.run(feed)
@@ -77,7 +77,7 @@ class ErrorAttribution:
                 if name in self._weights:
                     exact, quantized = tensors[name], isolated[name + ALONE]
                     effect = self._effect(name, gradient * (quantized - exact))
-                    errors[self._weights[name]] = QuantizationError(
+                    errors[self._weights[name]] = TensorNoise(
                         _subsampled_difference(exact, quantized), effect
                     )
                 if name in self._sources:
@@ -92,14 +92,14 @@ class ErrorAttribution:
 
     def _activation(
         self, name: str, exact: Array, gradient: Array, in_model: Array | None
-    ) -> QuantizationError:
+    ) -> TensorNoise:
         encoding, observed = self._encodings.tensors[name], self._observed.get(name)
         clamped = exact.clip(encoding.low, encoding.high)
         quantized = np.rint(clamped / np.float32(encoding.scale)) * np.float32(encoding.scale)
         unseen = (
             np.count_nonzero((exact < observed.low) | (exact > observed.high)) if observed else 0
         )
-        return QuantizationError(
+        return TensorNoise(
             alone=_subsampled_difference(exact, quantized),
             effect=self._effect(name, gradient * (quantized - exact)),
             clipping_effect=self._effect(name, gradient * (clamped - exact)),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.analysis.error_attribution import ErrorAttribution, QuantizationError
+from quantkit.analysis.error_attribution import ErrorAttribution, TensorNoise
 from quantkit.analysis.records.common import NodeState
 from quantkit.analysis.records.report import LayerLoss, ValueHistogram
 from quantkit.data.budget import SampleBudget
@@ -88,8 +88,8 @@ def _owned_tensors(network: Network, plan: Plan) -> Mapping[str, list[str]]:
 
 
 def _activation_figures(
-    errors: Sequence[QuantizationError],
-    most_sensitive: QuantizationError,
+    errors: Sequence[TensorNoise],
+    most_sensitive: TensorNoise,
     encoding: Encoding,
     samples: Samples,
 ) -> dict[str, float | None]:
@@ -131,7 +131,7 @@ def _weight_spread(network: Network, output: str) -> float | None:
     return _spread(np.abs(linear.matrices(network.constants[node.inputs[1]])).max(axis=-1).ravel())
 
 
-def _histogram(name: str, error: QuantizationError, encoding: Encoding) -> ValueHistogram | None:
+def _histogram(name: str, error: TensorNoise, encoding: Encoding) -> ValueHistogram | None:
     observed = error.statistics.distribution() if error.statistics else None
     if observed is None or not (
         observed.values.size and 0 < observed.high - observed.low < math.inf

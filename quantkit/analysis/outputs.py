@@ -50,7 +50,7 @@ def measure_outputs(
         return (
             {name: ErrorSums.of(a, actual[name]) for name, a in numeric(expected).items()},
             {name: encoding.clipped(expected[name]) for name, encoding in output_encodings.items()},
-            [task.answer(outputs) for outputs in (expected, actual)] if task else [],
+            [task.predict(outputs) for outputs in (expected, actual)] if task else [],
         )
 
     totals: dict[str, ErrorSums] = defaultdict(ErrorSums)

@@ -1,13 +1,17 @@
 """Read any ONNX model's tensors so that they can be compared with the original float model's."""
 
 from collections.abc import Iterable
+from itertools import chain
+
+import numpy as np
 
 from quantkit.graph.factors import stored_factors
 from quantkit.graph.network import Network
+from quantkit.graph.provenance import Provenance, stored_provenance
 from quantkit.graph.session import Session
 from quantkit.graph.suffixes import AFTER_QUANTIZE, BEFORE_QUANTIZE
 from quantkit.quant.encoding import Encoding
-from quantkit.utils.arrays import Feed
+from quantkit.utils.arrays import Array, Feed
 
 
 def float_tensors(network: Network) -> list[str]:
@@ -22,20 +26,36 @@ def float_tensors(network: Network) -> list[str]:
     )
 
 
+def comparable_tensors(network: Network) -> list[str]:
+    """Return the float tensors under the names in the user's model, so split ones as a whole."""
+    provenance = stored_provenance(network)
+    names = dict.fromkeys(float_tensors(network))
+    parts = provenance.parts()
+    wholes = [name for name in parts if names.keys() >= set(parts[name])]
+    dropped = {*provenance.incomparable, *chain(*parts.values())}
+    return [name for name in (*names, *wholes) if name not in dropped]
+
+
 class TensorProbe:
-    """Reads tensors as their consumers see them: after quantization, with equalization undone."""
+    """Reads tensors as their consumers see them: after quantization, with all rewrites undone."""
 
     def __init__(
         self, network: Network, names: Iterable[str], undo: bool = True, provider: str = "cpu"
     ) -> None:
-        self._probed_names = {name: _after_quantization(network, name) for name in names}
+        self._names = list(names)
+        self._provenance = stored_provenance(network) if undo else Provenance()
+        parts = self._provenance.parts()
+        stored = (part for name in self._names for part in parts.get(name, [name]))
+        self._probed_names = {name: _after_quantization(network, name) for name in stored}
         self._factors = stored_factors(network) if undo else {}
         self._session = Session(network.with_outputs(self._probed_names.values()), False, provider)
 
     def read(self, feed: Feed) -> Feed:
         values = self._session.run(feed)
         tensors = {name: values[probed] for name, probed in self._probed_names.items()}
-        return tensors | {n: tensors[n] / f for n, f in self._factors.items() if n in tensors}
+        tensors |= {n: tensors[n] / f for n, f in self._factors.items() if n in tensors}
+        restored = self._provenance.restored(tensors)
+        return {name: restored[name] for name in self._names}
 
 
 def encoding_of(network: Network, name: str) -> Encoding | None:
@@ -44,7 +64,14 @@ def encoding_of(network: Network, name: str) -> Encoding | None:
     scale, zero = (network.constants.get(node.input(index)) for index in (1, 2))
     if node.op != "DequantizeLinear" or scale is None or zero is None or scale.size != 1:
         return None
-    return Encoding(scale.item(), int(zero.item()) + 128 * (zero.dtype.kind == "i"))
+    if zero.itemsize != 1:
+        return None
+    return Encoding(scale.item(), int(as_uint8(zero).item()))
+
+
+def as_uint8(integers: Array) -> Array:
+    """Move 8-bit integers into the range of uint8, so that a dump's signedness does not matter."""
+    return np.asarray(integers.astype(int) - np.iinfo(integers.dtype).min)
 
 
 def _after_quantization(network: Network, name: str) -> str:

@@ -34,17 +34,17 @@ SUFFIXES |= {".tif", ".tiff", ".webp", ".avif", ".jp2", ".tga"}
 THUMBNAIL_SIDE = 320
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
-Size = tuple[int, int]  # width, height
+ImageSize = tuple[int, int]  # width, height
 
 
 @dataclass(frozen=True)
 class Placement:
     """The position and size of a resized image on the model's input (the canvas)."""
 
-    size: Size
-    canvas: Size
-    resized: Size
-    corner: Size
+    size: ImageSize
+    canvas: ImageSize
+    resized: ImageSize
+    corner: ImageSize
 
     def to_image(self, boxes: Array) -> Array:
         """Convert box corners from input pixels to image pixels, and clip them to the image."""
@@ -117,7 +117,7 @@ def thumbnail(path: Path) -> bytes:
     return content.getvalue()
 
 
-def _placement(size: Size, canvas: Size, options: Preprocessing) -> Placement:
+def _placement(size: ImageSize, canvas: ImageSize, options: Preprocessing) -> Placement:
     scale_x, scale_y = canvas[0] / size[0], canvas[1] / size[1]
     match options.resize:
         case "center-crop":
@@ -134,7 +134,7 @@ def _placement(size: Size, canvas: Size, options: Preprocessing) -> Placement:
     return Placement(size, canvas, (width, height), corner)
 
 
-def fit(image: Image.Image, canvas: Size, options: Preprocessing) -> Image.Image:
+def fit(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> Image.Image:
     """Resize the image, and crop or pad it to the size of the canvas."""
     placement = _placement(image.size, canvas, options)
     capacity.IMAGE_PIXELS.check(placement.resized[0] * placement.resized[1], "once resized, it")
@@ -147,7 +147,7 @@ def fit(image: Image.Image, canvas: Size, options: Preprocessing) -> Image.Image
     return fitted
 
 
-def _bilinear_without_antialiasing(image: Image.Image, size: Size) -> Image.Image:
+def _bilinear_without_antialiasing(image: Image.Image, size: ImageSize) -> Image.Image:
     """Resize like OpenCV's INTER_LINEAR, which mixes only the four nearest pixels at any scale."""
     pixels = np.asarray(image)
     for axis, new_size in enumerate(size[::-1]):

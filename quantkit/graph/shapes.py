@@ -22,7 +22,8 @@ from quantkit.utils.units import shape_text, size_text
 # A computed constant, such as an anchor grid, may grow to this many elements and still be stored.
 MAX_GROWN_CONSTANT_SIZE = 2**20
 MAX_SHAPE_OPERAND_SIZE = 64
-NEVER_EVALUATED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "Loop")
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+NEVER_EVALUATED = (*RANDOM, "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "Loop")
 FIX = "Check --input-shape and the shape of the samples."
 
 
@@ -142,7 +143,7 @@ class ShapeInference:
             return {node.output: np.array(part if node.op == "Shape" else math.prod(part), "int64")}
         if node.op == "Constant" and "value" in node.attributes:
             return {node.output: numpy_helper.to_array(node.attributes["value"])}
-        if node.op.startswith(NEVER_EVALUATED) or any(n not in self.values for n in node.reads):
+        if node.op in NEVER_EVALUATED or any(n not in self.values for n in node.reads):
             return {}
         max_size = max(MAX_GROWN_CONSTANT_SIZE, sum(self.values[name].size for name in node.reads))
         outputs = [self.tensors[name] for name in node.outputs]

@@ -9,7 +9,7 @@ from typing_extensions import Self
 from quantkit.graph.network import Node
 from quantkit.utils.arrays import Array
 
-Region = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Window:
         offsets = np.array(list(np.ndindex(*kernel))) * dilations - pads_before
         return cls(np.array(fine), np.array(coarse), strides, offsets)
 
-    def regions(self) -> Iterator[tuple[int, Region, Region]]:
+    def regions(self) -> Iterator[tuple[int, Slices, Slices]]:
         """Yield each tap, with the slices of the fine and the coarse tensor that it connects."""
         batch_and_channels = (slice(None),) * 2
         for tap, offset in enumerate(self.offsets):

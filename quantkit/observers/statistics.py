@@ -1,7 +1,7 @@
 """Mergeable statistics of one tensor. Their size does not depend on the number of samples."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -92,13 +92,15 @@ class Statistics:
             lows, highs, *(h.mapped(function, *span) for h in (self.sampled, self.peaks))
         )
 
-    def extended_to(self, whole: Self, factors: Array) -> Self:
+    def extended_to(self, whole: Self, factors: Array, share: float = 1) -> Self:
         """Extend these statistics, which are of a subset of the samples, to all samples.
 
         `self` was observed after the channels were scaled by `factors`, and `whole` on all samples
-        before that. The result covers the scaled min/max of `whole`, and has about its count.
+        before that. The result covers the scaled min/max of `whole`, and has about `share`
+        of its count.
         """
-        subset_count, whole_count = (int(part.sampled.counts.sum()) for part in (self, whole))
+        subset_count = int(self.sampled.counts.sum())
+        whole_count = share * int(whole.sampled.counts.sum())
         if whole_count <= subset_count or factors.size not in (1, whole.lows.size):
             return self
         extremes = (np.stack([whole.lows, whole.highs]) * factors.ravel()).astype(np.float32)
@@ -106,6 +108,13 @@ class Statistics:
         peaks = Histogram.of(extremes.ravel(), np.abs(extremes).max())
         sampled = Histogram(self.sampled.top, extra_counts) + Histogram(peaks.top, 0 * extra_counts)
         return self + type(self)(extremes[0], extremes[1], sampled, peaks)
+
+    def extended_to_channels(self, whole: Self, channels: Array) -> Self:
+        """Like `extended_to`, for a tensor that holds the channels of `whole` in this mask."""
+        if whole.lows.size != channels.size or self.lows.size != channels.sum():
+            return self
+        part = replace(whole, lows=whole.lows[channels], highs=whole.highs[channels])
+        return self.extended_to(part, np.ones(1), float(channels.mean()))
 
     @property
     def low(self) -> float:

@@ -7,13 +7,20 @@ import numpy as np
 
 from quantkit.analysis.comparison import conclude, measure_gaps
 from quantkit.analysis.records.comparison import Comparison
-from quantkit.analysis.tensor_probe import TensorProbe, encoding_of, float_tensors
+from quantkit.analysis.tensor_probe import (
+    TensorProbe,
+    as_uint8,
+    comparable_tensors,
+    encoding_of,
+    float_tensors,
+)
 from quantkit.backends.importing import read_model
 from quantkit.data.dumps import find_dumps, read_dump
 from quantkit.data.index import Dataset, Indexer
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
+from quantkit.graph.provenance import with_parts_joined
 from quantkit.graph.shapes import trace
 from quantkit.pipeline.stages.model import describe_inputs, model_path
 from quantkit.pipeline.stages.samples import preflight, thread_count, warn_of_preprocessing
@@ -44,6 +51,7 @@ def compare(
         read_both = _dump_reader(network, second) if second.is_dir() else None
     read_both = read_both or _model_reader(network, second, recipe.provider)
     samples = Samples(items, thread_count(network, recipe), cluster)
+    network = network if second.is_dir() else with_parts_joined(network)
     if not (gaps := measure_gaps(network, read_both, samples)):
         raise QuantkitError(_nothing_shared(second))
     return conclude(network, gaps, (str(first), str(second)), len(samples), min_sqnr_db)
@@ -60,7 +68,10 @@ def _model_reader(network: Network, path: Path, provider: str) -> PairReader:
     same_inputs = other.inputs.keys() == network.inputs.keys()
     names = dict(zip(other.inputs, other.inputs if same_inputs else network.inputs, strict=True))
     with located(path):
-        second_names, first_names = float_tensors(trace(other, {})), float_tensors(network)
+        second_names, first_names = (
+            comparable_tensors(trace(other, {})),
+            comparable_tensors(network),
+        )
     shared = set(second_names).intersection(first_names)
     if not shared:
         raise QuantkitError(_nothing_shared(path))
@@ -99,7 +110,7 @@ def _dump_reader(network: Network, folder: Path) -> PairReader:
                 f"{files[name]}: holds integers, but the first model has no scale for them. "
                 "Give the quantized model first, or dump floats."
             )
-        return encoding.dequantize(values.astype(int) + 128 * (values.dtype == np.int8))
+        return encoding.dequantize(as_uint8(values))
 
     def read_both(feed: Feed) -> tuple[Feed, Feed]:
         tensors = probe.read(feed)

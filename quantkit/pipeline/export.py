@@ -78,6 +78,8 @@ def _check_exportable(run: StoredRun, name: str) -> None:
 def _stored_encodings(run: StoredRun) -> Encodings:
     stored, tensors, constants = load_network(run.model_path).constants, {}, {}
     for name, entry in run.encodings.tensors.items():
+        if entry.parts:
+            continue
         scale, zero = stored[name + SCALE], stored[name + ZERO_POINT]
         if entry.role == "activation":
             tensors[name] = Encoding(float(scale), int(zero), zero.dtype.name)  # type: ignore[arg-type]

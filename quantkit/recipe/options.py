@@ -8,8 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError,
 from typing_extensions import Self
 
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.recipe.registry import OBSERVERS, STEPS, TASKS
+from quantkit.recipe.registry import OBSERVERS, SKIPPABLE_STEPS, TASKS
 from quantkit.recipe.values import (
+    ByteSize,
     Commas,
     Names,
     Numbers,
@@ -18,7 +19,6 @@ from quantkit.recipe.values import (
     Patterns,
     PerOutput,
     Shapes,
-    Size,
     Word,
     one_of,
 )
@@ -111,7 +111,7 @@ class Limits(Settings):
         {}, "[OUTPUT=]X", "The minimum cosine similarity of every output, or of one."
     )
     max_drop: FiniteFloat | None = _option(None, "POINTS", "The maximum drop of the task metric.")
-    max_size: Size | None = _option(None, "SIZE", "The maximum size of the quantized file.")
+    max_size: ByteSize | None = _option(None, "SIZE", "The maximum size of the quantized file.")
     max_float_layers: int | None = _option(None, "N", "The maximum number of float layers.", ge=0)
 
     @staticmethod
@@ -158,8 +158,14 @@ class Recipe(Limits, Preprocessing):
         "fast: ranges only. balanced: also equalization and layer reconstruction. "
         "max: also more samples and a wider search.",
     )
-    skip_steps: Annotated[tuple[Annotated[str, Word, one_of(STEPS)], ...], Commas] = _option(
-        (), "A,B", f"Steps to leave out: {either(STEPS)}."
+    skip_steps: Annotated[tuple[Annotated[str, Word, one_of(SKIPPABLE_STEPS)], ...], Commas] = (
+        _option((), "A,B", f"Steps to leave out: {either(SKIPPABLE_STEPS)}.")
+    )
+    max_overhead: FiniteFloat = _option(
+        25,
+        "PERCENT",
+        "The estimated time on the chip that rewrites may add; 0 keeps the graph's structure.",
+        ge=0,
     )
     keep_float: Patterns = _option(
         (), "PATTERN", "Nodes or tensors to leave in float, with * and ?; may be repeated."
@@ -183,7 +189,7 @@ class Recipe(Limits, Preprocessing):
     anchors: Numbers = _option(
         (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: YOLOv5's."
     )
-    max_memory: Size = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
+    max_memory: ByteSize = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
     threads: int | None = _option(
         None, "N", "Samples to run in parallel. Default: all cores.", gt=0
     )

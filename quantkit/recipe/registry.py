@@ -20,10 +20,27 @@ OBSERVERS = {
 # Each step is a function that proposes candidates to a `Selection`. They run in this order.
 # `refit` is the released name of layer reconstruction.
 STEPS = {
+    "residual": "algorithms.transformers.steps:try_float_residuals",
+    "rotate": "algorithms.transformers.steps:try_rotation",
+    "qkv": "algorithms.transformers.steps:try_qkv_split",
     "equalize": "algorithms.equalization.step:try_equalization",
     "ranges": "algorithms.fisher_ranges:try_fisher_ranges",
     "refit": "algorithms.reconstruction.step:try_reconstruction",
+    "restructure": "algorithms.restructuring.step:try_restructuring",
+    "unroll": "algorithms.recurrent.step:try_unrolling",
+    "variants": "algorithms.reconstruction.step:try_variants",
 }
+
+# Each is a subclass of `PricedRewrite`. They compete for --max-overhead in the step `restructure`.
+PRICED_REWRITES = {
+    "split": "algorithms.restructuring.splitting:Splitting",
+    "gates": "algorithms.restructuring.scaled_gates:ScaledGates",
+    "branches": "algorithms.restructuring.branch_scales:BranchScales",
+}
+
+# These change the graph's structure. A target can forbid each, and --max-overhead 0 forbids all.
+STRUCTURAL_STEPS = ("unroll", "residual", "rotate", "qkv", *PRICED_REWRITES)
+SKIPPABLE_STEPS = tuple(dict.fromkeys([*STEPS, *STRUCTURAL_STEPS]))
 
 # Each task is a subclass of `Task`.
 TASKS = {

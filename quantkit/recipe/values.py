@@ -78,7 +78,7 @@ Patterns = Annotated[tuple[str, ...], OneOrMore]
 Shapes = Annotated[dict[str, tuple[PositiveInt, ...]], BeforeValidator(_shapes)]
 PerOutput = Annotated[dict[str, FiniteFloat], BeforeValidator(_per_output)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
-Size = Annotated[PositiveInt, BeforeValidator(_size)]
+ByteSize = Annotated[PositiveInt, BeforeValidator(_size)]
 
 
 def one_of(choices: Collection[str]) -> AfterValidator:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from quantkit.analysis.records.common import NodeState, TensorLoss
 from quantkit.analysis.records.report import (
+    PricedRewriteResult,
     Report,
     RewriteResult,
     SampleCounts,
@@ -13,7 +14,7 @@ from quantkit.analysis.records.report import (
 )
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.utils.difference import EXACT_DB
-from quantkit.utils.units import count_text
+from quantkit.utils.units import count_text, listed
 
 
 def figure(value: float | None, style: str = ".1f") -> str:
@@ -94,3 +95,23 @@ def step(trial: StepTrial) -> str:
     change = f"{trial.before_db:.1f} to {trial.after_db:.1f} dB"
     note = f" ({trial.note})" * bool(trial.note)
     return f"{trial.step}: {change}{note}, {'kept' if trial.kept else 'dropped'}"
+
+
+def priced_rewrites(rewrites: Sequence[PricedRewriteResult]) -> Iterator[str]:
+    """Yield one line for each kind of rewrite, and one for the total if there are several."""
+    steps = dict.fromkeys(each.step for each in rewrites)
+    for name in steps:
+        own = [each for each in rewrites if each.step == name]
+        places = f" at {listed(each.layer for each in own)}" if own[0].layer else ""
+        changes = count_text(sum(each.count for each in own), "change")
+        yield f"{name} ({changes}{places}): {_price(own)}"
+    if len(steps) > 1:
+        yield f"in all: {_price(rewrites)}"
+
+
+def _price(rewrites: Sequence[PricedRewriteResult]) -> str:
+    gain, overhead = (
+        sum(each.gain_db or 0 for each in rewrites),
+        sum(each.overhead for each in rewrites),
+    )
+    return f"{gain:+.1f} dB for {overhead:+.1f}% of the estimated time on the chip"

@@ -2,8 +2,9 @@
 
 from dataclasses import asdict
 
-from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, Trial, TrialNote
-from quantkit.analysis.records.report import StepTrial
+from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, RewritePrice, Trial, TrialNote
+from quantkit.analysis.records.report import PricedRewriteResult, StepTrial
+from quantkit.graph.network import Network
 from quantkit.quant.encoding import Encodings
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import FusedOp, Plan
@@ -11,6 +12,8 @@ from quantkit.targets.plan import FusedOp, Plan
 _FLOAT_REASONS = {
     FloatReason.REQUESTED: "kept in float on request",
     FloatReason.PROMOTED: "promoted to float, to meet the limits",
+    FloatReason.RESIDUAL_SUM: "a residual sum, kept in the precision of the normalization after it",
+    FloatReason.RECURRENT_STATE: "a recurrent state, whose small updates 8 bits would round away",
     FloatReason.DECODING: (
         "decoding after the last layer, where one scale may not hold both pixels and scores"
     ),
@@ -45,6 +48,7 @@ _TRIAL_NOTES = {
     TrialNote.NO_FREE_CHANNEL: "no channel can be scaled freely",
     TrialNote.NOT_EQUIVALENT: "changed the result",
     TrialNote.NEEDS_AUTO_OBSERVER: "only for --observer auto",
+    TrialNote.OVER_BUDGET: "it costs more than --max-overhead allows",
     TrialNote.FLOAT_WEIGHTS: "weights in float",
 }
 
@@ -76,3 +80,15 @@ def float_tensor_reasons(plan: Plan, encodings: Encodings) -> dict[str, str]:
 def step_trial(trial: Trial) -> StepTrial:
     """Convert a trial to the report's record, with its note as text."""
     return StepTrial(**asdict(trial) | {"note": _TRIAL_NOTES[trial.note] if trial.note else ""})
+
+
+def priced_rewrite(price: RewritePrice, network: Network) -> PricedRewriteResult:
+    """Name the rewrite's place by the node of the prepared graph that writes its tensor."""
+    node = network.producer.get(price.tensor)
+    return PricedRewriteResult(
+        step=price.step,
+        layer=node.name if node else price.tensor,
+        count=price.count,
+        gain_db=price.gain_db,
+        overhead=price.overhead,
+    )

@@ -69,6 +69,7 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
         *([("Sensitive", most_sensitive)] if most_sensitive else []),
         *(("Rewrite", phrases.rewrite(rewrite)) for rewrite in report.rewrites),
         *(("Step", phrases.step(step)) for step in report.steps),
+        *(("Price", text) for text in phrases.priced_rewrites(report.priced_rewrites)),
         ("Size", f"{size_text(sizes.float_bytes)} to {size_text(sizes.quantized_bytes)}"),
         *(
             [("Wrote", f"{folder / 'model.quant.onnx'}, {folder / 'report.html'}")]

@@ -1,6 +1,10 @@
 """encodings.json: the encoding of every quantized tensor, and why other tensors stay in float."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
+
+import numpy as np
+from pydantic import Field
 
 from quantkit.graph.factors import Scaling, scalings, stored_factors
 from quantkit.graph.network import Network
@@ -20,6 +24,8 @@ class TensorEncoding(Record):
     scale: float | list[float]
     zero_point: int | list[int]
     axis: int | None = None  # the channel axis, if the scale and zero point are lists
+    # Of a split tensor. Its own scale and zero point are those of its widest part.
+    parts: list[str] = Field(default_factory=list)
 
 
 class EncodingsFile(Record):
@@ -38,6 +44,7 @@ def encodings_file(
     network: Network,
     plan: Plan,
     encodings: Encodings,
+    replaced: Mapping[str, Sequence[str]],
     target: Target,
     digest: str,
     float_tensors: dict[str, str],
@@ -61,6 +68,10 @@ def encodings_file(
             zero_point=constant.zero_point.tolist(),
             axis=constant.axis if constant.scale.ndim else None,
         )
+    for name, new_names in replaced.items():
+        if name not in tensors and (parts := [part for part in new_names if part in tensors]):
+            widest = max(parts, key=lambda part: np.max(tensors[part].scale))
+            tensors[name] = tensors[widest].model_copy(update={"parts": parts})
     return EncodingsFile(
         format="quantkit.encodings",
         model_sha256=digest,

@@ -21,6 +21,7 @@ RKNN_MODEL = "model.rknn"  # an export's build.py may write this later
 QUANTIZED_WEIGHTS, FLOAT_WEIGHTS = QUANTIZED_MODEL + SUFFIX, FLOAT_MODEL + SUFFIX
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE, SAMPLES}
 FLOAT_PARAM, FLOAT_BIN = "model.float.param", "model.float.bin"
+# A run with any other file is not replaced, so each backend's `source_copies` must be listed here.
 RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS, FLOAT_PARAM, FLOAT_BIN}
 # File managers and notebooks create these without the user's knowledge.
 IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}

@@ -15,7 +15,7 @@ from quantkit.targets.float_operators import FLOAT_OPERATORS
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import Exempt, FusedOp, PlanOptions
 from quantkit.targets.target import Target
-from quantkit.targets.unquantizable import masked_scores, parameters
+from quantkit.targets.unquantizable import masked_scores, parameter_tensors
 from quantkit.utils.disjoint_sets import DisjointSets
 
 # A value of this magnitude represents infinity, as in an attention mask.
@@ -82,11 +82,11 @@ def mark_floats(
 
 def _exempt(network: Network, plan_options: PlanOptions) -> Exempt:
     """Collect what must stay in float. A later reason replaces an earlier one."""
-    parameter_tensors, exempt = parameters(network), dict[Node | str, FloatReason]()
+    parameters, exempt = parameter_tensors(network), dict[Node | str, FloatReason]()
     exempt |= {
         node: FloatReason.COMPUTES_PARAMETER
         for node in network.nodes
-        if parameter_tensors.issuperset(node.outputs)
+        if parameters.issuperset(node.outputs)
     }
     exempt |= {
         node: FloatReason.NORMALIZATION for norm in find_norms(network) for node in norm.nodes

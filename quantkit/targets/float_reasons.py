@@ -9,6 +9,8 @@ class FloatReason(str, Enum):
     # Chosen by the user, or by the planner.
     REQUESTED = "requested"
     PROMOTED = "promoted"
+    RESIDUAL_SUM = "residual-sum"
+    RECURRENT_STATE = "recurrent-state"
     DECODING = "decoding"
     NOT_FINITE = "not-finite"
     SHAPE_ARITHMETIC = "shape-arithmetic"
@@ -42,6 +44,8 @@ class FloatReason(str, Enum):
 BY_DESIGN = (
     FloatReason.REQUESTED,
     FloatReason.PROMOTED,
+    FloatReason.RESIDUAL_SUM,
+    FloatReason.RECURRENT_STATE,
     FloatReason.NOT_FINITE,
     FloatReason.COMPUTES_PARAMETER,
     FloatReason.FLOAT_NEIGHBOURS,

@@ -62,6 +62,7 @@ def _results(network: Network, fused_ops: Sequence[FusedOp]) -> list[str]:
             None,
             FloatReason.NORMALIZATION,
             FloatReason.PROMOTED,
+            FloatReason.RECURRENT_STATE,
             FloatReason.FLOAT_NEIGHBOURS,
         )
         is_tail = decodes and not fused.layer and feeding.isdisjoint(fused.outputs)

@@ -10,7 +10,7 @@ from typing_extensions import Self
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.operators import OPERATORS
 from quantkit.quant.spec import Granularity, QuantSpec
-from quantkit.recipe.registry import BACKENDS
+from quantkit.recipe.registry import BACKENDS, STRUCTURAL_STEPS
 from quantkit.recipe.values import one_of
 from quantkit.targets.float_operators import FLOAT_OPERATORS
 from quantkit.utils.text_files import read_toml
@@ -51,6 +51,8 @@ class Target(BaseModel):
     skips_rounding_before: tuple[str, ...] = ()  # operators the compiler may fuse into a layer
     float_results: bool = True
     promotions: tuple[Literal["float", "int16"], ...] = ("float", "int16")
+    channel_alignment: int = Field(8, ge=1)
+    forbidden_steps: tuple[Annotated[str, one_of(STRUCTURAL_STEPS)], ...] = ()
     static_shapes: bool = False
     max_opset: int | None = Field(None, ge=11)
     max_ir: int | None = Field(None, ge=4)

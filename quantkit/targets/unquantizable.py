@@ -24,7 +24,7 @@ def masked_scores(network: Network) -> set[str]:
     return masks
 
 
-def parameters(network: Network) -> set[str]:
+def parameter_tensors(network: Network) -> set[str]:
     """Return the computed tensors that only configure other operators, such as Resize's scales."""
     after_layers: set[str] = set()
     for node in network.nodes:

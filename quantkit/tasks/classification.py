@@ -32,25 +32,25 @@ class Classification(Task):
         # Without labels or a Softmax, the output may be an embedding.
         return example.has_labels or example.ends_in_softmax
 
-    def answer(self, outputs: Feed) -> tuple[Array, Array]:
+    def predict(self, outputs: Feed) -> tuple[Array, Array]:
         """Return each row's five best classes and their scores. The lower index wins a tie."""
         scores = outputs[self._output].reshape(-1, self._classes)
         best = np.argsort(-scores.astype(float), axis=1, kind="stable")[:, :5]
         return best, np.take_along_axis(scores, best, axis=1)
 
-    def as_truth(self, answer: tuple[Array, Array]) -> Array:
-        return answer[0][:, :1]
+    def as_truth(self, prediction: tuple[Array, Array]) -> Array:
+        return prediction[0][:, :1]
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, int] | None:
         return read_classes(path, samples, self._classes)
 
     def score_sample(
-        self, answer: tuple[Array, Array], truth: Array | int, placement: Placement | None
+        self, prediction: tuple[Array, Array], truth: Array | int, placement: Placement | None
     ) -> dict[str, float]:
-        hits = (answer[0] == truth) & np.isfinite(answer[1])
+        hits = (prediction[0] == truth) & np.isfinite(prediction[1])
         top5 = {"top-5": 100 * hits.any(axis=1).mean()} if self._classes > 5 else {}
         return {"top-1": 100 * hits[:, 0].mean()} | top5
 
-    def show(self, answer: tuple[Array, Array], placement: Placement | None) -> Answer:
-        pairs = zip(answer[0][0, :3], answer[1][0], strict=False)
+    def show(self, prediction: tuple[Array, Array], placement: Placement | None) -> Answer:
+        pairs = zip(prediction[0][0, :3], prediction[1][0], strict=False)
         return Answer(text=", ".join(f"class {index}: {score:.3g}" for index, score in pairs))

@@ -19,17 +19,17 @@ class Custom(Task):
         self._function = function
         self.name = getattr(function, "__name__", "custom")
 
-    def answer(self, outputs: Feed) -> Feed:
+    def predict(self, outputs: Feed) -> Feed:
         return outputs
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, str] | None:
         return read_texts(path, samples)
 
     def score_sample(
-        self, answer: Feed, truth: Any, placement: Placement | None
+        self, prediction: Feed, truth: Any, placement: Placement | None
     ) -> dict[str, float]:
         try:
-            return {self.name: float(self._function(answer, truth))}
+            return {self.name: float(self._function(prediction, truth))}
         except Exception as error:  # The user's function may raise anything.
             raise QuantkitError(
                 f"--task raised {type(error).__name__}: {error}. "

@@ -14,13 +14,13 @@ class Embedding(Task):
     def __init__(self, example: Example) -> None:
         self._output = next(iter(example.outputs))
 
-    def answer(self, outputs: Feed) -> Array:
+    def predict(self, outputs: Feed) -> Array:
         """Return the first output, as one vector for each row of the batch."""
         values = outputs[self._output]
         return np.array(values).reshape(len(values) if values.ndim > 1 else 1, -1)
 
     def score_sample(
-        self, answer: Array, truth: Array, placement: Placement | None
+        self, prediction: Array, truth: Array, placement: Placement | None
     ) -> dict[str, float]:
-        cosines = [Difference.between(a, b).cosine for a, b in zip(truth, answer, strict=True)]
+        cosines = [Difference.between(a, b).cosine for a, b in zip(truth, prediction, strict=True)]
         return {"cosine": 100 * float(np.mean(cosines))}

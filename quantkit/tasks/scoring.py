@@ -24,10 +24,10 @@ class Scoring:
         task, placement = self.task, sample.placement()
         truth = self._labels[sample.name] if self._labels else task.as_truth(float_answer)
         with located(sample.name):
-            for sample_scores, answer in zip(
+            for sample_scores, prediction in zip(
                 self._sample_scores, (float_answer, quantized_answer), strict=True
             ):
-                sample_scores.append(task.score_sample(answer, truth, placement))
+                sample_scores.append(task.score_sample(prediction, truth, placement))
 
     def result(self) -> TaskLoss:
         """Compute the metrics. Both models use the same resamples, so sampling noise cancels."""

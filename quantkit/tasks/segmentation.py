@@ -28,7 +28,7 @@ class Segmentation(Task):
         # An output with a single channel holds either probabilities or logits.
         self._threshold = 0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0
 
-    def answer(self, outputs: Feed) -> Array:
+    def predict(self, outputs: Feed) -> Array:
         scores = np.moveaxis(outputs[self._output][0], self._axis, 0)
         return np.asarray(
             scores[0] > self._threshold if len(scores) == 1 else scores.argmax(0), int
@@ -40,12 +40,12 @@ class Segmentation(Task):
         return find_masks(path, samples, self._classes) if path else None
 
     def score_sample(
-        self, answer: Array, truth: Array | Path, placement: Placement | None
+        self, prediction: Array, truth: Array | Path, placement: Placement | None
     ) -> Array:
         if isinstance(truth, Path):
-            truth = read_mask(truth, self._classes, answer.shape, placement)
+            truth = read_mask(truth, self._classes, prediction.shape, placement)
         counted = truth != IGNORED
-        predicted, true = answer[counted], truth[counted]
+        predicted, true = prediction[counted], truth[counted]
         intersections, *sizes = (
             np.bincount(a, minlength=self._classes)
             for a in (predicted[predicted == true], predicted, true)
@@ -58,7 +58,7 @@ class Segmentation(Task):
             "mIoU": 100 * (intersections / unions.clip(1)).sum(axis=1) / (unions > 0).sum(axis=1)
         }
 
-    def show(self, answer: Array, placement: Placement | None) -> Answer:
-        fractions = np.bincount(answer.ravel()) / answer.size
+    def show(self, prediction: Array, placement: Placement | None) -> Answer:
+        fractions = np.bincount(prediction.ravel()) / prediction.size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
         return Answer(text=", ".join(f"class {index}: {fractions[index]:.1%}" for index in largest))

@@ -45,12 +45,12 @@ class Task(ABC):
         return False
 
     @abstractmethod
-    def answer(self, outputs: Feed) -> Any:
+    def predict(self, outputs: Feed) -> Any:
         """Decode one sample's outputs into a prediction."""
 
-    def as_truth(self, answer: Any) -> Any:
+    def as_truth(self, prediction: Any) -> Any:
         """Turn the float model's prediction into ground truth, for use without labels."""
-        return answer
+        return prediction
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, Any] | None:
         """Return each sample's ground truth by sample name, or None if there are no labels."""
@@ -59,7 +59,7 @@ class Task(ABC):
         return None
 
     @abstractmethod
-    def score_sample(self, answer: Any, truth: Any, placement: Placement | None) -> Any:
+    def score_sample(self, prediction: Any, truth: Any, placement: Placement | None) -> Any:
         """Compare one prediction with its ground truth, and return only what `metrics` needs."""
 
     def metrics(self, sample_scores: Sequence[Any], repeats: Array) -> dict[str, Array]:
@@ -73,7 +73,7 @@ class Task(ABC):
         }
         return {name: repeats @ values / repeats.sum(axis=1) for name, values in points.items()}
 
-    def show(self, answer: Any, placement: Placement | None) -> Answer:
+    def show(self, prediction: Any, placement: Placement | None) -> Answer:
         """Describe a prediction for the report's list of worst samples."""
         return Answer()
 

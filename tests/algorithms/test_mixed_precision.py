@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import tomllib
+import tomli
 from nets import Net, command, run_model, sqnr
 
 import quantkit
@@ -35,6 +35,7 @@ def promoted_layers(run):
 
 def search(net, **options):
     options = {"mixed_precision": "float", "min_sqnr": 20, "effort": "balanced"} | options
+    options["max_overhead"] = 0  # Splitting would fix the fragile layers.
     return net.calibrate(feeds=net.feeds(40), **options)
 
 
@@ -55,12 +56,14 @@ def test_two_fragile_layers_among_twenty_are_promoted_and_no_more(effort):
 def test_the_recipe_reproduces_the_choice_with_no_search_and_can_be_edited(monkeypatch):
     net = net_with_fragile_layers()
     np.save("samples.npy", [feed["x"] for feed in net.feeds(40)])
-    run = quantkit.calibrate(net.save(), "samples.npy", mixed_precision="float", min_sqnr=20)
+    run = quantkit.calibrate(
+        net.save(), "samples.npy", mixed_precision="float", min_sqnr=20, max_overhead=0
+    )
     monkeypatch.delattr("quantkit.algorithms.mixed_precision.promoter.search_promotions")
     again = quantkit.calibrate(recipe=run.folder / "recipe.toml", out="again")
     assert again.model_path.read_bytes() == run.model_path.read_bytes()
     text = (recipe := run.folder / "recipe.toml").read_text()
-    assert tomllib.loads(text)["promoted"]
+    assert tomli.loads(text)["promoted"]
     recipe.write_text(text.replace("promoted = [", 'promoted = ["c0",'))
     assert "layer0" in promoted_layers(quantkit.calibrate(recipe=recipe, out="again"))
     recipe.write_text(text.replace("promoted = [", 'promoted = ["layr3",'))

@@ -9,6 +9,8 @@ from finite_differences import check_gradient
 from nets import Net
 from prepared_graphs import ops
 
+import quantkit
+
 WIDTH = 32
 
 
@@ -70,10 +72,12 @@ def test_outlier_channels_move_into_the_weights_and_the_sums_stay_in_8_bits(deco
     linear(net, x)
     plain, run = (
         net.calibrate(feeds=net.feeds(64), effort="balanced", skip_steps=steps)
-        for steps in ("equalize", ())
+        for steps in ("residual,equalize", "residual")
     )
     assert run.report.outputs[0].sqnr_db > plain.report.outputs[0].sqnr_db + 6
     assert run.report.rewrites[-1].sqnr_db > 100
+    exact = quantkit.compare("model.onnx", run.folder / "model.float.onnx", net.feeds(2))
+    assert min(gap.sqnr_db for gap in exact.tensors if gap.name.startswith("matmul")) > 90
     assert "sum" in run.encodings.tensors
     assert "float-operators" not in [finding.kind for finding in run.report.findings]
     onnx.checker.check_model(run.model_path, full_check=True)

@@ -10,8 +10,7 @@ from quantkit.observers.methods.percentile import percentile
 from quantkit.observers.statistics import Statistics
 from quantkit.quant.encoding import Encoding
 from quantkit.quant.spec import UINT8, QuantSpec
-
-OBSERVERS = ["auto", "minmax", "percentile", "mse", "entropy"]
+from quantkit.recipe.registry import OBSERVERS
 
 
 def distribution_of(values):
@@ -51,7 +50,7 @@ def test_entropy_clips_a_long_tail_but_not_a_flat_distribution(heavy_tailed):
     assert entropy(distribution_of(flat), UINT8) == pytest.approx((-1, 3), abs=0.1)
 
 
-@pytest.mark.parametrize("observer", OBSERVERS)
+@pytest.mark.parametrize("observer", ["auto", *OBSERVERS])
 @pytest.mark.parametrize("value", [0, 2.5, -1e-3])
 def test_a_constant_tensor_gets_a_scale_that_holds_it(observer, value):
     feeds = [{"x": np.full((1, 3, 12, 12), value, np.float32)}] * 2
@@ -61,7 +60,7 @@ def test_a_constant_tensor_gets_a_scale_that_holds_it(observer, value):
     assert encoding.fake_quantize(np.array(value)) == pytest.approx(value, rel=0.01)
 
 
-@pytest.mark.parametrize("observer", OBSERVERS)
+@pytest.mark.parametrize("observer", ["auto", *OBSERVERS])
 def test_every_observer_keeps_a_plain_network_accurate(observer):
     assert plain_net().calibrate(observer=observer).report.outputs[0].sqnr_db > 30
 

@@ -60,7 +60,11 @@ BLOCKS = [
 for op, operator in OPERATORS.items():
     if operator.kind is Kind.ARITHMETIC:
         BLOCKS.append(lambda net, a, b, op=op: net.op(op, a, b))
-    elif operator.kind is Kind.POINTWISE and onnx.defs.get_schema(op).max_input == 1:
+    elif (
+        operator.kind is Kind.POINTWISE
+        and onnx.defs.has(op)
+        and onnx.defs.get_schema(op).max_input == 1
+    ):
         BLOCKS.append(lambda net, a, b, op=op: net.op(op, a))
 block = st.tuples(st.integers(0, len(BLOCKS) - 1), st.integers(0, 3))
 

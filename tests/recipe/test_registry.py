@@ -4,22 +4,45 @@ import pytest
 from nets import command
 
 from quantkit import QuantkitError, Recipe
+from quantkit.algorithms.restructuring.proposal import PricedRewrite
+from quantkit.algorithms.trials import Trial, TrialNote
 from quantkit.backends.backend import Backend
-from quantkit.recipe.registry import BACKENDS, OBSERVERS, STEPS, TASKS, resolve_entry
-from quantkit.report.sentences import float_reason_text
+from quantkit.recipe.registry import (
+    BACKENDS,
+    OBSERVERS,
+    PRICED_REWRITES,
+    SKIPPABLE_STEPS,
+    STEPS,
+    TASKS,
+    resolve_entry,
+)
+from quantkit.report.sentences import float_reason_text, step_trial
+from quantkit.run.folder import RUN_FILES
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import FusedOp
+from quantkit.targets.target import BUILT_IN, load_target
 
 
 def test_every_entry_resolves():
     assert all(callable(resolve_entry(entry)) for entry in (OBSERVERS | STEPS).values())
     assert [resolve_entry(entry).name for entry in TASKS.values()] == list(TASKS)
     assert all(isinstance(resolve_entry(entry), Backend) for entry in BACKENDS.values())
+    assert all(
+        issubclass(resolve_entry(entry), PricedRewrite) for entry in PRICED_REWRITES.values()
+    )
+
+
+def test_every_backend_has_a_target_and_files_that_a_run_folder_knows():
+    assert {load_target(name).export for name in BUILT_IN} == {None, *BACKENDS}
+    for entry in BACKENDS.values():
+        assert RUN_FILES.issuperset(resolve_entry(entry).source_copies)
 
 
 def test_the_help_lists_every_name():
     text = command("calibrate", "--help").stdout + command("export", "--help").stdout
-    assert [name for name in (*OBSERVERS, *STEPS, *TASKS, *BACKENDS) if name not in text] == []
+    assert [
+        name for name in (*OBSERVERS, *SKIPPABLE_STEPS, *TASKS, *BACKENDS) if name not in text
+    ] == []
 
 
 @pytest.mark.parametrize(("option", "names"), [("observer", OBSERVERS), ("skip_steps", STEPS)])
@@ -31,3 +54,7 @@ def test_an_unknown_name_is_refused_with_the_choices(option, names):
 def test_every_float_reason_has_a_sentence():
     texts = {float_reason_text(FusedOp((), None, reason, "Op")) for reason in FloatReason}
     assert len(texts) == len(FloatReason)
+
+
+def test_every_trial_note_has_a_sentence():
+    assert len({step_trial(Trial("step", note=note)).note for note in TrialNote}) == len(TrialNote)

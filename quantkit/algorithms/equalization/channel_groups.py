@@ -5,12 +5,14 @@ An Add ties the channels that it adds: they must take the same factor. An operat
 commute with scaling ties its input to FIXED.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
+from quantkit.algorithms.rewritten import Lineage
+from quantkit.graph.channel_axis import POOLS, REDUCTIONS
 from quantkit.graph.evaluate import run_node
 from quantkit.graph.linear import Linear
 from quantkit.graph.network import Network, Node
@@ -26,8 +28,7 @@ FIXED = 0
 # f(s * x) = s * f(x) for any s > 0.
 HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "Abs", "Neg")
 JOINS = ("Add", "Sub", "Sum", "Mean", "Max", "Min")
-REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
-WITHIN_CHANNELS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Pad")
+WITHIN_CHANNELS = (*POOLS, "Resize", "Pad")
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,23 @@ class ChannelGroups:
     unscaled: dict[str, Array]  # constants to divide by their channels' factors
     clips: list[Node]  # scaled channels must stay within the bounds of these Clip nodes
 
+    def is_free(self, name: str) -> bool:
+        """Whether most channels of the tensor can be scaled."""
+        return bool(np.mean(self.tensors.get(name, FIXED) != FIXED) > 0.5)
 
-def find_channel_groups(network: Network, plan: Plan, fixed: Iterable[str] = ()) -> ChannelGroups:
-    """Group the channels, so that the outputs and the tensors in `fixed` keep their values."""
+
+def find_channel_groups(
+    network: Network,
+    plan: Plan,
+    lineage: Lineage,
+    fixed: Iterable[str] = (),
+    released: Collection[str] = (),
+) -> ChannelGroups:
+    """Group the channels, so that the outputs and the tensors in `fixed` keep their values.
+
+    The tensors in `released` are treated as if any factor could be applied to them. That shows
+    whether the layers after them could absorb one.
+    """
     flow = _Flow(network)
     norms = {node: norm for norm in find_norms(network) for node in norm.nodes}
     for fused in plan.fused_ops:
@@ -57,8 +72,15 @@ def find_channel_groups(network: Network, plan: Plan, fixed: Iterable[str] = ())
             elif norm := norms.get(node):
                 if node is norm.nodes[-1]:
                     flow.cross_norm(norm)
+            elif node.input(1) in lineage.gate_scales:
+                flow.cross_gate_scale(node)
+            elif node.input(1) in lineage.branch_scales:
+                flow.fix(node.inputs[0])
+                flow.scaled[node.inputs[1]] = flow.release(node.output).reshape(())
             elif not (linear and node is linear.node) and node.output in network.live:
                 flow.cross(node)
+            if node.output in released:
+                flow.release(node.output)
     for name in (*network.outputs, *fixed):
         flow.fix(name)
     group_of = np.zeros(flow.count, int)
@@ -113,7 +135,7 @@ class _Flow:
         self.outputs[layer] = self._new_ids(groups * outputs)
         shape = [1] * rank
         shape[linear.output_axis] = -1
-        self.ids[layer.output] = self.outputs[layer].reshape(shape)
+        self.ids[layer.node.output] = self.ids[layer.output] = self.outputs[layer].reshape(shape)
         return None
 
     def cross_norm(self, norm: Norm) -> None:
@@ -135,6 +157,17 @@ class _Flow:
         if norm.parameters and all(map(can_absorb, norm.parameters)):
             self.scaled |= dict.fromkeys(norm.parameters, ids := self._new_ids(shape[-1] or 0))
             self.ids[norm.output] = _with_rank(ids, len(shape))
+
+    def cross_gate_scale(self, node: Node) -> None:
+        """Let the Mul in front of a scaled gate undo the factors of its input."""
+        shape = self.network.constants[node.inputs[1]].shape
+        ids = self._by_channel(node.inputs[0], -len(shape), shape[0])
+        self.unscaled[node.inputs[1]] = ids.reshape(shape)
+
+    def release(self, name: str) -> Array:
+        """Give all channels of the tensor one new id."""
+        self.ids[name] = _with_rank(self._new_ids(1), self.network.tensors[name].rank or 1)
+        return self.ids[name]
 
     def _new_ids(self, count: int) -> Array:
         self.count += count
@@ -176,7 +209,7 @@ class _Flow:
             return {node.output: first}
         if node.op in HOMOGENEOUS or (node.op in WITHIN_CHANNELS and self._keeps_channels(node)):
             return {node.output: first}
-        if node.op in REDUCTIONS or (only_moves(network, node) and "Pool" not in node.op):
+        if node.op in REDUCTIONS or (only_moves(network, node) and node.op not in POOLS):
             return self._moved_ids(node)
         return None
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantkit.algorithms.candidates import FloatModel
 from quantkit.algorithms.equalization.channel_groups import FIXED, ChannelGroups
 from quantkit.algorithms.equalization.solver import (
     POWER,
@@ -12,12 +13,12 @@ from quantkit.algorithms.equalization.solver import (
     WeightNoise,
     solve_factors,
 )
+from quantkit.algorithms.rewritten import GATE_SHUTS_AT
 from quantkit.graph.linear import Linear
 from quantkit.graph.network import Network
 from quantkit.observers.statistics import Statistics
-from quantkit.quant.spec import UINT8
+from quantkit.quant.spec import UINT8, QuantSpec
 from quantkit.sensitivity.sensitivity import Sensitivity
-from quantkit.targets.plan import Plan
 from quantkit.utils.arrays import Array
 
 LARGEST_FACTOR = 256.0
@@ -28,25 +29,26 @@ UNSEEN_RANGE, UNSEEN_SENSITIVITY = 0.3, 0.02
 
 
 def equalize(
-    network: Network,
-    plan: Plan,
+    model: FloatModel,
     channel_groups: ChannelGroups,
-    statistics: Mapping[str, Statistics],
     sensitivity: Sensitivity,
-    all_statistics: Mapping[str, Statistics],
 ) -> tuple[Network, dict[str, Array]]:
     """Return the equalized graph, and the factors by which its tensors differ from the original.
 
-    `all_statistics` covers all available samples. Scaling must not make any of them reach a Clip's
-    bound.
+    Scaling makes no calibration sample reach a Clip's bound.
     """
+    network = model.network
     noises: list[ActivationNoise | WeightNoise] = [
-        *_activation_noises(plan, channel_groups, statistics, sensitivity),
+        *_activation_noises(model, channel_groups, sensitivity),
         *_weight_noises(network, channel_groups, sensitivity),
     ]
-    factors = solve_factors(noises, *_limits(network, channel_groups, all_statistics))
+    factors = solve_factors(noises, *_limits(network, channel_groups, model.all_statistics))
     # 3 digits, to store them compactly.
     factors = np.array([float(f"{factor:.3g}") for factor in factors])
+    for name in sorted(model.lineage.gate_scales):
+        ids = channel_groups.unscaled[name]
+        exact = _with_exact_inverses(factors[ids], model.context.target.activation_spec)
+        factors[ids] = np.where(ids == FIXED, 1, exact)
     constants = dict(network.constants)
     for layer, outputs in channel_groups.outputs.items():
         linear = Linear(layer.node, constants[layer.weight].shape)
@@ -64,6 +66,12 @@ def equalize(
     return replace(network, constants=constants), changed
 
 
+def _with_exact_inverses(factors: Array, spec: QuantSpec) -> Array:
+    """Move each factor a little, so that its inverse is quantized with no error."""
+    step = spec.step_size(0.0, 1 / factors.min())
+    return np.asarray(1 / (np.rint(1 / factors / step).clip(1) * step))
+
+
 def _channel_ids(channel_groups: ChannelGroups, name: str, observed: Statistics) -> Array | None:
     ids = channel_groups.tensors.get(name, np.array(FIXED)).ravel()
     if len(ids) not in (1, len(observed.highs)):
@@ -76,18 +84,18 @@ def _plus_mean_fraction(values: Array, fraction: float) -> Array:
 
 
 def _activation_noises(
-    plan: Plan,
-    channel_groups: ChannelGroups,
-    statistics: Mapping[str, Statistics],
-    sensitivity: Sensitivity,
+    model: FloatModel, channel_groups: ChannelGroups, sensitivity: Sensitivity
 ) -> Iterator[ActivationNoise]:
-    for group in plan.groups:
+    statistics, gated = model.statistics, _gated_tensors(model)
+    for group in model.plan.groups:
         parts = []
         for name in group.sources:
             observed = statistics[name]
             ids = _channel_ids(channel_groups, name, statistics[name])
             if ids is not None and name in sensitivity.channels:
                 extents = np.stack([-observed.lows, observed.highs]).clip(0).astype(float)
+                if name in gated:
+                    extents[0] = extents[0].clip(max=gated[name])
                 extents += UNSEEN_RANGE * extents.mean(axis=1, keepdims=True)
                 if group.spec.symmetric:
                     extents = np.tile(extents.max(axis=0), (2, 1))
@@ -96,6 +104,13 @@ def _activation_noises(
         if parts:
             columns = zip(*parts, strict=True)
             yield ActivationNoise(*(np.concatenate(column, axis=-1) for column in columns))
+
+
+def _gated_tensors(model: FloatModel) -> dict[str, float]:
+    """Return each scaled gate's input, with the distance below zero at which the gate shuts."""
+    network = model.network
+    scalings = (network.readers[name][0] for name in model.lineage.gate_scales)
+    return {node.inputs[0]: GATE_SHUTS_AT[network.readers[node.output][0].op] for node in scalings}
 
 
 def _weight_noises(

@@ -1,5 +1,6 @@
 """The step `equalize`: cross-layer equalization."""
 
+from quantkit.algorithms.candidates import FloatModel
 from quantkit.algorithms.efforts import EQUALIZATION_SAMPLES
 from quantkit.algorithms.equalization.channel_groups import find_channel_groups
 from quantkit.algorithms.equalization.equalize import equalize
@@ -9,20 +10,22 @@ from quantkit.algorithms.trials import Trial, TrialNote
 
 def try_equalization(selection: Selection) -> None:
     """Equalize the best model, check that it is equivalent, and offer it as a candidate."""
-    old, context = selection.best.model, selection.context
-    groups = find_channel_groups(old.network, old.plan, context.range_options.given)
+    old = selection.best.model
+    if new := equalized(selection, old):
+        selection.runner_up = old if selection.offer("equalize", new.quantized()) else new
+
+
+def equalized(selection: Selection, model: FloatModel) -> FloatModel | None:
+    """Return the equalized model. If there is none, record the reason in the selection."""
+    context = model.context
+    groups = find_channel_groups(
+        model.network, model.plan, model.lineage, context.range_options.given
+    )
     if groups.count == 1:
         selection.trials.append(Trial("equalize", note=TrialNote.NO_FREE_CHANNEL))
-        return
-    sensitivity = old.measure_sensitivity(context.fitting.first(EQUALIZATION_SAMPLES))
-    network, factors = equalize(
-        old.network, old.plan, groups, old.statistics, sensitivity, selection.all_statistics
-    )
-    selection.rewrites.append(
-        rewrite := selection.equivalence.check("equalize", list(factors), network)
-    )
-    if not rewrite.kept:
-        selection.trials.append(Trial("equalize", note=TrialNote.NOT_EQUIVALENT))
-        return
-    new = old.scaled(network, factors)
-    selection.runner_up = old if selection.offer("equalize", new.quantized()) else new
+        return None
+    sensitivity = model.measure_sensitivity(context.fitting.first(EQUALIZATION_SAMPLES))
+    network, factors = equalize(model, groups, sensitivity)
+    if not selection.is_equivalent("equalize", list(factors), network):
+        return None
+    return model.scaled(network, factors)

@@ -58,7 +58,7 @@ class LimitEvaluator:
         def compare(feed: Feed) -> tuple[dict[str, ErrorSums], list[object]]:
             pair = float_runner.run(feed), quantized_runner.run(feed)
             sums = {name: ErrorSums.of(a, pair[1][name]) for name, a in numeric(pair[0]).items()}
-            return sums, [task.answer(outputs) for outputs in pair] if task else []
+            return sums, [task.predict(outputs) for outputs in pair] if task else []
 
         all_sums = []
         for index, (sample_sums, answers) in enumerate(samples.spread(compare, "Evaluating")):

@@ -13,7 +13,6 @@ from quantkit.algorithms.reconstruction.step import reconstructed
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.observers.collect import observe
 from quantkit.recipe import Recipe
-from quantkit.targets.plan import PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import Target
 
@@ -41,7 +40,6 @@ class Promoter:
     """A factory of candidates like `start`, but with some tensors in higher precision."""
 
     start: Candidate
-    plan_options: PlanOptions
 
     def choose(self, recipe: Recipe, evaluator: LimitEvaluator) -> Promotion:
         """Apply the recipe's `promoted` list, or search for one that meets the limits."""
@@ -58,7 +56,10 @@ class Promoter:
         if not names:
             return self.start
         old, context = self.start.model, self.start.model.context
-        options = replace(self.plan_options, promoted=frozenset(names))
+        options = replace(
+            old.plan_options,
+            promoted=frozenset(new for name in names for new in old.lineage.current_names(name)),
+        )
         plan = make_plan(old.network, context.target, options)
         missing = [name for name in plan.observed if name not in old.statistics]
         statistics = {**old.statistics, **observe(old.network, missing, context.fitting)}
@@ -67,7 +68,7 @@ class Promoter:
         return reconstructed(candidate) if self.start.is_reconstructed else candidate
 
     def _search_points(self, recipe: Recipe) -> list[SearchPoint]:
-        model, to_float = self.start.model, self.plan_options.promotion == "float"
+        model, to_float = self.start.model, self.start.model.plan_options.promotion == "float"
         noise = estimate_noise(model.network, model.plan, self.start.encodings, model.sensitivity)
         float_results = model.context.target.float_results or not to_float
         order = PromotionOrder(model.network, model.plan, noise, to_float, float_results)
@@ -80,7 +81,12 @@ class Promoter:
 
     def _check_names(self, names: Sequence[str]) -> None:
         network = self.start.network
-        known = [*network.inputs, *network.producer, *network.constants]
+        known = [
+            *network.inputs,
+            *network.producer,
+            *network.constants,
+            *self.start.model.lineage.replaced,
+        ]
         for name in set(names).difference(known):
             raise QuantkitError(
                 f"`promoted` lists {name!r}, which is not a tensor.{suggestion(name, known)}"

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.utils.records import Measurement, Record
@@ -47,6 +49,7 @@ class LayerLoss(NodeState):
     weight_spread: Measurement = None  # the widest channel's range divided by the median range
     activation_spread: Measurement = None
     histogram: ValueHistogram | None = None
+    parts: int = 1  # the layers that it was split into; local figures are of the most sensitive one
 
     @property
     def weight_part(self) -> float:
@@ -85,6 +88,16 @@ class StepTrial(Record):
     before_db: Measurement
     after_db: Measurement
     note: str
+
+
+class PricedRewriteResult(Record):
+    """One kept rewrite of the graph's structure, with its gain and its cost."""
+
+    step: str
+    layer: str  # where it starts; empty if it applies to the whole graph
+    count: int  # of cuts, or of other changes
+    gain_db: Measurement  # on the validation set
+    overhead: float  # in percent of the original's estimated time on the chip
 
 
 class TradeOffPoint(Record):
@@ -158,6 +171,7 @@ class Report(Record):
     sizes: Sizes
     rewrites: list[RewriteResult]
     steps: list[StepTrial]
+    priced_rewrites: list[PricedRewriteResult] = Field(default_factory=list)
     warnings: list[str]
     skipped_samples: list[str]  # each with its location and the cause
     recipe: str

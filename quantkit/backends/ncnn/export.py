@@ -27,7 +27,7 @@ INT8_LAYERS = {
 
 
 @dataclass(frozen=True)
-class Match:
+class MatchedLayer:
     """One of our layers, its line in the .param, and the byte range of its weights in the .bin."""
 
     node: Node
@@ -90,19 +90,21 @@ def _through_pnnx(job: ExportJob) -> tuple[list[NcnnLayer], bytes]:
     return layers, (job.scratch / "float.ncnn.bin").read_bytes()
 
 
-def _match_by_name(job: ExportJob, layers: Sequence[NcnnLayer], content: bytes) -> Iterator[Match]:
+def _match_by_name(
+    job: ExportJob, layers: Sequence[NcnnLayer], content: bytes
+) -> Iterator[MatchedLayer]:
     shapes = {name: array.shape for name, array in job.feeds[0].items()}
     spans, nodes = (
         translate(layers, BinReader(content), shapes).spans,
         {n.name: n for n in job.layers},
     )
     for layer in (layer for layer in layers if layer.kind in INT8_LAYERS and layer.name in nodes):
-        yield Match(nodes[layer.name], layer, *spans[layer.name])
+        yield MatchedLayer(nodes[layer.name], layer, *spans[layer.name])
 
 
 def _match_by_weights(
     job: ExportJob, layers: Sequence[NcnnLayer], content: bytes
-) -> Iterator[Match]:
+) -> Iterator[MatchedLayer]:
     """Find our layers in pnnx's files by their weights.
 
     pnnx renames everything, but it writes the weights unchanged and in the order of its layers.
@@ -125,7 +127,7 @@ def _match_by_weights(
             del weight_bytes[node := min(candidates, key=starts.__getitem__)]
             end = starts[node] + size + 4 * layer.integer(0) * layer.integer(bias_key)
             if node in quantized:
-                yield Match(node, layer, starts[node], end)
+                yield MatchedLayer(node, layer, starts[node], end)
 
 
 def _matrices(job: ExportJob, node: Node, weight: Array) -> Array:
@@ -133,7 +135,7 @@ def _matrices(job: ExportJob, node: Node, weight: Array) -> Array:
 
 
 def _write(
-    job: ExportJob, layers: Sequence[NcnnLayer], content: bytes, matches: Sequence[Match]
+    job: ExportJob, layers: Sequence[NcnnLayer], content: bytes, matches: Sequence[MatchedLayer]
 ) -> None:
     """Write the int8 .param, .bin and .table. ncnn's scales are the inverses of ONNX's scales."""
     pieces, weight_rows, data_rows, copied_to = [], [], [], 0

@@ -10,6 +10,7 @@ from quantkit.analysis.health import check_samples
 from quantkit.analysis.layers import analyse_layers
 from quantkit.analysis.outputs import Measured, measure_outputs
 from quantkit.analysis.records.report import Report, RewriteResult, Sizes
+from quantkit.analysis.split_layers import merge_parts
 from quantkit.backends.importing import source_files
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import check_limits, check_output_names
@@ -17,7 +18,7 @@ from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import Quantization
 from quantkit.report.node_states import float_states, layer_states
-from quantkit.report.sentences import step_trial
+from quantkit.report.sentences import priced_rewrite, step_trial
 from quantkit.simulate.lower import lower
 from quantkit.simulate.runner import runner
 from quantkit.targets.multiply_adds import share_in_8_bits
@@ -90,6 +91,12 @@ class Reporter:
             samples.report,
             layer_states(best.network, plan),
         )
+        prepared = self._job.prepared_graph.network
+        origins = {
+            new: node
+            for node in prepared.nodes
+            for new in best.model.lineage.current_names(node.output)[1:]
+        }
         grade, summary = summarize(measured.outputs, measured.task)
         report = Report(
             model=model_path(recipe).name,
@@ -107,7 +114,7 @@ class Reporter:
             samples=samples.counts(),
             worst_samples=measured.worst_samples,
             inputs=inputs,
-            layers=layers,
+            layers=merge_parts(layers, origins),
             float_nodes=float_states(best.network, plan),
             share_in_8_bits=share_in_8_bits(best.network, plan),
             trade_off=quantization.trade_off,
@@ -121,6 +128,7 @@ class Reporter:
                 for rewrite in (*self._job.prepared_graph.rewrites, *quantization.rewrites)
             ],
             steps=[step_trial(trial) for trial in quantization.trials],
+            priced_rewrites=[priced_rewrite(price, prepared) for price in quantization.prices],
             warnings=self._job.warnings,
             skipped_samples=list(samples.skipped),
             recipe=recipe_text,

@@ -1,5 +1,6 @@
 """Rewrite the user's model into the float graph that is quantized."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from quantkit.backends.importing import source_copies
@@ -16,6 +17,7 @@ from quantkit.graph.session import Session
 from quantkit.graph.shapes import trace, trace_with_ranks
 from quantkit.pipeline.stages.model import model_path, opset_for
 from quantkit.recipe import Recipe
+from quantkit.recipe.registry import STRUCTURAL_STEPS
 from quantkit.targets.float_fallback import requested
 from quantkit.targets.plan import Exempt
 from quantkit.targets.target import Target
@@ -77,6 +79,13 @@ def _passes(recipe: Recipe, target: Target) -> Passes:
     if target.rounds == "layer-inputs":
         passes += (("give layers their own inputs", unshare_inputs),)
     return passes
+
+
+def forbidden_steps(recipe: Recipe, target: Target) -> Collection[str]:
+    """Return the steps that must not change the graph's structure in this run."""
+    if recipe.max_overhead == 0 or source_copies(model_path(recipe), target):
+        return STRUCTURAL_STEPS
+    return target.forbidden_steps
 
 
 def exemptions(network: Network, recipe: Recipe) -> Exempt:

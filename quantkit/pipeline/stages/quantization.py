@@ -6,11 +6,12 @@ from pathlib import Path
 
 from quantkit.algorithms.candidates import Candidate, FloatModel, SearchContext
 from quantkit.algorithms.efforts import EFFORTS, EffortBudget
+from quantkit.algorithms.evaluator import Evaluator
 from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
 from quantkit.algorithms.mixed_precision.promoter import Promoter
 from quantkit.algorithms.reconstruction.reconstruct import Workspace
 from quantkit.algorithms.selection import Selection
-from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, Trial, TrialNote
+from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, RewritePrice, Trial, TrialNote
 from quantkit.analysis.records.report import TradeOff
 from quantkit.data.samples import Samples
 from quantkit.graph.equivalence import Rewrite
@@ -23,6 +24,7 @@ from quantkit.observers.out_of_range import out_of_range
 from quantkit.observers.range_options import RangeOptions
 from quantkit.observers.statistics import Statistics
 from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.preparation import forbidden_steps
 from quantkit.pipeline.stages.statistics import StatisticsSource
 from quantkit.recipe import Recipe
 from quantkit.targets.plan import Plan, PlanOptions
@@ -41,6 +43,7 @@ class Quantization:
     best: Candidate
     trials: Sequence[Trial] = ()
     rewrites: Sequence[Rewrite] = ()
+    prices: Sequence[RewritePrice] = ()
     promoted: tuple[str, ...] = ()
     trade_off: TradeOff | None = None
 
@@ -53,20 +56,20 @@ def quantize(
     `scoring` is given only if the drop in the task metric has a limit.
     """
     recipe = job.recipe
-    plan_options, fast = _fast_candidate(job, scratch)
+    fast = _fast_candidate(job, scratch)
     if not (fast.plan.results and fast.plan.groups):
         return Quantization(fast)
     result = Quantization(fast) if recipe.effort == "fast" else _improved(job, fast)
     if not recipe.mixed_precision:
         return result
     evaluator = _limit_evaluator(job, fast.model.context, scoring)
-    promotion = Promoter(result.best, plan_options).choose(recipe, evaluator)
+    promotion = Promoter(result.best).choose(recipe, evaluator)
     return replace(
         result, best=promotion.candidate, promoted=promotion.promoted, trade_off=promotion.trade_off
     )
 
 
-def _fast_candidate(job: CalibrationJob, scratch: Path) -> tuple[PlanOptions, Candidate]:
+def _fast_candidate(job: CalibrationJob, scratch: Path) -> Candidate:
     """Choose ranges from one pass over all calibration samples, and round weights to nearest."""
     recipe, network, samples = job.recipe, job.prepared_graph.network, job.samples.calibration
     effort, subsets = EFFORTS.get(recipe.effort, EFFORTS["balanced"]), [samples]
@@ -82,21 +85,32 @@ def _fast_candidate(job: CalibrationJob, scratch: Path) -> tuple[PlanOptions, Ca
     }
     ranges = RangeOptions(recipe.observer, _pixel_ranges(network, samples), given_ranges)
     ranges.check(plan)
-    workspace = Workspace(recipe.max_memory, scratch)
-    context = SearchContext(job.target, ranges, subsets[0], subsets[-1], effort, workspace)
-    model = FloatModel(context, network, plan, fitting_statistics)
-    return plan_options, Candidate(
-        model, choose_encodings(network, plan, all_statistics, ranges), all_statistics
+    context = SearchContext(
+        target=job.target,
+        range_options=ranges,
+        fitting=subsets[0],
+        validation=subsets[-1],
+        effort=effort,
+        workspace=Workspace(recipe.max_memory, scratch),
+        equivalence=job.prepared_graph.equivalence,
+        skipped=recipe.skip_steps,
+        forbidden=forbidden_steps(recipe, job.target),
+        max_overhead=recipe.max_overhead,
+        frozen=[name for name, options in recipe.tensors.items() if options.type != "float"],
     )
+    model = FloatModel(context, network, plan_options, plan, fitting_statistics, all_statistics)
+    return Candidate(model, choose_encodings(network, plan, all_statistics, ranges), all_statistics)
 
 
 def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
     """Try each step of the method on the fast candidate, and keep the steps that help."""
     if len(job.samples.calibration) < FEWEST_SAMPLES_TO_SELECT:
         return Quantization(fast, [Trial("all", note=TrialNote.TOO_FEW_SAMPLES)])
-    selection = Selection(fast, job.prepared_graph.equivalence, job.recipe.skip_steps)
+    selection = Selection(fast, Evaluator(fast.network, fast.plan, fast.model.context.validation))
     selection.run()
-    return Quantization(selection.best, selection.trials, selection.rewrites)
+    if not selection.best.model.factors:
+        selection.mark_undone("equalize")
+    return Quantization(selection.best, selection.trials, selection.rewrites, selection.prices)
 
 
 def _limit_evaluator(

@@ -45,7 +45,13 @@ class RunFiles:
         self._add_json(
             folder.ENCODINGS,
             encodings_file(
-                network, best.plan, best.encodings, job.target, self.model_digest, reasons
+                network,
+                best.plan,
+                best.encodings,
+                best.model.lineage.replaced,
+                job.target,
+                self.model_digest,
+                reasons,
             ),
         )
         for name, path in source_copies(model_path(recipe), job.target).items():

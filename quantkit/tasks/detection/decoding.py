@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import special
 
-from quantkit.data.images import Size
+from quantkit.data.images import ImageSize
 from quantkit.utils.arrays import Array, Feed
 
-Candidates = tuple[Array, Array]  # boxes (left, top, right, bottom), and scores (boxes x classes)
-Decoder = Callable[[Feed], Candidates]
-DecoderFactory = Callable[[Feed, Size, Sequence[float]], Decoder]
+RawBoxes = tuple[Array, Array]  # boxes (left, top, right, bottom), and scores (boxes x classes)
+Decoder = Callable[[Feed], RawBoxes]
+DecoderFactory = Callable[[Feed, ImageSize, Sequence[float]], Decoder]
 
 
 def as_probabilities(*examples: Array) -> Callable[[Array], Array]:

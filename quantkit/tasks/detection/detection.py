@@ -45,7 +45,7 @@ class Detection(Task):
         self._decode = make_decoder(example.outputs, example.image_size, example.anchors)
         self._classes = self._decode(example.outputs)[1].shape[1]
 
-    def answer(self, outputs: Feed) -> Detections:
+    def predict(self, outputs: Feed) -> Detections:
         boxes, scores = self._decode(outputs)
         rows, classes = np.nonzero(scores > SCORE_THRESHOLD)
         best = np.argsort(-scores[rows, classes], kind="stable")[:MOST_CANDIDATES]
@@ -53,10 +53,10 @@ class Detection(Task):
         kept = _suppress(boxes[rows].astype(float), classes)
         return Detections(boxes[rows[kept]], classes[kept], scores[rows[kept], classes[kept]])
 
-    def as_truth(self, answer: Detections) -> Detections:
-        confident = answer.scores >= TRUTH_SCORE
+    def as_truth(self, prediction: Detections) -> Detections:
+        confident = prediction.scores >= TRUTH_SCORE
         return Detections(
-            answer.boxes[confident], answer.classes[confident], answer.scores[confident]
+            prediction.boxes[confident], prediction.classes[confident], prediction.scores[confident]
         )
 
     def read_labels(
@@ -65,7 +65,7 @@ class Detection(Task):
         return read_objects(path, samples, self._classes) if path else None
 
     def score_sample(
-        self, answer: Detections, truth: Objects | Detections, placement: Placement | None
+        self, prediction: Detections, truth: Objects | Detections, placement: Placement | None
     ) -> Matches:
         if isinstance(truth, Detections):
             truth, placement = (
@@ -73,9 +73,9 @@ class Detection(Task):
                 None,
             )
         return match(
-            placement.to_image(answer.boxes) if placement else answer.boxes,
-            answer.classes,
-            answer.scores,
+            placement.to_image(prediction.boxes) if placement else prediction.boxes,
+            prediction.classes,
+            prediction.scores,
             truth,
         )
 
@@ -83,8 +83,8 @@ class Detection(Task):
         precisions = 100 * average_precision(sample_scores, repeats)
         return {"mAP": precisions.mean(axis=1), "AP50": precisions[:, 0]}
 
-    def show(self, answer: Detections, placement: Placement | None) -> Answer:
-        confident = self.as_truth(answer)
+    def show(self, prediction: Detections, placement: Placement | None) -> Answer:
+        confident = self.as_truth(prediction)
         corners = (
             placement.to_image(confident.boxes) / (placement.size * 2)
             if placement

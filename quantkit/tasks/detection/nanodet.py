@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from quantkit.data.images import Size
-from quantkit.tasks.detection.decoding import Candidates, Decoder, as_probabilities, grid_cells
+from quantkit.data.images import ImageSize
+from quantkit.tasks.detection.decoding import Decoder, RawBoxes, as_probabilities, grid_cells
 from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.task import Example, UnsupportedOutputsError
 from quantkit.utils.arrays import Feed
@@ -14,7 +14,7 @@ from quantkit.utils.arrays import Feed
 NANODET_BINS = 8
 
 
-def make_decoder(outputs: Feed, size: Size, anchors: Sequence[float]) -> Decoder:
+def make_decoder(outputs: Feed, size: ImageSize, anchors: Sequence[float]) -> Decoder:
     expected = "for each stride, an output of [cells, classes] and one of [cells, 32]"
     if any(array.ndim < 2 or array.size != np.prod(array.shape[-2:]) for array in outputs.values()):
         raise UnsupportedOutputsError(expected)
@@ -30,7 +30,7 @@ def make_decoder(outputs: Feed, size: Size, anchors: Sequence[float]) -> Decoder
         raise UnsupportedOutputsError(expected)
     activate = as_probabilities(*(outputs[level[0]] for level in levels))
 
-    def decode(heads: Feed) -> Candidates:
+    def decode(heads: Feed) -> RawBoxes:
         boxes, scores = [], []
         for classes, logits, stride, centres in levels:
             probabilities = special.softmax(heads[logits].reshape(-1, 4, NANODET_BINS), axis=-1)

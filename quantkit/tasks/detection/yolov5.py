@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.data.images import Size
+from quantkit.data.images import ImageSize
 from quantkit.tasks.detection.decoding import (
-    Candidates,
     Decoder,
+    RawBoxes,
     as_probabilities,
     grid_cells,
     to_corners,
@@ -19,7 +19,7 @@ from quantkit.utils.arrays import Array, Feed
 YOLOV5_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 
 
-def make_decoder(outputs: Feed, size: Size, anchors: Sequence[float]) -> Decoder:
+def make_decoder(outputs: Feed, size: ImageSize, anchors: Sequence[float]) -> Decoder:
     expected = "[1, boxes, 5 + classes], or a [1, 3 x (5 + classes), h, w] for each six --anchors"
     first = next(iter(outputs.values()))
     if first.ndim == 3:
@@ -32,7 +32,7 @@ def make_decoder(outputs: Feed, size: Size, anchors: Sequence[float]) -> Decoder
         raise UnsupportedOutputsError(expected)
     activate = as_probabilities(*outputs.values())
 
-    def decode(arrays: Feed) -> Candidates:
+    def decode(arrays: Feed) -> RawBoxes:
         levels = []
         for name, anchor in zip(heads, anchor_sizes.reshape(-1, 3, 1, 2), strict=True):
             head = activate(arrays[name][0])
@@ -55,7 +55,7 @@ def _is_head(array: Array, first: Array) -> bool:
     return array.ndim == 4 and array.shape[1] == first.shape[1] > 15 and array.shape[1] % 3 == 0
 
 
-def _yolov5_rows(rows: Array) -> Candidates:
+def _yolov5_rows(rows: Array) -> RawBoxes:
     return to_corners(rows[:, :4]), rows[:, 4:5] * rows[:, 5:]
 
 

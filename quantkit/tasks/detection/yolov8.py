@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from quantkit.data.images import Size
+from quantkit.data.images import ImageSize
 from quantkit.tasks.detection.decoding import Decoder, to_corners
 from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.task import Example, UnsupportedOutputsError, only_output
 from quantkit.utils.arrays import Feed
 
 
-def make_decoder(outputs: Feed, size: Size, anchors: Sequence[float]) -> Decoder:
+def make_decoder(outputs: Feed, size: ImageSize, anchors: Sequence[float]) -> Decoder:
     expected = "one output of [1, 4 + classes, boxes]"
     name, rows = only_output(outputs, expected)
     if rows.ndim != 3 or not 4 < rows.shape[1] < rows.shape[2]:

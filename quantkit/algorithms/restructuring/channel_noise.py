@@ -1,0 +1,103 @@
+"""Predict the noise at the outputs from each channel's range and Fisher sensitivity.
+
+A quantizer with step `s` adds `s**2 / 12` of variance to each value. The step follows the widest
+channel, so the prediction shows what a group of channels gains from a scale of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from typing_extensions import Self
+
+from quantkit.algorithms.candidates import FloatModel
+from quantkit.algorithms.equalization.solver import WEIGHT_NOISE
+from quantkit.graph.linear import Linear
+from quantkit.observers.useful_range import useful_ranges
+from quantkit.quant.spec import QuantSpec
+from quantkit.targets.plan import EncodingGroup, Layer
+from quantkit.utils.arrays import Array
+
+
+@dataclass(frozen=True)
+class ChannelNoise:
+    """The channels that one quantizer covers."""
+
+    spec: QuantSpec
+    lows: Array  # at most 0
+    highs: Array  # at least 0
+    sensitivities: Array
+
+    def total(self) -> float:
+        """With one scale for all channels."""
+        return float(self._noise(self.lows.min(), self.highs.max(), self.sensitivities.sum()))
+
+    def per_channel(self) -> float:
+        """With one scale for each channel."""
+        return float(self._noise(self.lows, self.highs, self.sensitivities).sum())
+
+    def of_prefixes(self, order: Array) -> Array:
+        """For each n, the noise of the first n channels in this order, with one scale for them."""
+        lows, highs = (
+            np.minimum.accumulate(self.lows[order]),
+            np.maximum.accumulate(self.highs[order]),
+        )
+        return self._noise(lows, highs, self.sensitivities[order].cumsum())
+
+    def by_id(self, ids: Array, count: int) -> Self:
+        """With the channels that have the same id merged, and put in the order of the ids."""
+        lows, highs = np.zeros(count), np.zeros(count)
+        np.minimum.at(lows, ids, self.lows)
+        np.maximum.at(highs, ids, self.highs)
+        return type(self)(self.spec, lows, highs, np.bincount(ids, self.sensitivities, count))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        columns = zip(*((p.lows, p.highs, p.sensitivities) for p in parts), strict=True)
+        return cls(parts[0].spec, *map(np.concatenate, columns))
+
+    def _noise(self, lows: Any, highs: Any, sensitivities: Any) -> Array:
+        return np.asarray(self.spec.step_size(lows, highs) ** 2 / 12 * sensitivities)
+
+
+class NoiseModel:
+    """The `ChannelNoise` of every activation and weight of a float model."""
+
+    def __init__(self, model: FloatModel) -> None:
+        self._model = model
+        network, plan, sensitivity = model.network, model.plan, model.sensitivity
+        self.activations: dict[str, ChannelNoise] = {}
+        for group in plan.groups:
+            for name in (name for name in group.sources if name in sensitivity.channels):
+                lows, highs = useful_ranges(network, group, name, model.statistics[name])
+                self.activations[name] = ChannelNoise(
+                    group.spec, lows, highs, sensitivity.channels[name]
+                )
+        # Each layer's weight, by output channel and by input channel.
+        self.rows: dict[Layer, ChannelNoise] = {}
+        self.columns: dict[Layer, ChannelNoise] = {}
+        for layer in plan.layers:
+            if layer.output in sensitivity.moments and layer.scale_count == 1:
+                self.rows[layer], self.columns[layer] = self._weight_noise(layer)
+
+    def of_group(self, group: EncodingGroup) -> float:
+        parts = [self.activations[name] for name in group.sources if name in self.activations]
+        return ChannelNoise.joined(parts).total() if parts else 0
+
+    def total(self) -> float:
+        weights = sum(noise.total() for noise in self.rows.values())
+        return sum(map(self.of_group, self._model.plan.groups)) + weights
+
+    def _weight_noise(self, layer: Layer) -> tuple[ChannelNoise, ChannelNoise]:
+        weight, sensitivity = self._model.network.constants[layer.weight], self._model.sensitivity
+        kernels = Linear(layer.node, weight.shape).kernels(weight)
+        groups, _, _, taps = kernels.shape
+        outputs = sensitivity.channels[layer.output].reshape(groups, -1) * WEIGHT_NOISE * taps
+        inputs = sensitivity.input_variances(layer.output).reshape(groups, -1)
+
+        def along(axes: tuple[int, int], own: Array, other: Array) -> ChannelNoise:
+            ends = kernels.min(axes, initial=0).ravel(), kernels.max(axes, initial=0).ravel()
+            return ChannelNoise(layer.spec, *ends, (own * other.sum(axis=1, keepdims=True)).ravel())
+
+        return along((2, 3), outputs, inputs), along((1, 3), inputs, outputs)

@@ -1,0 +1,1 @@
+"""Channel-group splitting: channels of unlike range run apart, each group with its own scales."""

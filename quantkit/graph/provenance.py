@@ -1,0 +1,119 @@
+"""How split and rotated tensors relate to those of the user's model. Stored as model metadata."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from quantkit.errors import QuantkitError
+from quantkit.graph.network import Network
+from quantkit.utils.arrays import Array, Feed
+
+KEY = "quantkit.provenance.v1"
+
+
+class SplitTensors(BaseModel):
+    """Tensors that were split alike. Each is replaced by its parts, named by `part_name`."""
+
+    tensors: list[str]
+    axis: int
+    groups: list[int]  # the part that holds each channel; within a part, channels keep their order
+
+
+class Provenance(BaseModel):
+    splits: list[SplitTensors] = []
+    rotated: dict[str, int] = {}  # each tensor's axis, which is multiplied by `rotation_matrix`
+    # No tensor of the user's model has these values, such as partial sums.
+    incomparable: list[str] = []
+
+    def parts(self) -> dict[str, list[str]]:
+        return {
+            name: [part_name(name, group) for group in sorted(set(split.groups))]
+            for split in self.splits
+            for name in split.tensors
+        }
+
+    def restored(self, tensors: Mapping[str, Array]) -> Feed:
+        """The same tensors, with parts joined and rotations undone."""
+        restored, parts = dict(tensors), self.parts()
+        for split in self.splits:
+            order = np.argsort(np.argsort(split.groups, kind="stable"))
+            for name in (name for name in split.tensors if tensors.keys() >= set(parts[name])):
+                joined = np.concatenate([tensors[part] for part in parts[name]], split.axis)
+                restored[name] = joined.take(order, split.axis)
+        for name in self.rotated.keys() & tensors.keys():
+            axis = self.rotated[name]
+            restored[name] = rotate(
+                tensors[name], rotation_matrix(tensors[name].shape[axis]).T, axis
+            )
+        return restored
+
+
+def part_name(name: str, group: int) -> str:
+    return f"{name}__part{group}"
+
+
+@cache
+def rotation_matrix(width: int) -> Array:
+    """Return an orthogonal matrix that mixes all channels, but keeps the all-ones vector.
+
+    Random signs and a cosine transform spread the channels. A reflection then moves the all-ones
+    vector back. Stored models rely on this exact matrix.
+    """
+    index = np.arange(width) + 0.5
+    signs = np.random.RandomState(0).choice([-1, 1], (width, 1))
+    spread = signs * np.cos(np.pi / width * np.outer(index, index)) * np.sqrt(2 / width)
+    normal = spread.sum(axis=0) - 1
+    return np.asarray(spread - 2 * np.outer(spread @ normal, normal) / (normal @ normal))
+
+
+def rotate(values: Array, matrix: Array, axis: int) -> Array:
+    return np.moveaxis(np.moveaxis(values, axis, -1) @ matrix, -1, axis).astype(values.dtype, "C")
+
+
+def stored_provenance(network: Network) -> Provenance:
+    texts = [item.value for item in network.header.metadata_props if item.key == KEY]
+    try:
+        return Provenance.model_validate_json(texts[0]) if texts else Provenance()
+    except ValidationError as error:
+        raise QuantkitError(f"the model's {KEY} metadata is damaged. Calibrate again.") from error
+
+
+def with_splits(
+    network: Network, splits: Mapping[str, tuple[int, Array]], partial_sums: Sequence[str] = ()
+) -> Network:
+    """`splits` has the axis of each split tensor, and the group of each of its channels."""
+    alike = defaultdict(list)
+    for name, (axis, groups) in splits.items():
+        alike[axis, tuple(groups.tolist())].append(name)
+    provenance = stored_provenance(network)
+    provenance.incomparable += partial_sums
+    provenance.splits += [
+        SplitTensors(tensors=names, axis=axis, groups=list(groups))
+        for (axis, groups), names in alike.items()
+    ]
+    return network.with_metadata(KEY, provenance.model_dump_json())
+
+
+def with_rotated(network: Network, axes: Mapping[str, int], altered: Sequence[str]) -> Network:
+    provenance = stored_provenance(network)
+    provenance.rotated |= {name: axis for name, axis in axes.items() if name in network.producer}
+    provenance.incomparable += altered
+    return network.with_metadata(KEY, provenance.model_dump_json())
+
+
+def with_parts_joined(network: Network) -> Network:
+    """Return a view in which the node of one part stands for the whole tensor. It cannot be run."""
+    wholes = {p: name for name, parts in stored_provenance(network).parts().items() for p in parts}
+    if not wholes:
+        return network
+    nodes = (
+        node.changed(
+            [wholes.get(n, n) for n in node.inputs], [wholes.get(n, n) for n in node.outputs]
+        )
+        for node in network.nodes
+    )
+    return replace(network, nodes=list({node.output: node for node in nodes}.values()))
