@@ -46,6 +46,7 @@ class Session:
                 options,
                 [_with_options(provider_name)],
                 enable_fallback=False,
+                disabled_optimizers=_unsafe_optimizers(network),
             )
         except Exception as error:  # onnxruntime's errors share no other base class.
             raise QuantkitError(f"onnxruntime cannot load the model: {_cause(error)}") from error
@@ -86,6 +87,15 @@ def find_provider(name: str) -> str:
             "Install the build that has it, such as onnxruntime-gpu."
         )
     return str(provider)
+
+
+def _unsafe_optimizers(network: Network) -> set[str]:
+    """onnxruntime fuses a Conv with the Add after it even if the Conv's result is an output."""
+    results = (node.output for node in network.nodes if node.op == "Conv")
+    readers = (
+        node for name in results if name in network.outputs for node in network.readers[name]
+    )
+    return {"ConvAddActivationFusion"} if any(node.op == "Add" for node in readers) else set()
 
 
 def _with_options(provider: str) -> tuple[str, dict[str, str]]:

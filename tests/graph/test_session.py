@@ -21,3 +21,12 @@ def test_a_session_does_not_change_the_weights_that_it_shares(optimize):
     np.testing.assert_allclose(actual, run_model(model, feed)[0], atol=1e-4)
     assert len(shared) == 3
     np.testing.assert_equal(shared, stored)
+
+
+def test_a_term_of_a_sum_of_convolutions_can_be_an_output():
+    """With 50 channels, onnxruntime would fuse the first Conv with the Add, and lose its output."""
+    net = Net((1, 50, 1, 1))
+    terms = [net.conv(net.x, 50, 64, 1) for _ in range(2)]
+    total, feed = net.op("Add", *terms), net.feeds(1)[0]
+    actual = Session(net.network().with_outputs([terms[0], total])).run(feed)
+    np.testing.assert_allclose(actual[terms[0]], run_model(net.model(), feed, terms)[0], atol=1e-5)
