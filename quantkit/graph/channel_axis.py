@@ -35,6 +35,18 @@ def joins_channels(network: Network, node: Node, axis: int) -> bool:
     return node.op == "Concat" and bool(rank) and node.attributes["axis"] % (rank or 1) == axis
 
 
+def shifts_axis(network: Network, node: Node, axis: int) -> bool:
+    """Whether a Pad or a Slice moves values along this axis, which may still keep its size."""
+    rank, constants = network.tensors[node.output].rank or 1, network.constants
+    if node.op not in ("Pad", "Slice"):
+        return False
+    # A Pad moves values by the pads at the start, and a Slice by its steps.
+    amounts, neutral = (node.input(1), 0) if node.op == "Pad" else (node.input(4), 1)
+    axes = constants.get(node.input(3), range(rank))
+    pairs = zip(axes, constants.get(amounts, ()), strict=False)
+    return any(each % rank == axis and amount != neutral for each, amount in pairs)
+
+
 def constant_axis(network: Network, node: Node, constant: str, axis: int) -> int | None:
     """The axis along which a constant operand differs by channel; None if it does not.
 
@@ -70,4 +82,5 @@ def _moved_axis(
     if node.op == "Gather":
         picked = node.attributes.get("axis", 0) % len(before)
         return None if picked == axis else axis + (len(after) - len(before)) * (picked < axis)
-    return axis if node.op in (*SPATIAL, "Concat") else None
+    is_moved = node.op not in (*SPATIAL, "Concat") or shifts_axis(network, node, axis)
+    return None if is_moved else axis

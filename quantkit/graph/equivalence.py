@@ -1,6 +1,10 @@
-"""The equivalence check: compare a rewritten graph with the original on real samples."""
+"""The equivalence check: compare a rewritten graph with the original on real samples.
+
+Where the model has dynamic axes, the samples are also used at a larger and at a smaller size.
+"""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +13,7 @@ from typing_extensions import Self
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import Network
 from quantkit.graph.operators import OPERATORS
+from quantkit.graph.other_sizes import LARGER, SMALLER, is_dynamic, resized_feeds
 from quantkit.graph.queries import feeding_layers
 from quantkit.graph.session import Session
 from quantkit.utils.arrays import Feed, numeric
@@ -58,6 +63,29 @@ class EquivalenceCheck:
         names = map(network.before_cast, compared_tensors(network))
         session = Session(network.with_outputs(names), optimize=False) if feeds else None
         return cls(feeds, [numeric(session.run(feed)) for feed in feeds if session])
+
+    def with_other_sizes(self, network: Network) -> Self:
+        """Add feeds whose dynamic axes have other sizes, as far as `network` can run them.
+
+        `network` must still be the original.
+        """
+        if not (self.feeds and any(map(is_dynamic, network.inputs.values()))):
+            return self
+        session = Session(network.with_outputs(self.expected[0]), optimize=False)
+
+        def first_valid(feeds: Sequence[Feed]) -> list[tuple[Feed, Feed]]:
+            for feed in feeds:
+                with suppress(QuantkitError):
+                    results = numeric(session.run(feed))
+                    if not any(np.isnan(array).any() for array in results.values()):
+                        return [(feed, results)]
+            return []
+
+        pairs = list(zip(self.feeds, self.expected, strict=True))
+        for resizings in (LARGER, SMALLER):
+            groups = map(first_valid, resized_feeds(network, self.feeds, resizings))
+            pairs += next(groups) or [pair for group in groups for pair in group]
+        return type(self)([feed for feed, _ in pairs], [results for _, results in pairs])
 
     def check(
         self, name: str, changed: Sequence[str], network: Network, min_sqnr_db: float = UNCHANGED_DB

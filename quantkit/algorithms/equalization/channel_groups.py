@@ -5,22 +5,23 @@ An Add ties the channels that it adds: they must take the same factor. An operat
 commute with scaling ties its input to FIXED.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from quantkit.algorithms.rewritten import Lineage
-from quantkit.graph.channel_axis import POOLS, REDUCTIONS
+from quantkit.algorithms.candidates import FloatModel
+from quantkit.graph.channel_axis import POOLS, REDUCTIONS, shifts_axis
 from quantkit.graph.evaluate import run_node
 from quantkit.graph.linear import Linear
 from quantkit.graph.network import Network, Node
 from quantkit.graph.norms import Norm, find_norms
 from quantkit.graph.operators import OPERATORS
+from quantkit.graph.other_sizes import dynamic_axes
 from quantkit.graph.queries import only_moves, operands
 from quantkit.graph.shapes import ShapeInference
-from quantkit.targets.plan import Layer, Plan
+from quantkit.targets.plan import Layer
 from quantkit.utils.arrays import Array, by_channel
 from quantkit.utils.disjoint_sets import DisjointSets
 
@@ -49,18 +50,15 @@ class ChannelGroups:
 
 
 def find_channel_groups(
-    network: Network,
-    plan: Plan,
-    lineage: Lineage,
-    fixed: Iterable[str] = (),
-    released: Collection[str] = (),
+    model: FloatModel, fixed: Iterable[str] = (), released: Collection[str] = ()
 ) -> ChannelGroups:
     """Group the channels, so that the outputs and the tensors in `fixed` keep their values.
 
     The tensors in `released` are treated as if any factor could be applied to them. That shows
     whether the layers after them could absorb one.
     """
-    flow = _Flow(network)
+    network, plan, lineage = model.network, model.plan, model.lineage
+    flow = _Flow(network, dynamic_axes(network, model.context.equivalence.feeds))
     norms = {node: norm for norm in find_norms(network) for node in norm.nodes}
     for fused in plan.fused_ops:
         linear = (
@@ -100,8 +98,8 @@ def find_channel_groups(
 class _Flow:
     """The state of the propagation: each tensor's channel ids, and which ids are tied."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, dynamic: Mapping[str, Collection[int]]) -> None:
+        self.network, self.dynamic = network, dynamic
         shapes = {name: network.tensors[name].shape or () for name in network.inputs}
         self.parameters = ShapeInference(network, shapes).values
         self.ties: DisjointSets[int] = DisjointSets()
@@ -186,11 +184,15 @@ class _Flow:
         if self.ids.keys().isdisjoint(node.reads):
             return
         output_ids = self._output_ids(node) if node.op in OPERATORS else None
-        if output_ids is None:
+        if output_ids is None or any(self._depends_on_size(*pair) for pair in output_ids.items()):
             for name in node.reads:
                 self.fix(name)
         else:
             self.ids.update(output_ids)
+
+    def _depends_on_size(self, name: str, ids: Array) -> bool:
+        """Whether the ids differ along a dynamic axis. At another size they would lie elsewhere."""
+        return any(ids.shape[axis] > 1 for axis in self.dynamic.get(name, ()) if axis < ids.ndim)
 
     def _output_ids(self, node: Node) -> dict[str, Array] | None:
         network, first = self.network, self.of(node.inputs[0])
@@ -217,7 +219,8 @@ class _Flow:
         ids = self.of(node.inputs[0])
         before, after = (self.network.tensors[n].shape or () for n in (node.inputs[0], node.output))
         fills = node.op == "Pad" and not only_moves(self.network, node)
-        return not fills and ids.size == ids.shape[1] and before[1:2] == after[1:2]
+        stays = before[1:2] == after[1:2] and not shifts_axis(self.network, node, 1)
+        return stays and not fills and ids.size == ids.shape[1]
 
     def _moved_ids(self, node: Node) -> dict[str, Array] | None:
         """Run the node on the ids to see where they go. Return None if that is not possible."""

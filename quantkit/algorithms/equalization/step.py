@@ -18,9 +18,7 @@ def try_equalization(selection: Selection) -> None:
 def equalized(selection: Selection, model: FloatModel) -> FloatModel | None:
     """Return the equalized model. If there is none, record the reason in the selection."""
     context = model.context
-    groups = find_channel_groups(
-        model.network, model.plan, model.lineage, context.range_options.given
-    )
+    groups = find_channel_groups(model, context.range_options.given)
     if groups.count == 1:
         selection.trials.append(Trial("equalize", note=TrialNote.NO_FREE_CHANNEL))
         return None

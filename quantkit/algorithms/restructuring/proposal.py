@@ -57,9 +57,7 @@ class PricedRewrite(ABC):
         model = self.model
         if not (tensors and model.context.allows("equalize")):
             return []
-        groups = find_channel_groups(
-            model.network, model.plan, model.lineage, model.context.frozen, tensors
-        )
+        groups = find_channel_groups(model, model.context.frozen, tensors)
         return [name for name in tensors if name in self._producers and groups.is_free(name)]
 
     @cached_property

@@ -62,6 +62,7 @@ def prepared(
         if recipe.static_shapes or (target.static_shapes and shapes.keys() == traced.inputs.keys()):
             network = pin_shapes(network, shapes)
             rewrites.append(equivalence.check("pin the input shapes", list(shapes), network))
+        equivalence = equivalence.with_other_sizes(network)
         opset = opset_for(network, recipe, target)
         preparation = Preparation(network, opset, equivalence, _passes(recipe, target))
     if equivalence.feeds:
