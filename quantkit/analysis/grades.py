@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from quantkit.analysis.records.common import TensorLoss
-from quantkit.analysis.records.report import Grade
+from quantkit.analysis.records.report import Grade, OutputLoss
 from quantkit.tasks.results import TaskLoss
 from quantkit.utils.records import or_lowest
 
@@ -18,14 +17,13 @@ GRADES: dict[Grade, tuple[float, float, str]] = {
 }
 
 
-def summarize(outputs: Sequence[TensorLoss], task: TaskLoss | None) -> tuple[Grade, str]:
+def summarize(outputs: Sequence[OutputLoss], task: TaskLoss | None) -> tuple[Grade, str]:
     """Return the report's grade, and the sentences that explain it."""
     if not outputs:
         return "ruined", "The model has no numeric output to measure."
+    for output in (output for output in outputs if not output.is_valid):
+        return "ruined", f"The quantized model cannot be compared with float. {invalidity(output)}."
     worst = min(outputs, key=lambda output: output.worst_db)
-    if worst.worst_db == -math.inf:
-        cause = f"Output {worst.name!r} changed its shape, or is no longer finite."
-        return "ruined", f"The quantized model cannot be compared with float. {cause}"
     certain_drop = or_lowest(task.metrics[0].drop_low) if task and task.against == "labels" else 0
     grade = next(
         g for g, (db, drop, _) in GRADES.items() if worst.worst_db >= db and certain_drop <= drop
@@ -38,3 +36,11 @@ def summarize(outputs: Sequence[TensorLoss], task: TaskLoss | None) -> tuple[Gra
     if task and certain_drop > 0:
         sentences.append(f"Its {task.metrics[0].name} drops by {task.metrics[0].drop:.1f} points.")
     return grade, " ".join(sentences)
+
+
+def invalidity(output: OutputLoss) -> str:
+    """Say why an output has no valid figures."""
+    if output.non_finite_share:
+        share = f"{output.non_finite_share:.2%}"
+        return f"Output {output.name!r} is NaN or infinite in {share} of its values"
+    return f"Output {output.name!r} changed its shape, or is no longer finite"

@@ -17,11 +17,13 @@ from quantkit.quant.encoding import Encoding
 from quantkit.simulate.runner import Runner
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.tasks.scoring import Scoring
-from quantkit.utils.arrays import Feed, numeric
+from quantkit.utils.arrays import Array, Feed, numeric
 from quantkit.utils.difference import Difference
 
 WORST_SAMPLES = 4
 MOST_TIME_SLICES = 50
+
+Counts = dict[str, int]  # of values, by output
 
 
 @dataclass(frozen=True)
@@ -40,27 +42,31 @@ def measure_outputs(
     output_encodings: Mapping[str, Encoding],
     samples: Samples,
     scoring: Scoring | None,
+    digests: Sequence[str] = (),
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
 
     task = scoring.task if scoring else None
 
-    def compare(feed: Feed) -> tuple[dict[str, ErrorSums], dict[str, int], list[Any]]:
+    def compare(feed: Feed) -> tuple[dict[str, ErrorSums], Counts, Counts, list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         return (
             {name: ErrorSums.of(a, actual[name]) for name, a in numeric(expected).items()},
             {name: encoding.clipped(expected[name]) for name, encoding in output_encodings.items()},
+            {name: _non_finite(a, actual[name]) for name, a in numeric(expected).items()},
             [task.predict(outputs) for outputs in (expected, actual)] if task else [],
         )
 
     totals: dict[str, ErrorSums] = defaultdict(ErrorSums)
     clipped: Counter[str] = Counter()
+    non_finite: Counter[str] = Counter()
     last_step = max(sample.step for sample in samples.items)
     span = 1 + last_step // MOST_TIME_SLICES
     time_slices: dict[tuple[str, int], Difference] = defaultdict(Difference)
     worst: list[tuple[float, int, Sequence[Any]]] = []
-    for index, (all_sums, counts, answers) in enumerate(samples.spread(compare, "Measuring")):
-        clipped.update(counts)
+    for index, (all_sums, *counts, answers) in enumerate(samples.spread(compare, "Measuring")):
+        clipped.update(counts[0])
+        non_finite.update(counts[1])
         for name, sums in all_sums.items():
             totals[name] += sums
             time_slices[name, samples.items[index].step // span * span] += sums.whole
@@ -74,6 +80,7 @@ def measure_outputs(
         OutputLoss(
             **dict(total.loss(name)),
             clipped_share=clipped[name] / max(total.whole.count, 1),
+            non_finite_share=non_finite[name] / max(total.whole.count, 1),
             scale=output_encodings[name].scale if name in output_encodings else None,
             zero_point=output_encodings[name].zero_point if name in output_encodings else None,
         )
@@ -90,7 +97,15 @@ def measure_outputs(
         for (name, first), difference in sorted(time_slices.items())
         if last_step
     ]
-    return Measured(outputs, scoring.result() if scoring else None, shown, over_time)
+    return Measured(outputs, scoring.result(digests) if scoring else None, shown, over_time)
+
+
+def _non_finite(expected: Array, actual: Array) -> int:
+    """Count the values that are not finite, except for a mask that the float model has too."""
+    wrong = ~np.isfinite(actual)
+    if wrong.any() and expected.shape == actual.shape:
+        wrong &= ~(np.isneginf(expected) & np.isneginf(actual))
+    return int(wrong.sum())
 
 
 def _sample_loss(

@@ -19,7 +19,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 LIMIT_MISSED = 1
-NOT_FOR_OBSERVING = ("out", "statistics", "task", "labels", "anchors", *Limits.model_fields)
+NOT_FOR_OBSERVING = (
+    "out",
+    "statistics",
+    "task",
+    "lower_is_better",
+    "labels",
+    "anchors",
+    *Limits.model_fields,
+)
 RecipeFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Read settings from this file. Default: quantkit.toml."),
@@ -164,7 +172,7 @@ def gate(
         # Overwrite the files, which may still say that an earlier run passed.
         write_checks([error_as_check(error)], junit, markdown)
         raise
-    write_checks(verdict.checks, junit, markdown)
+    write_checks(verdict.checks, junit, markdown, verdict.warnings)
     if json:
         print(verdict.model_dump_json(indent=1))
     else:

@@ -61,11 +61,6 @@ class Sample:
     augmentation: int = 0  # the variant's number; 0 is the original sample
 
     @property
-    def identity(self) -> tuple[object, ...]:
-        """The row and the resolved file paths, which are equal for two references to one sample."""
-        return (self.row, *(str(part.file.resolve()) for part in self.parts))
-
-    @property
     def file(self) -> Path:
         """The first image, or else the first file."""
         return (self._image or self.parts[0]).file
@@ -88,7 +83,8 @@ class Sample:
                 if part.array_layout:
                     content = array_files.open_arrays(part.file)
                     array = array_files.pick(content, part.model_input, part.exclusive)
-                    hasher.update(digest({"": part.array_layout.sample(array, self.row)}))
+                    values = part.array_layout.sample(array, self.row)
+                    hasher.update(digest({"": _as_float32(values)}))
                 else:
                     hasher.update(files_digest([part.file]).encode())
         return hasher.hexdigest()[:DIGEST_LENGTH]
@@ -129,6 +125,12 @@ class Sample:
         if part.holds_pixels and values.dtype.kind in "biuf":
             values = part.model_input.normalize(values)
         return part.model_input.cast(values)
+
+
+def _as_float32(values: Array) -> Array:
+    """Convert the values so that their type does not matter, except where that would lose some."""
+    is_wide_integer = values.dtype.kind in "iu" and values.size and abs(values).max() > 2**24
+    return values if is_wide_integer or values.dtype.kind not in "biuf" else values.astype("<f4")
 
 
 def _read(file: Path, function: Callable[[Path], Any] | None) -> Array | Feed:

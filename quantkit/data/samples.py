@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -55,7 +55,9 @@ class Samples:
     def _executor(self) -> Executor:
         return self.cluster or partial(in_parallel, threads=self.threads)
 
+    @cached_property
     def digests(self) -> list[str]:
+        """The digest of each sample's content."""
         digests = in_parallel(Sample.digest, self.items, self.threads)
         return list(progress(digests, "Hashing", len(self), "sample"))
 

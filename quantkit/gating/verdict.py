@@ -1,9 +1,14 @@
 """Decide whether a run folder passes the gate."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError, located
-from quantkit.gating.checks import check_baseline, check_limits
+from quantkit.gating import doubts
+from quantkit.gating.baseline import check_baseline
+from quantkit.gating.checks import check_limits, with_preconditions
 from quantkit.recipe import Limits
 from quantkit.run.folder import model_digest
 from quantkit.run.stored import StoredRun
@@ -15,28 +20,36 @@ class Verdict(Record):
 
     passed: bool
     checks: list[Check]
+    warnings: Sequence[str] = ()
 
     def __bool__(self) -> bool:
         return self.passed
 
 
 def decide(
-    run: StoredRun, limits: Limits, baseline: StoredRun | None, allow_calibration_samples: bool
+    report: Report, limits: Limits, baseline: Report | None, float_models: Sequence[Path]
 ) -> Verdict:
-    """Check a run against the limits and the baseline. Raise an error if nothing was checked."""
-    report = _verified_report(run, allow_calibration_samples)
-    baseline_report = _verified_report(baseline, allow_calibration_samples) if baseline else None
-    with located(run.folder):
-        checks = [
-            *check_limits(report, limits),
-            *(check_baseline(report, baseline_report) if baseline_report else ()),
-        ]
+    """Check a report against the limits and the baseline. Raise an error if nothing was checked.
+
+    `float_models` are the places where the run's float model may be now.
+    """
+    checks = [
+        *check_limits(report, limits),
+        *(check_baseline(report, baseline) if baseline else ()),
+    ]
     if not checks:
         raise QuantkitError("no limit was given. Give one, such as --min-sqnr 20, or a --baseline.")
-    return Verdict(passed=all(check.passed for check in checks), checks=checks)
+    checks = with_preconditions(report, checks)
+    warnings = [
+        *doubts.about_float_model(report, float_models),
+        *doubts.about_samples(report),
+        *doubts.about_drop(report, limits),
+        *(doubts.about_baseline(report, baseline) if baseline else ()),
+    ]
+    return Verdict(passed=all(check.passed for check in checks), checks=checks, warnings=warnings)
 
 
-def _verified_report(run: StoredRun, allow_calibration_samples: bool) -> Report:
+def verified_report(run: StoredRun, allow_calibration_samples: bool) -> Report:
     """Return the run's report, or raise an error if it is not valid evidence for the model."""
     with located(run.folder):
         if run.report is None:
@@ -45,9 +58,11 @@ def _verified_report(run: StoredRun, allow_calibration_samples: bool) -> Report:
             raise QuantkitError(
                 f"{run.model_path.name} is not the model that the report measured. Calibrate again."
             )
-        if run.report.samples.shared and not allow_calibration_samples:
+        if (counts := run.report.samples).shared and not allow_calibration_samples:
             raise QuantkitError(
-                "its report was made on calibration samples, so its figures are too optimistic. "
-                "Calibrate with --eval-dataset or --holdout, or give --allow-calibration-samples."
+                f"{counts.shared} of its report's {counts.report} samples are calibration samples, "
+                "or copies of them, so its figures are too optimistic. Calibrate with other "
+                "samples in --eval-dataset, or with --holdout and no repeats in --dataset; or give "
+                "--allow-calibration-samples."
             )
     return run.report

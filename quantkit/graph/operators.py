@@ -109,3 +109,16 @@ OPERATORS: dict[str, Operator] = {
     "ReduceSum": Operator(Kind.MIX),
     "Softmax": Operator(Kind.MIX, bounds=PROBABILITY),
 }
+
+RECURRENT_OPERATORS = ("GRU", "LSTM", "RNN")
+# The operators that the report and the gate count as layers. Only the first few can be quantized.
+LAYER_OPERATORS = (
+    *(name for name, operator in OPERATORS.items() if operator.kind is Kind.LAYER),
+    *RECURRENT_OPERATORS,
+    "Attention",
+    "CausalConvWithState",
+    "DeformConv",
+    "Einsum",
+    "GroupedMatMul",
+    "LinearAttention",
+)

@@ -17,6 +17,7 @@ OCTAVES = 20
 BINS = OCTAVES << MANTISSA_BITS
 _SHIFT = 23 - MANTISSA_BITS
 _MAGNITUDE = 0x7FFFFFFF
+LARGEST_KEY = _MAGNITUDE >> _SHIFT
 
 
 def _bin_indices(values: Array, largest: float) -> tuple[int, Array]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from quantkit.data.array_files import open_arrays
 from quantkit.errors import QuantkitError
-from quantkit.observers.histogram import BINS, Histogram
+from quantkit.observers.histogram import BINS, LARGEST_KEY, Histogram
 from quantkit.observers.statistics import Statistics
 from quantkit.utils.arrays import Array
 from quantkit.utils.scratch import clear_abandoned, scratch_folder
@@ -40,6 +40,7 @@ class StatisticsFile:
     origin: Origin
     positions: frozenset[int]  # the indices of the observed samples in the sample list
     statistics: Mapping[str, Statistics]
+    digests: frozenset[str] | None = None  # of the samples; None in checkpoints and version 0.1.0
 
 
 def write_statistics(path: Path, observed: StatisticsFile) -> None:
@@ -61,6 +62,8 @@ def write_statistics(path: Path, observed: StatisticsFile) -> None:
         "tops": np.array([histogram.top for histogram in histograms], np.int64),
         "counts": np.array([histogram.counts for histogram in histograms], np.int64),
     }
+    if observed.digests is not None:
+        arrays["digests"] = np.array(sorted(observed.digests), np.bytes_)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         clear_abandoned(path.parent, prefix := f".{path.name}.quantkit-")
@@ -81,15 +84,36 @@ def read_statistics(path: Path) -> StatisticsFile:
     try:
         arrays = dict(open_arrays(path))
         header = _Header.model_validate_json(arrays["header"].tobytes())
-        statistics = _statistics(header, arrays) if header.version == 1 else None
-        positions = frozenset(arrays["positions"].tolist())
-    except (QuantkitError, ValueError, KeyError, TypeError) as error:
+        contents = _contents(header, arrays) if header.version == 1 else None
+    except (QuantkitError, ValueError, KeyError, TypeError, IndexError) as error:
         raise QuantkitError(
             f"{path}: is damaged, or was not written by `quantkit observe`."
         ) from error
-    if statistics is None:
+    if contents is None:
         raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
-    return StatisticsFile(header.origin, positions, statistics)
+    return contents
+
+
+def _contents(header: _Header, arrays: Mapping[str, Array]) -> StatisticsFile:
+    if not _is_consistent(arrays):
+        raise ValueError("the arrays do not fit together")
+    digests = frozenset(map(bytes.decode, arrays["digests"])) if "digests" in arrays else None
+    positions = frozenset(arrays["positions"].tolist())
+    return StatisticsFile(header.origin, positions, _statistics(header, arrays), digests)
+
+
+def _is_consistent(arrays: Mapping[str, Array]) -> bool:
+    positions, channels, counts = arrays["positions"], arrays["channels"], arrays["counts"]
+    extremes, tops = arrays["extremes"], arrays["tops"]
+    return bool(
+        all(array.dtype == np.int64 for array in (positions, channels, counts, tops))
+        and all(array.min(initial=0) >= 0 for array in (positions, counts))
+        and ((tops >= BINS) & (tops <= LARGEST_KEY)).all()
+        and (positions.ndim, channels.ndim) == (1, 1)
+        and channels.min(initial=1) > 0
+        and extremes.dtype.kind == "f"
+        and extremes.shape == (2, channels.sum())
+    )
 
 
 def _statistics(header: _Header, arrays: Mapping[str, Array]) -> dict[str, Statistics]:

@@ -37,7 +37,8 @@ def observe_shard(
     if out.exists():
         read_statistics(out)  # Any other file is the user's, and must not be replaced.
     known = resume_or_start(out, origin_of(job), names, samples)
-    write_statistics(out, observe_rest(network, names, samples, known, out))
+    observed = observe_rest(network, names, samples, known, out)
+    write_statistics(out, replace(observed, digests=frozenset(samples.digests)))
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:

@@ -113,15 +113,22 @@ class Limits(Settings):
     max_drop: FiniteFloat | None = _option(None, "POINTS", "The maximum drop of the task metric.")
     max_size: ByteSize | None = _option(None, "SIZE", "The maximum size of the quantized file.")
     max_float_layers: int | None = _option(None, "N", "The maximum number of float layers.", ge=0)
+    min_samples: int | None = _option(
+        None, "N", "The minimum number of different samples behind the report.", gt=0
+    )
 
     @staticmethod
     def merged(*sources: "Limits") -> "Limits":
-        """Merge limits. A later source overrides an earlier one, for each limit and output."""
+        """Merge limits. A later source overrides an earlier one, for each limit and output.
+
+        So a limit for all outputs also replaces the earlier limits for single outputs.
+        """
         merged: dict[str, Any] = {}
         for source in sources:
             for key, value in source.given().items():
                 if key in Limits.model_fields:
-                    merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+                    is_partial = isinstance(value, dict) and "" not in value
+                    merged[key] = merged.get(key, {}) | value if is_partial else value
         return Limits(**merged)
 
 
@@ -183,6 +190,7 @@ class Recipe(Limits, Preprocessing):
         "NAME",
         f"{either([*TASKS, 'module:function'])}.",
     )
+    lower_is_better: bool = _option(False, "", "Your own --task function measures an error.")
     labels: Path | None = _option(
         None, "PATH", "The task's ground truth. Default: the float model's predictions."
     )

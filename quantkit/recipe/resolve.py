@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.recipe.options import Recipe
+from quantkit.recipe.options import Limits, Recipe
 from quantkit.recipe.toml_file import find_recipe, read_recipe
 
 log = logging.getLogger(__name__)
@@ -15,18 +15,18 @@ log = logging.getLogger(__name__)
 def resolve(options: Mapping[str, Any], source: Recipe | None) -> Recipe:
     """Apply `options` on top of `source`, which defaults to the current folder's recipe."""
     direct = Recipe(**{key: value for key, value in options.items() if value is not None})
-    base = (source or current_folder_recipe(direct.model)).given()
-    given = direct.given()
+    source = source or _current_folder_recipe(direct.model)
+    base, given = source.given(), direct.given()
     for table in base.get("inputs", {}).values():
         for key in given.keys() & table.keys():
             del table[key]
     if given.keys() & {"mixed_precision", "min_sqnr", "min_cosine", "max_drop"}:
         base.pop("promoted", None)  # These tensors were chosen for other limits.
-    settings = base | given
+    settings = base | given | Limits.merged(source, direct).given()
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 
 
-def current_folder_recipe(model: Path | None) -> Recipe:
+def _current_folder_recipe(model: Path | None) -> Recipe:
     """Return the current folder's recipe; an empty one if it is missing or for another model."""
     if (path := find_recipe(Path())) is None:
         return Recipe()

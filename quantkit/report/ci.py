@@ -16,14 +16,17 @@ def error_as_check(error: Exception) -> Check:
 
 
 def write_checks(
-    checks: Sequence[Check], junit_file: Path | None, markdown_file: Path | None
+    checks: Sequence[Check],
+    junit_file: Path | None,
+    markdown_file: Path | None,
+    warnings: Sequence[str] = (),
 ) -> None:
     for path, view in ((junit_file, junit), (markdown_file, markdown)):
         if path:
-            write_text(path, view(checks))
+            write_text(path, view(checks, warnings))
 
 
-def junit(checks: Sequence[Check]) -> str:
+def junit(checks: Sequence[Check], warnings: Sequence[str]) -> str:
     failures = sum(not check.passed for check in checks)
     counts = {"tests": str(len(checks)), "failures": str(failures)}
     suites = ElementTree.Element("testsuites")
@@ -37,17 +40,20 @@ def junit(checks: Sequence[Check]) -> str:
             ElementTree.SubElement(case, "system-out").text = text
         else:
             ElementTree.SubElement(case, "failure", message=text)
+    if warnings:
+        ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, warnings))
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode") + "\n"
 
 
-def markdown(checks: Sequence[Check]) -> str:
+def markdown(checks: Sequence[Check], warnings: Sequence[str]) -> str:
     passed = all(check.passed for check in checks)
     lines = [f"### quantkit gate: {'passed' if passed else 'failed'}", ""]
     lines += ["| | check | found | limit |", "|---|---|---|---|"]
     for check in checks:
         cells = " | ".join(map(_escaped, (check.name, check.found, check.limit)))
         lines.append(f"| {'pass' if check.passed else '**FAIL**'} | {cells} |")
+    lines += [f"\nWarning: {_escaped(warning)}" for warning in warnings]
     return "\n".join(lines) + "\n"
 
 

@@ -3,8 +3,8 @@
 from quantkit.analysis.inspection import quantizer_before
 from quantkit.analysis.records.common import NodeState
 from quantkit.graph.network import Network, Node
-from quantkit.graph.operators import Kind
-from quantkit.graph.queries import feeding_layers, kind_of
+from quantkit.graph.queries import feeding_layers
+from quantkit.graph.weighted import layers_in
 from quantkit.report.sentences import float_reason_text
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.multiply_adds import int16_ops
@@ -17,9 +17,9 @@ def layer_states(network: Network, plan: Plan) -> list[NodeState]:
     """Return the precision of each layer in the plan."""
     wide = int16_ops(network, plan)
     return [
-        _planned_state(fused_op.nodes[0], fused_op, bits=16 if fused_op in wide else 8)
+        _planned_state(layer.node, fused_op, bits=16 if fused_op in wide else 8)
         for fused_op in plan.fused_ops
-        if kind_of(fused_op.nodes[0]) is Kind.LAYER
+        for layer in layers_in(network, fused_op.nodes[0])
     ]
 
 
@@ -34,7 +34,7 @@ def float_states(network: Network, plan: Plan) -> list[NodeState]:
         for fused_op in plan.fused_ops
         if fused_op.float_reason not in (None, FloatReason.SHAPE_ARITHMETIC)
         for node in fused_op.nodes
-        if plan.quantizes_all or kind_of(node) is Kind.LAYER
+        if plan.quantizes_all or layers_in(network, node)
     ]
 
 
@@ -46,10 +46,15 @@ def stored_layer_states(network: Network) -> list[NodeState]:
             return None
         return "its data or weight is not quantized"
 
+    def layers(node: Node) -> list[Node]:
+        if node.op in INTEGER_LAYERS:
+            return [node]
+        return [layer.node for layer in layers_in(network, node)]
+
     return [
-        NodeState(name=node.name, op=node.op, output=node.output, float_reason=reason(node))
+        NodeState(name=layer.name, op=layer.op, output=layer.output, float_reason=reason(layer))
         for node in network.nodes
-        if node.op in INTEGER_LAYERS or kind_of(node) is Kind.LAYER
+        for layer in layers(node)
     ]
 
 

@@ -2,9 +2,10 @@
 
 import math
 
-from quantkit.graph.network import Network
-from quantkit.graph.operators import Kind
+from quantkit.graph.network import Network, Node
+from quantkit.graph.operators import RECURRENT_OPERATORS, Kind
 from quantkit.graph.queries import kind_of, weight_axis
+from quantkit.graph.weighted import Weighted, layers_in
 from quantkit.targets.plan import FusedOp, Plan
 
 
@@ -12,13 +13,29 @@ def multiply_adds(network: Network, fused: FusedOp) -> int:
     """Count the multiply-adds at the traced shapes. An axis of unknown size counts as 1."""
     node = fused.nodes[0]
     if kind_of(node) is not Kind.LAYER:
-        return 0
+        return sum(_estimate(network, node, layer) for layer in layers_in(network, node))
     weight = [size or 1 for size in network.tensors[node.inputs[1]].shape or (1,)]
     if node.op == "MatMul":
         return elements(network, node.output) * weight[-2:][0]
     if node.op == "ConvTranspose":
         return elements(network, node.inputs[0]) * math.prod(weight[1:])
     return elements(network, node.output) * math.prod(weight) // max(weight[weight_axis(node)], 1)
+
+
+def _estimate(network: Network, node: Node, layer: Weighted) -> int:
+    """Estimate the multiply-adds of a layer that cannot be quantized: `node`, or one in its body.
+
+    Each weight is taken to be used once at each position of the node's data.
+    """
+    data = [name for name in node.reads if name in network.live]
+    if node.op in RECURRENT_OPERATORS:
+        data = [node.inputs[0]]
+    size = max((elements(network, name) for name in data), default=1)
+    if not layer.weights:  # A product of activations.
+        return size * ((network.tensors[node.output].shape or (1,))[-1] or 1)
+    first = layer.weights[0]
+    channels = first[-1] if layer.node.op in RECURRENT_OPERATORS else first[1]
+    return layer.weight_count * max(size // max(channels, 1), 1)
 
 
 def elements(network: Network, name: str) -> int:

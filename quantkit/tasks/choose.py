@@ -12,10 +12,12 @@ from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
 from quantkit.utils.units import either, shape_text
 
 
-def named_task(name: str | Callable[..., Any], example: Example) -> Task:
+def named_task(
+    name: str | Callable[..., Any], example: Example, lower_is_better: bool = False
+) -> Task:
     """Create the task for `--task`: a registered name, or the user's own function."""
     if callable(name) or ":" in name:
-        return Custom(load_function(name))
+        return Custom(load_function(name), lower_is_better)
     if (name := name.strip().lower()) not in TASKS:
         raise QuantkitError(f"unknown --task {name!r}. Give {either([*TASKS, 'module:function'])}.")
     try:

@@ -51,6 +51,9 @@ class Classification(Task):
         top5 = {"top-5": 100 * hits.any(axis=1).mean()} if self._classes > 5 else {}
         return {"top-1": 100 * hits[:, 0].mean()} | top5
 
+    def chance_value(self, metric: str) -> float:
+        return 100 * (5 if metric == "top-5" else 1) / int(self._classes)
+
     def show(self, prediction: tuple[Array, Array], placement: Placement | None) -> Answer:
         pairs = zip(prediction[0][0, :3], prediction[1][0], strict=False)
         return Answer(text=", ".join(f"class {index}: {score:.3g}" for index, score in pairs))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from quantkit.recipe.registry import TASKS
 from quantkit.utils.records import Measurement, Record
 
 
@@ -15,6 +16,15 @@ class MetricLoss(Record):
     drop: Measurement
     drop_low: Measurement
     drop_high: Measurement
+    lower_is_better: bool = False  # if so, a rise of the value counts as a drop
+    # What a model that knows nothing scores, and whether the float model is clearly better. They
+    # are None in reports of version 0.1.0.
+    chance_value: Measurement = None
+    beats_chance: bool | None = None
+    # The bootstrap's values. Two runs on the same samples use the same resamples, so their values
+    # can be subtracted pair by pair.
+    resampled_float: Sequence[Measurement] = ()
+    resampled_drop: Sequence[Measurement] = ()
 
     @property
     def drop_text(self) -> str:
@@ -31,6 +41,11 @@ class TaskLoss(Record):
     name: str
     against: Literal["labels", "float"]
     metrics: list[MetricLoss]  # the first is the one that --max-drop limits
+
+    @property
+    def is_in_points(self) -> bool:
+        """Whether the metrics run from 0 to 100. The user's own metric may have any unit."""
+        return self.name in TASKS
 
 
 class Box(Record):

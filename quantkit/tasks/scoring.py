@@ -1,14 +1,16 @@
 """Score both models on a task, with a paired bootstrap interval for the drop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from quantkit.data.sample import Sample
-from quantkit.errors import located
+from quantkit.errors import QuantkitError, located
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.tasks.task import Task
+from quantkit.utils.arrays import Array
 
 RESAMPLES = 400
 
@@ -18,34 +20,76 @@ class Scoring:
 
     def __init__(self, task: Task, labels: Mapping[str, Any] | None) -> None:
         self.task, self._labels = task, labels
-        self._sample_scores: tuple[list[Any], list[Any]] = ([], [])
+        self._float_scores: list[Any] = []
+        self._quantized_scores: list[Any] = []
+        self._useless_scores: list[Any] = []
 
     def add(self, sample: Sample, float_answer: Any, quantized_answer: Any) -> None:
         task, placement = self.task, sample.placement()
         truth = self._labels[sample.name] if self._labels else task.as_truth(float_answer)
         with located(sample.name):
-            for sample_scores, prediction in zip(
-                self._sample_scores, (float_answer, quantized_answer), strict=True
-            ):
-                sample_scores.append(task.score_sample(prediction, truth, placement))
+            self._float_scores.append(task.score_sample(float_answer, truth, placement))
+            self._quantized_scores.append(task.score_sample(quantized_answer, truth, placement))
+        if (useless := task.useless_prediction(float_answer)) is not None:
+            score = dict.fromkeys(self._float_scores[-1], np.nan)
+            with (
+                suppress(QuantkitError),
+                np.errstate(all="ignore"),
+            ):  # A metric may reject nonsense.
+                score = task.score_sample(useless, truth, placement)
+            self._useless_scores.append(score)
 
-    def result(self) -> TaskLoss:
-        """Compute the metrics. Both models use the same resamples, so sampling noise cancels."""
-        count = len(self._sample_scores[0])
+    def result(self, digests: Sequence[str] = ()) -> TaskLoss:
+        """Compute the metrics. Both models use the same resamples, so sampling noise cancels.
+
+        With the samples' `digests`, the resamples do not depend on the order of the list.
+        """
+        count = len(self._float_scores)
         resamples = np.random.RandomState(0).multinomial(count, np.ones(count) / count, RESAMPLES)
+        if digests:
+            resamples = resamples[:, np.argsort(np.argsort(digests, kind="stable"))]
         repeats = np.vstack([np.ones(count), resamples])
-        before, after = (
-            self.task.metrics(sample_scores, repeats) for sample_scores in self._sample_scores
-        )
-        metrics = []
-        for name in before:
-            drops = before[name] - after[name]
-            defined = drops[1:][np.isfinite(drops[1:])]
-            low, high = np.percentile(defined, [2.5, 97.5]) if defined.size else (None, None)
-            values = {"float_value": before[name][0], "quantized_value": after[name][0]}
-            metrics.append(
-                MetricLoss(name=name, **values, drop=drops[0], drop_low=low, drop_high=high)
-            )
+        before = self.task.metrics(self._float_scores, repeats)
+        after = self.task.metrics(self._quantized_scores, repeats)
+        if self._useless_scores:
+            chance = self.task.metrics(self._useless_scores, repeats)
+        else:
+            chance = {name: np.full(len(repeats), self.task.chance_value(name)) for name in before}
         return TaskLoss(
-            name=self.task.name, against="labels" if self._labels else "float", metrics=metrics
+            name=self.task.name,
+            against="labels" if self._labels else "float",
+            metrics=[self._loss(name, before[name], after[name], chance[name]) for name in before],
         )
+
+    def _loss(self, name: str, before: Array, after: Array, chance: Array) -> MetricLoss:
+        """Each array holds the value on the samples, and then one for each resample."""
+        sign = -1 if self.task.lower_is_better else 1
+        drops = sign * (before - after)
+        low, high = interval(drops[1:])
+        lead, _ = interval(sign * (before - chance)[1:])
+        return MetricLoss(
+            name=name,
+            float_value=before[0],
+            quantized_value=after[0],
+            drop=drops[0],
+            drop_low=low,
+            drop_high=high,
+            lower_is_better=self.task.lower_is_better,
+            chance_value=chance[0],
+            beats_chance=None if np.isnan(chance[0]) else lead is not None and lead > 0,
+            resampled_float=_stored(before[1:]),
+            resampled_drop=_stored(drops[1:]),
+        )
+
+
+def interval(resampled: Array) -> tuple[float, float] | tuple[None, None]:
+    """Return the 95% percentile interval of a bootstrap's values, without the undefined ones."""
+    defined = resampled[np.isfinite(resampled)]
+    if not defined.size:
+        return None, None
+    low, high = np.percentile(defined, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def _stored(values: Array) -> list[float]:
+    return [float(f"{value:.7g}") for value in values]

@@ -58,6 +58,10 @@ class Segmentation(Task):
             "mIoU": 100 * (intersections / unions.clip(1)).sum(axis=1) / (unions > 0).sum(axis=1)
         }
 
+    def chance_value(self, metric: str) -> float:
+        """Return the mIoU of random answers, if all classes are equally common."""
+        return 100 / (2 * self._classes - 1)
+
     def show(self, prediction: Array, placement: Placement | None) -> Answer:
         fractions = np.bincount(prediction.ravel()) / prediction.size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]

@@ -38,6 +38,7 @@ class Task(ABC):
     """
 
     name: str
+    lower_is_better = False
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:
@@ -72,6 +73,14 @@ class Task(ABC):
             name: np.array([score[name] for score in sample_scores]) for name in sample_scores[0]
         }
         return {name: repeats @ values / repeats.sum(axis=1) for name, values in points.items()}
+
+    def chance_value(self, metric: str) -> float:
+        """Return what a model that knows nothing scores."""
+        return 0
+
+    def useless_prediction(self, prediction: Any) -> Any:
+        """Return a random prediction like this one, if `chance_value` is not known in advance."""
+        return None
 
     def show(self, prediction: Any, placement: Placement | None) -> Answer:
         """Describe a prediction for the report's list of worst samples."""

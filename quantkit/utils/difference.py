@@ -32,15 +32,15 @@ class Difference:
         if a.size > BLOCK_SIZE:
             blocks = (slice(start, start + BLOCK_SIZE) for start in range(0, a.size, BLOCK_SIZE))
             return sum((cls.between(a[block], b[block]) for block in blocks), cls())
-        a, b = a.astype(np.float64), b.astype(np.float64)
+        a, b, count = a.astype(np.float64), b.astype(np.float64), a.size
         if not math.isfinite(a @ a + b @ b):
             finite = np.isfinite(a) & np.isfinite(b)
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-                return cls(math.nan, math.nan, math.nan, math.nan, a.size)
+                return cls(math.nan, math.nan, math.nan, math.nan, count)
             a, b = a[finite], b[finite]
         error = a - b
         worst = float(np.abs(error).max(initial=0))
-        return cls(float(a @ a), float(error @ error), float(b @ b), worst, a.size)
+        return cls(float(a @ a), float(error @ error), float(b @ b), worst, count)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(

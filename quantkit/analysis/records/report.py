@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
+from quantkit.graph.operators import LAYER_OPERATORS
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.utils.records import Measurement, Record
 
@@ -17,6 +18,14 @@ class OutputLoss(TensorLoss):
     clipped_share: float  # the fraction of float values outside the output's range
     scale: float | None  # None if the output is not quantized
     zero_point: int | None
+    # The fraction of values that are NaN or infinite. Minus infinity where the float model has it
+    # too does not count, because that is how a mask is written.
+    non_finite_share: float = 0
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the output is finite, and has the float model's shape."""
+        return self.sqnr_db is not None and not self.non_finite_share
 
 
 class ValueHistogram(Record):
@@ -135,6 +144,16 @@ class SampleCounts(Record):
     source: Literal["held-out", "eval-dataset", "calibration"]
     shared: int  # report samples that calibration saw too
     fingerprint: str  # a digest of the report samples' file names
+    # Reports of version 0.1.0 lack the fields below.
+    content_fingerprint: str | None = None  # a digest of the report samples' contents
+    distinct: int | None = None  # report samples that differ in content
+    skipped: int = 0  # samples of --eval-dataset that could not be read
+    compared_by_content: bool = False  # whether `shared` rests on contents, not only on names
+
+    @property
+    def different(self) -> int:
+        """The number of report samples, without repeats where those are known."""
+        return self.report if self.distinct is None else self.distinct
 
 
 class Sizes(Record):
@@ -150,6 +169,8 @@ class Report(Record):
     version: Literal[1] = 1
     model: str
     model_sha256: str  # of model.quant.onnx
+    # Of each file of the float model, by its path from the model's folder. Empty in version 0.1.0.
+    source_sha256: dict[str, str] = Field(default_factory=dict)
     target: str
     observer: str
     effort: str
@@ -179,7 +200,21 @@ class Report(Record):
     def worse_outputs(self) -> list[OutputLoss]:
         """Return each output's figures with or without compiler fusion, whichever are worse."""
         pairs = zip(self.outputs, self.fused_outputs or self.outputs, strict=True)
-        return [min(pair, key=lambda output: output.worst_db) for pair in pairs]
+        return [min(pair, key=lambda out: (out.is_valid, out.worst_db)) for pair in pairs]
+
+    def float_layers(self) -> list[NodeState]:
+        """Return the layers that run in float."""
+        # In version 0.1.0, `layers` has only the operators that can be quantized, and it is not
+        # known whether the body of a node holds a layer.
+        listed = {layer.output for layer in self.layers}
+        unlisted = [
+            node
+            for node in self.float_nodes
+            if node.float_kind is None
+            and node.op in (*LAYER_OPERATORS, "If", "Loop", "Scan")
+            and node.output not in listed
+        ]
+        return [*(layer for layer in self.layers if layer.float_reason), *unlisted]
 
     def ranking(self) -> list[LayerLoss]:
         """Return the layers and inputs that affect the outputs, the most sensitive first."""

@@ -1,7 +1,10 @@
 """Measure the quantized model, and build the report."""
 
+import logging
+import os
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from quantkit.algorithms.candidates import Candidate
 from quantkit.analysis.findings import find
@@ -13,8 +16,10 @@ from quantkit.analysis.records.report import Report, RewriteResult, Sizes
 from quantkit.analysis.split_layers import merge_parts
 from quantkit.backends.importing import source_files
 from quantkit.errors import QuantkitError
-from quantkit.gating.checks import check_limits, check_output_names
+from quantkit.gating.checks import check_limits, check_output_names, with_preconditions
+from quantkit.gating.doubts import about_drop
 from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.leaks import sample_counts
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import Quantization
 from quantkit.report.node_states import float_states, layer_states
@@ -25,6 +30,9 @@ from quantkit.targets.multiply_adds import share_in_8_bits
 from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.scoring import Scoring
 from quantkit.tasks.task import Example
+from quantkit.utils.hashing import files_digest
+
+log = logging.getLogger(__name__)
 
 
 class Reporter:
@@ -38,7 +46,11 @@ class Reporter:
         self._job, self._original, self._samples, self._recipe = job, job.original, samples, recipe
         check_output_names(recipe, job.original.outputs)
         example = _example(job)
-        task = named_task(recipe.task, example) if recipe.task else guessed_task(example)
+        task = (
+            named_task(recipe.task, example, recipe.lower_is_better)
+            if recipe.task
+            else guessed_task(example)
+        )
         if task is None and (recipe.labels or recipe.max_drop is not None):
             option = "--labels" if recipe.labels else "--max-drop"
             raise QuantkitError(
@@ -46,6 +58,7 @@ class Reporter:
             )
         self._task = task
         self._labels = task.read_labels(recipe.labels, samples.listed) if task else None
+        self._source_sha256 = _source_digests(model_path(recipe))
 
     def calibration_scoring(self) -> Scoring:
         """Score calibration samples by their labels if any, or else against the float model."""
@@ -69,7 +82,9 @@ class Reporter:
         )
         reference = runner(self._original, feedback, samples, is_float=True)
         quantized = runner(lower(best.network, kept), feedback, samples)
-        return measure_outputs(reference, quantized, output_encodings, samples, scoring)
+        return measure_outputs(
+            reference, quantized, output_encodings, samples, scoring, self._samples.report.digests
+        )
 
     def report(
         self, quantization: Quantization, size: int, sha256: str, recipe_text: str
@@ -101,6 +116,7 @@ class Reporter:
         report = Report(
             model=model_path(recipe).name,
             model_sha256=sha256,
+            source_sha256=self._source_sha256,
             target=self._job.target.name,
             observer=recipe.observer,
             effort=recipe.effort,
@@ -111,7 +127,7 @@ class Reporter:
             outputs=measured.outputs,
             fused_outputs=fused,
             task=measured.task,
-            samples=samples.counts(),
+            samples=sample_counts(self._job),
             worst_samples=measured.worst_samples,
             inputs=inputs,
             layers=merge_parts(layers, origins),
@@ -134,9 +150,19 @@ class Reporter:
             recipe=recipe_text,
         )
         findings = find(report, check_samples(best.network, plan, samples.calibration))
+        checks = with_preconditions(report, check_limits(report, recipe))
+        for warning in (doubts := list(about_drop(report, recipe))):
+            log.warning("%s", warning)
         return report.model_copy(
-            update={"findings": findings, "checks": check_limits(report, recipe)}
+            update={"findings": findings, "checks": checks, "warnings": report.warnings + doubts}
         )
+
+
+def _source_digests(model: Path) -> dict[str, str]:
+    return {
+        Path(os.path.relpath(file, model.parent)).as_posix(): files_digest([file])
+        for file in source_files(model)
+    }
 
 
 def _example(job: CalibrationJob) -> Example:

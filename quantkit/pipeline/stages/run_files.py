@@ -75,6 +75,6 @@ def _samples_file(job: CalibrationJob) -> SamplesFile:
             FedInput.of(model_input, job.original.tensors[model_input.name].sizes or ())
             for model_input in inputs
         ],
-        calibration=calibration.digests(),
-        report=[] if job.recipe.no_report else report.digests(),
+        calibration=calibration.digests,
+        report=[] if job.recipe.no_report else report.digests,
     )

@@ -1,6 +1,5 @@
 """Split the samples between calibration and the report, and check their shapes in advance."""
 
-import hashlib
 import logging
 import math
 import os
@@ -11,7 +10,6 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
-from quantkit.analysis.records.report import SampleCounts
 from quantkit.data.index import Dataset, Indexer
 from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample
@@ -51,17 +49,6 @@ class DataSplit:
             self,
             calibration=replace(self.calibration, **settings),
             report=replace(self.report, **settings),
-        )
-
-    def counts(self) -> SampleCounts:
-        calibrated = {sample.identity for sample in self.calibration.items}
-        names = "\n".join(sorted(sample.short_name for sample in self.report.items))
-        return SampleCounts(
-            calibration=len(self.calibration),
-            report=len(self.report),
-            source=self.source,
-            shared=sum(sample.identity in calibrated for sample in self.report.items),
-            fingerprint=hashlib.sha256(names.encode(errors="replace")).hexdigest()[:16],
         )
 
 

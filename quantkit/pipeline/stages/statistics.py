@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from quantkit.backends.importing import source_files
+from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError
 from quantkit.observers.collect import observe, observe_rest
@@ -36,9 +37,14 @@ def origin_of(job: CalibrationJob) -> Origin:
     return Origin(
         model=files_digest(source_files(model_path(job.recipe))),
         preprocessing=_digest([feeding, sorted(job.recipe.feedback.items())]),
-        listing=_digest([*(sample.short_name for sample in listed), digest(listed[0].load())]),
+        listing=listing_digest(listed),
         stamps=_digest((stat.st_size, stat.st_mtime_ns) for stat in stats),
     )
+
+
+def listing_digest(listed: Sequence[Sample]) -> str:
+    """Return a digest of a list: the names of its samples, and the values of the first."""
+    return _digest([*(sample.short_name for sample in listed), digest(listed[0].load())])
 
 
 def checkpoint_path(recipe: Recipe) -> Path:

@@ -1,0 +1,99 @@
+"""Check that a report is no worse than an earlier one, on the same samples."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantkit.analysis.records.common import Check
+from quantkit.analysis.records.report import Report, SampleCounts
+from quantkit.errors import QuantkitError
+from quantkit.gating.checks import sqnr_check
+from quantkit.gating.metric import metric_fault, task_of
+from quantkit.tasks.results import MetricLoss, TaskLoss
+from quantkit.tasks.scoring import interval
+from quantkit.utils.arrays import Array
+
+# Two equally good runs differ by about this much, because quantization noise is random. The second
+# is the same margin, as a fraction of the baseline's drop.
+SLACK_DB, SLACK_FRACTION = 0.5, 0.12
+# A run that is this much worse fails, even if the samples are too few to prove it.
+MOST_POINTS = 2
+
+
+def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
+    if not _same_samples(report.samples, baseline.samples):
+        raise QuantkitError(
+            "the baseline was measured on other samples. Give both runs the same --eval-dataset."
+        )
+    baseline_outputs = {output.name: output for output in baseline.worse_outputs()}
+    if baseline_outputs.keys() != {output.name for output in report.outputs}:
+        raise QuantkitError(
+            f"the baseline has other outputs, {list(baseline_outputs)}. Give a run of this model."
+        )
+    for output in report.worse_outputs():
+        if not (old := baseline_outputs[output.name]).is_valid:
+            raise QuantkitError(
+                f"the baseline has no figure for {output.name!r}. Give a valid run."
+            )
+        limit = f"the baseline's {old.worst_db:.1f} dB, minus {SLACK_DB}"
+        yield sqnr_check(output, old.worst_db - SLACK_DB, limit)
+    if baseline.task:
+        yield from _metric_checks(task_of(report), baseline.task)
+
+
+def _same_samples(first: SampleCounts, second: SampleCounts) -> bool:
+    if first.content_fingerprint and second.content_fingerprint:
+        return first.content_fingerprint == second.content_fingerprint
+    return first.fingerprint == second.fingerprint
+
+
+def _metric_checks(task: TaskLoss, baseline: TaskLoss) -> Iterator[Check]:
+    new, old = task.metrics[0], baseline.metrics[0]
+    if (new.name, task.against) != (old.name, baseline.against) or (
+        old.resampled_drop and new.lower_is_better != old.lower_is_better
+    ):
+        raise QuantkitError(
+            "the baseline has another task metric. Give both the same --task and --labels."
+        )
+    name = f"drop in {new.name}"
+    if fault := metric_fault(task):
+        yield Check(name=name, passed=False, found=fault, limit="the baseline's")
+    elif fault := metric_fault(baseline):
+        raise QuantkitError(f"the baseline's {name} is {fault}. Give a valid run.")
+    else:
+        yield _paired_check(name, _drops(new), _drops(old), old, task.is_in_points)
+        # If the float model changed, the same drop may still mean a worse result.
+        if new.float_value != old.float_value and task.against == "labels":
+            name = f"quantized {new.name}"
+            yield _paired_check(name, _badness(new), _badness(old), old, task.is_in_points)
+
+
+def _drops(metric: MetricLoss) -> Array:
+    """Return the drop on the samples, and then on each resample."""
+    return np.array([metric.drop, *metric.resampled_drop], float)
+
+
+def _badness(metric: MetricLoss) -> Array:
+    """Return the quantized model's values, with the sign for which higher is worse."""
+    floats = np.array([metric.float_value, *metric.resampled_float], float)
+    return np.asarray(_drops(metric) + (floats if metric.lower_is_better else -floats))
+
+
+def _paired_check(
+    name: str, new: Array, old: Array, baseline: MetricLoss, is_in_points: bool
+) -> Check:
+    """Fail if `new` is significantly higher than `old`, or higher by `MOST_POINTS`."""
+    worse_by, drop = new[0] - old[0], baseline.drop or 0
+    found = f"{abs(worse_by):.2f} {'worse' if worse_by > 0 else 'better'} than the baseline"
+    low, high = interval(new[1:] - old[1:]) if len(new) == len(old) else (None, None)
+    if low is None or high is None:  # A report of version 0.1.0 has no resamples.
+        is_significant = worse_by > (baseline.drop_high or 0) - drop + 1e-9
+    else:
+        is_significant = low > 0 and worse_by > SLACK_FRACTION * abs(drop)
+        found += f" (95% interval of the loss: {low + 0.0:.2f} to {high + 0.0:.2f})"
+    return Check(
+        name=name,
+        passed=not (is_significant or (is_in_points and worse_by > MOST_POINTS + 1e-9)),
+        found=found,
+        limit="no significant loss" + f", and {MOST_POINTS} points at most" * is_in_points,
+    )

@@ -1,0 +1,80 @@
+"""The gate's warnings: what does not change the verdict, but limits what the verdict shows."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from quantkit.analysis.records.report import Report
+from quantkit.recipe import Limits
+from quantkit.utils.hashing import files_digest
+from quantkit.utils.units import count_text
+
+# If no sample of n shows a loss, the 95% upper bound of its rate is 3/n: the "rule of three".
+UNSEEN_POINTS = 300
+
+
+def about_samples(report: Report) -> Iterator[str]:
+    if not report.samples.compared_by_content:
+        yield (
+            "Only the names of samples could be compared, because the run or its statistics are of "
+            "version 0.1.0. A copy of a calibration sample would not be noticed."
+        )
+    if skipped := report.skipped_samples:
+        yield f"The run skipped {count_text(len(skipped), 'sample')}. The first: {skipped[0]}"
+    if repeats := report.samples.report - report.samples.different:
+        yield f"{repeats} of the report's {report.samples.report} samples repeat another one."
+
+
+def about_drop(report: Report, limits: Limits) -> Iterator[str]:
+    """Warn if the drop meets the limit, but the samples cannot exclude a larger one."""
+    if limits.max_drop is None or not report.task:
+        return
+    metric, count, limit = report.task.metrics[0], report.samples.different, limits.max_drop
+    if metric.drop is None or metric.drop_high is None or metric.drop > limit:
+        return
+    high = metric.drop_high
+    if report.task.is_in_points and metric.drop_low == high:
+        high += UNSEEN_POINTS / count
+    if high > limit:
+        needed = ""
+        if limit > metric.drop:  # An interval shrinks with the square root of the count, at worst.
+            ratio = (high - metric.drop) / (limit - metric.drop)
+            more = math.ceil(count * ratio ** (1 if metric.drop_low == metric.drop_high else 2))
+            needed = f" About {more} would be needed."
+        yield (
+            f"Too few samples to show a drop of {limit:g} or less: with {count}, it may be as "
+            f"large as {high:.3g}.{needed}"
+        )
+
+
+def about_float_model(report: Report, places: Iterable[Path]) -> Iterator[str]:
+    """Warn of each float model in `places` that is not the one that the run was made from."""
+    for model in dict.fromkeys(place.resolve() for place in places if place.exists()):
+        if report.source_sha256 and not is_source(report, model):
+            yield f"The float model {model} has changed since the run. Calibrate again."
+
+
+def is_source(report: Report, model: Path) -> bool:
+    """Return whether the model's files hold what the run's float model held, under any name."""
+    files = {
+        model if name == report.model else model.parent / name: digest
+        for name, digest in report.source_sha256.items()
+    }
+    return bool(files) and all(
+        file.is_file() and files_digest([file]) == digest for file, digest in files.items()
+    )
+
+
+def about_baseline(report: Report, baseline: Report) -> Iterator[str]:
+    if not (report.samples.content_fingerprint and baseline.samples.content_fingerprint):
+        yield (
+            "Only the names of the baseline's samples could be compared, and the test is not "
+            "paired, because one of the runs is of version 0.1.0."
+        )
+    known = {layer.name for layer in baseline.float_layers()}
+    if new := [layer.name for layer in report.float_layers() if layer.name not in known]:
+        yield f"Newly in float since the baseline: {', '.join(map(repr, new))}."
+    if report.source_sha256 and baseline.source_sha256:
+        digests = (sorted(each.source_sha256.values()) for each in (report, baseline))
+        if next(digests) != next(digests):
+            yield "The baseline was made from another float model."

@@ -1,0 +1,39 @@
+"""Decide whether a task metric can show a loss at all."""
+
+from quantkit.analysis.records.report import Report
+from quantkit.errors import QuantkitError
+from quantkit.tasks.results import TaskLoss
+
+LOWEST_POINTS = 5  # no model that is worth shipping scores less
+
+
+def task_of(report: Report) -> TaskLoss:
+    if not report.task:
+        raise QuantkitError("the report has no task metric to limit. Calibrate with --task.")
+    return report.task
+
+
+def metric_fault(task: TaskLoss) -> str | None:
+    """Return the reason why a ruined model would show no drop in the task's first metric."""
+    metric = task.metrics[0]
+    value, chance = metric.float_value, metric.chance_value
+    if value is None or metric.drop is None:
+        return "not a number"
+    if task.is_in_points:
+        if value >= LOWEST_POINTS and metric.beats_chance is not False:
+            return None
+        guess = f", and guessing scores {chance:.1f}" if chance else ""
+        return (
+            f"unknown, because the float model itself scores only {value:.1f}{guess} "
+            "(check the labels and the preprocessing, or give more samples)"
+        )
+    direction = "remove --lower-is-better" if metric.lower_is_better else "give --lower-is-better"
+    if metric.beats_chance is False:
+        return (
+            f"unknown, because the float model scores {value:.3g} and random outputs score "
+            f"{'infinity' if chance is None else format(chance, '.3g')} "
+            f"(check the metric and the labels, or {direction})"
+        )
+    if metric.beats_chance is None and task.against == "float" and metric.drop < 0:
+        return f"unknown, because the metric gets better as the outputs change ({direction})"
+    return None
