@@ -13,9 +13,11 @@ from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.tasks.scoring import interval
 from quantkit.utils.arrays import Array
 
-# Two equally good runs differ by about this much, because quantization noise is random. The second
-# is the same margin, as a fraction of the baseline's drop.
-SLACK_DB, SLACK_FRACTION = 0.5, 0.12
+# Two equally good runs differ by about this much, because quantization noise is random.
+SLACK_DB = 0.5
+# A smooth metric shows even that difference as significant. So a loss is accepted up to this
+# fraction of the baseline's drop, but not beyond these points.
+SLACK_FRACTION, SLACK_POINTS = 0.12, 0.5
 # A run that is this much worse fails, even if the samples are too few to prove it.
 MOST_POINTS = 2
 
@@ -89,7 +91,8 @@ def _paired_check(
     if low is None or high is None:  # A report of version 0.1.0 has no resamples.
         is_significant = worse_by > (baseline.drop_high or 0) - drop + 1e-9
     else:
-        is_significant = low > 0 and worse_by > SLACK_FRACTION * abs(drop)
+        slack = min(SLACK_FRACTION * abs(drop), SLACK_POINTS if is_in_points else np.inf)
+        is_significant = low > 0 and worse_by > slack
         found += f" (95% interval of the loss: {low + 0.0:.2f} to {high + 0.0:.2f})"
     return Check(
         name=name,

@@ -34,7 +34,11 @@ def _estimate(network: Network, node: Node, layer: Weighted) -> int:
     if not layer.weights:  # A product of activations.
         return size * ((network.tensors[node.output].shape or (1,))[-1] or 1)
     first = layer.weights[0]
-    channels = first[-1] if layer.node.op in RECURRENT_OPERATORS else first[1]
+    if layer.node.op in RECURRENT_OPERATORS or len(first) > 2:
+        channels = first[-1 if layer.node.op in RECURRENT_OPERATORS else 1]
+    else:  # A matrix may be stored either way round.
+        last_axes = {(network.tensors[name].shape or (1,))[-1] for name in data}
+        channels = first[1] if first[1] in last_axes else first[0]
     return layer.weight_count * max(size // max(channels, 1), 1)
 
 

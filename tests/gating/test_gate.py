@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from nets import ROOT, Net, command, plain_net, write_images
 
@@ -67,13 +68,59 @@ def test_limits_come_from_the_runs_recipe_then_the_folders_then_the_flags():
     assert not quantkit.gate(run, min_sqnr={"y": 60})
 
 
-def test_a_baseline():
-    good, bad = two_outputs(out="good", tensors={}), two_outputs(out="bad")
-    assert quantkit.gate(good, baseline=bad)
-    assert quantkit.gate(good, baseline=good)
-    assert not quantkit.gate(bad, baseline=good)
-    with pytest.raises(QuantkitError, match="other samples"):
-        quantkit.gate(two_outputs(holdout=2), baseline=good)
+def test_a_limit_for_all_outputs_replaces_earlier_limits_for_single_ones():
+    Path("quantkit.toml").write_text('min-sqnr = ["y=5"]\nmin-cosine = ["y=0"]')
+    run = two_outputs(min_sqnr=f"{NAME}=1")
+    assert [check.limit for check in run.report.checks][::2] == ["5 dB or more", "1 dB or more"]
+    assert not any(check.passed for check in quantkit.gate(run, min_sqnr=90, min_cosine=1).checks)
+
+
+@pytest.mark.parametrize("model", ["model.onnx", "renamed.onnx"])
+def test_a_moved_run_gets_the_same_verdict(model):
+    two_outputs()
+    Path("model.onnx").rename(model)
+    Path("quantkit.toml").write_text(f'model = "{model}"\nmin-sqnr = 90')
+    Path("a/b").mkdir(parents=True)
+    shutil.copytree("quantkit-out", "a/b/run")
+    here, there = (quantkit.gate(folder, max_size="1MB") for folder in ("quantkit-out", "a/b/run"))
+    assert not here
+    assert here == there
+
+
+def test_the_recipe_of_another_model_is_ignored(caplog):
+    run = two_outputs()
+    Path("quantkit.toml").write_text(f'model = "{plain_net().save(path="b.onnx")}"\nmin-sqnr = 90')
+    assert quantkit.gate(run, max_size="1MB")
+    assert "is ignored" in caplog.text
+
+
+def test_a_changed_float_model_is_named():
+    run = two_outputs()
+    assert not quantkit.gate(run, min_sqnr=1).warnings
+    plain_net(seed=1).save()
+    done = command(
+        "gate", "quantkit-out", "--min-sqnr", 1, "--markdown", "a.md", "--junit", "a.xml"
+    )
+    for text in (done.stderr, Path("a.md").read_text(), Path("a.xml").read_text()):
+        assert "model.onnx has changed since the run" in text
+
+
+@pytest.mark.parametrize("function", ["Log", "Sqrt"])
+def test_outputs_that_are_not_finite_fail_every_limit(function):
+    """The float model is just as bad here, so the two do not even differ."""
+    net = Net()
+    net.op(function, net.conv(net.x, 3, 4), out="y")
+    run = net.calibrate(holdout=3, max_size="1MB")
+    assert 0.2 < run.report.outputs[0].non_finite_share < 0.8
+    assert (run.report.grade, run.report.checks[0].passed) == ("ruined", False)
+    for limit in ({}, {"min_sqnr": -500}, {"max_float_layers": 9}, {"min_samples": 1}):
+        assert not quantkit.gate(run, **limit)
+
+
+def test_a_mask_of_minus_infinity_is_not_a_fault():
+    net = Net()
+    net.op("Add", net.conv(net.x, 3, 2), np.reshape([0, -np.inf], (2, 1, 1)))
+    assert quantkit.gate(net.calibrate(holdout=3), min_sqnr=20)
 
 
 def test_nan_fails():

@@ -26,6 +26,9 @@ from quantkit.utils.units import count_text, listed
 TOOLKIT1_PLATFORMS = ("rv1126", "rv1109", "rk1808", "rk3399pro")
 # At level 3, its default, the toolkit skips some of the quantization steps in the file.
 OPTIMIZATION_LEVEL = 2
+# The toolkit stores a Mul's constant in 16 bits. With a scale that is this many times smaller, each
+# of our 8-bit levels is one of its levels, so no value changes.
+LEVELS_IN_16_BITS = 257
 FP16_LAYER = re.compile(r"\] \d+ +((?:Conv|Gemm|\w*MatMul)\w*) +FLOAT\w* +[CN]PU .* \w+:(\S+)")
 
 
@@ -140,7 +143,11 @@ def _scales_kept(encodings: Encodings, vendor_scales: dict[str, list[float]]) ->
 
     The toolkit renames tensors, so each of its scales is searched for among all of ours.
     """
-    constant_scales = (np.ravel(constant.scale) for constant in encodings.constants.values())
+    constant_scales = (
+        np.ravel(constant.scale) / divisor
+        for constant in encodings.constants.values()
+        for divisor in ((1,) if constant.scale.ndim else (1, LEVELS_IN_16_BITS))
+    )
     our_scales = np.sort(
         np.concatenate([[e.scale for e in encodings.tensors.values()], *constant_scales])
     )

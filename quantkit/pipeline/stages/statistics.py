@@ -12,6 +12,7 @@ from quantkit.backends.importing import source_files
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError
+from quantkit.graph.queries import channel_axes
 from quantkit.observers.collect import observe, observe_rest
 from quantkit.observers.statistics import Statistics
 from quantkit.observers.statistics_file import (
@@ -62,9 +63,13 @@ class StatisticsSource:
     def statistics(self, names: Sequence[str]) -> dict[str, Statistics]:
         """Return the statistics of the fitting samples, merged with the --statistics files."""
         network, files = self.job.prepared_graph.network, self._files
-        stored = [
-            n for n in names if files and all(n in f.statistics for f in files if f.positions)
-        ]
+        axes = channel_axes(network)
+
+        def is_stored(name: str, file: StatisticsFile) -> bool:
+            channels = (network.tensors[name].shape or ())[axes[name]] if name in axes else 1
+            return name in file.statistics and channels in (None, len(file.statistics[name].lows))
+
+        stored = [n for n in names if files and all(is_stored(n, f) for f in files if f.positions)]
         others = [name for name in names if name not in set(stored)]
         if not files:
             checkpoint = checkpoint_path(self.job.recipe)
