@@ -8,12 +8,14 @@ from quantkit.graph.load import load_network, stored_files
 from quantkit.graph.network import Network
 from quantkit.recipe.registry import BACKENDS, resolve_entry
 from quantkit.targets.target import Target
+from quantkit.utils.paths import check_path
 
 ONNX = Importer(Path.is_file, lambda path, shapes, needs_weights: load_network(path), stored_files)
 
 
 def read_model(path: Path, shapes: InputShapes, needs_weights: bool = True) -> Network:
     """Read a model. `shapes` come from --input-shape, for formats that accept any input size."""
+    check_path(path)
     return _importer(path).read(path, shapes, needs_weights)
 
 

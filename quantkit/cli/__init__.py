@@ -8,7 +8,10 @@ import traceback
 import warnings
 
 from quantkit.cli.commands import app
+from quantkit.cli.streams import prepare_streams
 from quantkit.errors import QuantkitError
+from quantkit.utils.paths import file_errors
+from quantkit.utils.units import printable
 
 BAD_INPUT, INTERNAL_ERROR = 2, 3
 
@@ -18,14 +21,16 @@ def main() -> None:
     # The imports make many objects that live to the end. Searching them for cycles is wasted time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    prepare_streams(for_json="--json" in sys.argv)
     logging.basicConfig(format="warning: %(message)s", level=logging.ERROR)
     logging.getLogger("quantkit").setLevel(logging.WARNING)
     # Pillow warns about large images that are still within quantkit's own limit.
     warnings.filterwarnings("ignore", module="PIL")
     try:
-        app(prog_name="quantkit")
+        with file_errors():
+            app(prog_name="quantkit")
     except QuantkitError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(*map(printable, f"error: {error}".split("\n")), sep="\n", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except Exception:
         traceback.print_exc()

@@ -1,5 +1,6 @@
 """Read .npy and .npz files, and determine how many samples an array holds."""
 
+import math
 import threading
 import zipfile
 import zlib
@@ -30,6 +31,8 @@ def _reading() -> Iterator[None]:
             yield
     except FileNotFoundError as error:
         raise QuantkitError(f"no such file: {error.filename}. Check the path.") from error
+    except (PermissionError, IsADirectoryError) as error:
+        raise QuantkitError(f"it cannot be read: {error.strerror}. Check the path.") from error
     except (
         OSError,
         ValueError,
@@ -94,6 +97,8 @@ class ArrayLayout:
         return tuple(self.stored[1 + axis] for axis in self.order)
 
     def sample(self, array: Array, row: int) -> Array:
+        if array.size != math.prod(self.stored):
+            raise QuantkitError("it has changed since the run began. Run again.")
         return np.array(array.reshape(self.stored)[row]).transpose(self.order)
 
 

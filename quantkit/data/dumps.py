@@ -10,6 +10,7 @@ import numpy as np
 from quantkit.data.array_files import open_arrays
 from quantkit.errors import QuantkitError, located
 from quantkit.utils.arrays import Array
+from quantkit.utils.text_files import read_text
 
 # RKNN's accuracy analysis writes these next to `golden`, which holds the float model's tensors.
 SUBFOLDERS = ("runtime", "simulator")
@@ -41,8 +42,7 @@ def find_dumps(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 
 def read_dump(path: Path, shape: tuple[int, ...]) -> Array:
     """Read a dump in the tensor's shape. Channels-last and flat dumps are converted."""
-    with located(path):
-        values = np.asarray(open_arrays(path)) if path.suffix == ".npy" else _read_numbers(path)
+    values = _read_array(path) if path.suffix == ".npy" else _read_numbers(path)
     if (
         len(shape) == 4
         and values.shape != shape
@@ -61,8 +61,13 @@ def _normalize_punctuation(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_")
 
 
+def _read_array(path: Path) -> Array:
+    with located(path):
+        return np.asarray(open_arrays(path))
+
+
 def _read_numbers(path: Path) -> Array:
     try:
-        return np.array(path.read_text().replace(",", " ").split(), np.float32)
-    except (OSError, ValueError) as error:
-        raise QuantkitError("it is not a list of numbers. Dump the tensor again.") from error
+        return np.array(read_text(path).text.replace(",", " ").split(), np.float32)
+    except ValueError as error:
+        raise QuantkitError(f"{path}: is not a list of numbers. Dump the tensor again.") from error

@@ -18,19 +18,23 @@ LABEL_HEADING = re.compile(
 )
 
 
-def candidate_splits(text: str) -> Iterator[list[str]]:
-    """Yield the possible splits of a line, the most likely first. Empty fields are kept."""
-    for separator in (char for char in SEPARATORS if char in text):
+def candidate_splits(text: str, width: int = 0) -> Iterator[list[str]]:
+    """Yield the possible splits of a line, the most likely first. Empty fields are kept.
+
+    A short row is filled up to `width`, unless spaces split it: they hide which cell is empty.
+    """
+    for separator in (char for char in SEPARATORS if char in text.strip()):
         for quote in "\"'":
             row = csv.reader(
-                [text[: csv.field_size_limit()]],
+                [text[: csv.field_size_limit()].strip(" ")],
                 delimiter=separator,
                 quotechar=quote,
                 skipinitialspace=True,
             )
-            yield [field.strip() for field in next(row)]
-    yield re.split(r"[\s,;]+", text)
-    yield text.rsplit(maxsplit=1)  # An unquoted path with spaces, then a label.
+            fields = [field.strip() for field in next(row)]
+            yield fields if separator == " " else fields + [""] * (width - len(fields))
+    yield re.split(r"[\s,;]+", text.strip())
+    yield text.strip().rsplit(maxsplit=1)  # An unquoted path with spaces, then a label.
 
 
 def unquoted(text: str) -> str:
@@ -57,9 +61,25 @@ def headings(text: str, names: Collection[str] = ()) -> list[str] | None:
     return None
 
 
+def find_columns(rows: Sequence[str], names: Collection[str] = ()) -> list[str]:
+    """Return the column names of a table, or [] if it has no header.
+
+    A title such as `Test image labels` reads like a header, but no row has as many fields.
+    """
+    for index in reversed(range(min(len(rows), LONGEST_PREAMBLE))):
+        if columns := headings(rows[index], names):
+            splits = (fields for text in rows[index + 1 :] for fields in candidate_splits(text))
+            if any(len(fields) == len(columns) for fields in splits):
+                return columns
+    return []
+
+
 def find_label(fields: Sequence[str], columns: Sequence[str], files: Collection[int]) -> str:
-    """Return the field under a heading such as `label`, or else all fields that are not files."""
-    label_columns = [i for i, heading in enumerate(columns) if LABEL_HEADING.fullmatch(heading)]
-    if label_columns and len(fields) == len(columns):
-        return fields[label_columns[0]]
-    return " ".join(field for i, field in enumerate(fields) if field and i not in files)
+    """Return the field under a heading such as `label`, or else all fields that are not files.
+
+    The result is "" if the label's cell is empty, or if the row lacks a cell.
+    """
+    column = next((i for i, name in enumerate(columns) if LABEL_HEADING.fullmatch(name)), None)
+    if column is None or any(fields[len(columns) :]):
+        return " ".join(field for i, field in enumerate(fields) if field and i not in files)
+    return fields[column] if len(fields) >= len(columns) and column not in files else ""

@@ -31,4 +31,6 @@ def load_function(reference: str | Callable[..., Any]) -> Callable[..., Any]:
             f"cannot load the function {reference!r}: {type(error).__name__}: {error}. "
             "Give module:function or file.py:function."
         ) from error
+    if not callable(function):
+        raise QuantkitError(f"{reference!r} is not a function. Give module:function.")
     return function

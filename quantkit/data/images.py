@@ -1,22 +1,18 @@
-"""Decode an image, and resize it to the size of a model input."""
+"""Resize an image to the size of a model input."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 
+from quantkit.data.decoding import decode, open_image
 from quantkit.data.inputs import Input
-from quantkit.errors import QuantkitError
 from quantkit.recipe import Preprocessing
 from quantkit.utils import capacity
 from quantkit.utils.arrays import Array
 
-# Pillow's other formats are rare, and some of them start other programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 SUFFIXES = {
     ".jpg",
     ".jpeg",
@@ -55,48 +51,13 @@ class Placement:
 def load_image(path: Path, model_input: Input) -> Array:
     """Decode, resize and normalize an image for this input."""
     sizes = dict(zip(model_input.layout or "", model_input.image_shape(), strict=True))
-    image = fit(_decode(path, MODES[sizes["c"]]), (sizes["w"], sizes["h"]), model_input.options)
+    image = fit(decode(path, MODES[sizes["c"]]), (sizes["w"], sizes["h"]), model_input.options)
     pixels = np.atleast_3d(np.asarray(image))
     if model_input.options.color == "bgr" and sizes["c"] > 1:
         pixels = pixels[..., [2, 1, 0, 3][: sizes["c"]]]
     pixels = pixels.transpose(["hwc".index(letter) for letter in sizes if letter != "n"])
     # A fixed batch size is filled with copies, which change neither ranges nor error ratios.
     return model_input.normalize(np.broadcast_to(pixels, model_input.image_shape()))
-
-
-def _decode(path: Path, mode: str) -> Image.Image:
-    with open_image(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode == "F":
-        raise QuantkitError("its pixels are floats, of unknown range. Save it as .npy instead.")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255 instead of scaling them.
-        pixels = np.asarray(image)
-        if pixels.min() < 0 or pixels.max() > 65535 or 0 < pixels.max() < 256:
-            raise QuantkitError(
-                f"it has more than 8 bits per pixel, with values from {pixels.min()} to "
-                f"{pixels.max()}, so its white level is unclear. "
-                "Save it in 8 bits, with the full 16-bit range, or as .npy."
-            )
-        image = Image.fromarray(np.rint(pixels / np.float32(257)).astype(np.uint8))
-    return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
-
-
-@contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            capacity.IMAGE_PIXELS.check(image.width * image.height)
-            yield image
-    except QuantkitError:
-        raise
-    except Exception as error:  # Pillow's decoders raise errors of many kinds.
-        if isinstance(error, Image.DecompressionBombError):
-            capacity.IMAGE_PIXELS.check(2 * (Image.MAX_IMAGE_PIXELS or 0))
-        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
-        raise QuantkitError(
-            f"it cannot be read as an image: {cause}. Replace it, or remove it from the list. "
-            "Other data must be saved as .npy or .npz, or read by --preprocess."
-        ) from error
 
 
 def place_image(path: Path, model_input: Input) -> Placement:
@@ -111,7 +72,7 @@ def place_image(path: Path, model_input: Input) -> Placement:
 
 def thumbnail(path: Path) -> bytes:
     """Return a small copy of the image as JPEG bytes."""
-    image, content = _decode(path, "RGB"), io.BytesIO()
+    image, content = decode(path, "RGB"), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     image.save(content, "JPEG", quality=80)
     return content.getvalue()
@@ -138,13 +99,18 @@ def fit(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> Image.
     """Resize the image, and crop or pad it to the size of the canvas."""
     placement = _placement(image.size, canvas, options)
     capacity.IMAGE_PIXELS.check(placement.resized[0] * placement.resized[1], "once resized, it")
-    if options.interpolation == "opencv":
-        resized = _bilinear_without_antialiasing(image, placement.resized)
-    else:
-        resized = image.resize(placement.resized, Image.Resampling[options.interpolation.upper()])
+    resized = _resize(image, placement.resized, options.interpolation)
     fitted = Image.new(image.mode, canvas, (round(options.pad_value),) * len(image.mode))
     fitted.paste(resized, placement.corner)
     return fitted
+
+
+def _resize(image: Image.Image, size: ImageSize, interpolation: str) -> Image.Image:
+    if interpolation == "opencv":
+        return _bilinear_without_antialiasing(image, size)
+    if image.mode == "RGBA":  # Pillow would weight the colours by the fourth channel.
+        return Image.merge("RGBA", [_resize(band, size, interpolation) for band in image.split()])
+    return image.resize(size, Image.Resampling[interpolation.upper()])
 
 
 def _bilinear_without_antialiasing(image: Image.Image, size: ImageSize) -> Image.Image:

@@ -128,7 +128,9 @@ class Indexer:
                 self._input_source(i, file, exclusive)
                 for i, file in zip(self._inputs, files, strict=True)
             )
-            return _split_rows(Sample(name, entry.files[0].name, parts, label=entry.label))
+            return _split_rows(
+                Sample(name, entry.files[0].name, parts, label=entry.label, found_in=entry.found_in)
+            )
 
     def _input_source(self, model_input: Input, file: Path, exclusive: bool) -> InputSource:
         file = self._working_folder / file  # A remote worker has a different current folder.

@@ -1,16 +1,19 @@
 """Read a list or a folder of samples. docs/samples.md describes the list format."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.data.fields import (
+    LABEL_HEADING,
     LONGEST_PREAMBLE,
     SUFFIXES,
     candidate_splits,
     could_be_path,
+    find_columns,
     find_label,
     headings,
     is_sample_name,
@@ -19,7 +22,8 @@ from quantkit.data.fields import (
 from quantkit.data.paths import FileFinder
 from quantkit.errors import QuantkitError, located
 from quantkit.utils import capacity
-from quantkit.utils.text_files import read_lines
+from quantkit.utils.paths import check_path
+from quantkit.utils.text_files import TextFile, read_text
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class Entry:
     line: str = ""  # such as dataset.txt:3
     label: str | None = None
     error: str = ""
+    found_in: str = ""  # the folder or glob, if the file is not listed by its own name
 
 
 def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) -> Iterator[Entry]:
@@ -40,13 +45,16 @@ def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) 
     With `any_suffix`, files of every type count as samples, because the user's function reads them.
     """
     suffixes, count = () if any_suffix else SUFFIXES, 0
-    if source.is_file() and not is_sample_name(source.name):
-        entries = _ListReader(FileFinder([source.parent, Path()], suffixes), inputs).read(source)
+    if os.path.isfile(source) and not is_sample_name(source.name):  # noqa: PTH113
+        entries = _ListReader(read_text(source), suffixes, inputs).read()
     else:
+        finder, name = FileFinder([Path()], suffixes), str(source)
         with located(source):
-            if (files := FileFinder([Path()], suffixes).files(str(source))) is None:
-                raise QuantkitError("no such list or folder. Check the path.")
-        entries = (Entry((file,)) for file in files)
+            files = [file] if (file := finder.file(name)) else finder.search(name)
+        if files is None:
+            check_path(source)
+            raise QuantkitError(f"{source}: no such list or folder. Check the path.")
+        entries = (Entry((file,), found_in=name) for file in files)
     for count, entry in enumerate(entries, 1):
         capacity.SAMPLES.check(count, str(source))
         yield entry
@@ -55,31 +63,45 @@ def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) 
 
 
 class _ListReader:
-    def __init__(self, finder: FileFinder, inputs: Sequence[str]) -> None:
-        self._finder, self._inputs = finder, inputs
+    def __init__(self, file: TextFile, suffixes: Collection[str], inputs: Sequence[str]) -> None:
+        self._file, self._inputs = file, inputs
+        self._finder = FileFinder([file.path.parent, Path()], suffixes, file.encoding)
         self._columns: list[str] = []
 
-    def read(self, source: Path) -> Iterator[Entry]:
-        lines, has_begun = read_lines(source), False
+    def read(self) -> Iterator[Entry]:
+        source, lines, has_begun = self._file.path, self._file.rows(), False
         capacity.SAMPLES.check(len(lines), str(source))
+        self._columns = find_columns([text for _, text in lines], self._inputs)
         for index, (number, text) in enumerate(lines):
             location = f"{source}:{number}"
             may_be_preamble = not has_begun and index < LONGEST_PREAMBLE
             try:
                 entries = self._entries(text, location)
                 if not entries and not (may_be_preamble and self._is_preamble(text, location)):
-                    raise QuantkitError(self._why_unreadable(text))
+                    raise QuantkitError(self._why_unreadable(text.strip()))
             except QuantkitError as error:
                 entries = [Entry((), location, error=str(error))]
+            if not has_begun and entries and entries[0].label:
+                self._warn_if_no_label_column(entries[0])
             has_begun |= bool(entries)
             yield from entries
 
+    def _warn_if_no_label_column(self, entry: Entry) -> None:
+        if self._columns and not any(map(LABEL_HEADING.fullmatch, self._columns)):
+            log.warning(
+                "%s: no column is named `label`, so %r was read as the label.",
+                entry.line,
+                entry.label,
+            )
+
     def _entries(self, text: str, location: str) -> list[Entry]:
-        if (files := self._finder.files(unquoted(text))) is not None:
+        if file := self._finder.file(name := unquoted(text.strip())):
+            return [Entry((file,), location)]
+        if (files := self._finder.search(name)) is not None:
             if not files:
-                raise QuantkitError(f"{text} holds no images or arrays. Check the path.")
-            return [Entry((file,), location) for file in files]
-        for fields in candidate_splits(text):
+                raise QuantkitError(f"{name} holds no images or arrays. Check the path.")
+            return [Entry((file,), location, found_in=name) for file in files]
+        for fields in candidate_splits(text, len(self._columns)):
             if files_by_index := self._files_among(fields):
                 label = find_label(fields, self._columns, files_by_index)
                 return [Entry(tuple(files_by_index.values()), location, label or None)]
@@ -109,10 +131,9 @@ class _ListReader:
 
         The name of a missing file never counts as one.
         """
-        if re.fullmatch(r'"?sep=.?"?', text, re.IGNORECASE):
+        if re.fullmatch(r'"?sep=.?"?', text.strip(), re.IGNORECASE):
             return True
-        if columns := headings(text, self._inputs):
-            self._columns = columns
+        if headings(text, self._inputs):
             return True
         if is_title := len(text.split()) > 1 and not could_be_path(text):
             log.warning("%s names no file, and was read as a title.", location)
@@ -128,5 +149,6 @@ class _ListReader:
             )
         return (
             f"no such file: {missing[0] if len(names) > 1 and missing else text[:300]}. "
-            "Paths are relative to the list, or else to the current folder. Start a title with #."
+            "Paths are relative to the list, or else to the current folder. Start a title with #. "
+            + self._file.encoding_note
         )

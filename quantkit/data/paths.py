@@ -1,7 +1,9 @@
 """Find the files that a name in a sample list refers to."""
 
 import glob
+import logging
 import os
+import stat
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -10,25 +12,28 @@ from pathlib import Path
 
 from quantkit.utils import capacity
 
+log = logging.getLogger(__name__)
+
 
 class FileFinder:
     """A lookup of names relative to each of several root folders.
 
     In a folder or a glob, only files with one of `suffixes` count. If it is empty, all files count.
+    `encoding` is that of the list which gives the names.
     """
 
-    def __init__(self, roots: Sequence[Path], suffixes: Collection[str]) -> None:
-        self._roots, self._suffixes = roots, suffixes
+    def __init__(
+        self, roots: Sequence[Path], suffixes: Collection[str], encoding: str = "utf-8"
+    ) -> None:
+        self._roots, self._suffixes, self._encoding = roots, suffixes, encoding
         self._names = cache(_names_by_normalized_name)
 
     def file(self, name: str) -> Path | None:
         # Unlike Path.is_file, os.path.isfile returns False for a name that is too long.
         return next(filter(os.path.isfile, self._paths(name)), None)
 
-    def files(self, name: str) -> list[Path] | None:
-        """Return the files of a file name, a folder or a glob; None if `name` is none of these."""
-        if file := self.file(name):
-            return [file]
+    def search(self, name: str) -> list[Path] | None:
+        """Return the sorted files of a folder or a glob; None if `name` is neither."""
         if folder := next(filter(os.path.isdir, self._paths(name)), None):
             return self._filter_files(_walk(folder))
         for root, pattern in self._spellings(name) if glob.has_magic(name) else ():
@@ -43,10 +48,14 @@ class FileFinder:
             if not self._suffixes or path.suffix.lower() in self._suffixes:
                 files.append(path)
                 capacity.SAMPLES.check(len(files))
-        return sorted(filter(Path.is_file, files))
+        return sorted(filter(_is_file, files))
 
     def _spellings(self, name: str) -> list[tuple[Path, Path]]:
-        names = dict.fromkeys((name, name.replace("\\", "/"))) if name and "\0" not in name else ()
+        names = dict.fromkeys((name, name.replace("\\", "/"))) if name and "\0" not in name else {}
+        if not self._encoding.startswith("utf"):
+            # A zip file from Windows leaves the names on the disk in the list's own encoding.
+            with suppress(UnicodeError):
+                names |= {os.fsdecode(n.encode(self._encoding)): None for n in names}
         # Path.expanduser would raise for a name such as ~notes.
         return [(root, Path(os.path.expanduser(n))) for root in self._roots for n in names]  # noqa: PTH111
 
@@ -76,10 +85,22 @@ def _names_by_normalized_name(folder: Path) -> dict[str, list[str]]:
     return names
 
 
+def _is_file(path: Path) -> bool:
+    try:
+        return stat.S_ISREG(path.stat().st_mode)
+    except OSError as error:  # such as a link to a file that is gone
+        _warn_of_unreadable(error)
+        return False
+
+
+def _warn_of_unreadable(error: OSError) -> None:
+    log.warning("%s is left out of the samples: %s.", error.filename, error.strerror)
+
+
 def _walk(folder: Path) -> Iterator[Path]:
     """Yield all files that are not hidden. Links are followed, but no folder is visited twice."""
     visited = set()
-    for root, folders, files in os.walk(folder, followlinks=True):
+    for root, folders, files in os.walk(folder, onerror=_warn_of_unreadable, followlinks=True):
         is_new = (real := Path(root).resolve()) not in visited
         visited.add(real)
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))

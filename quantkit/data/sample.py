@@ -59,6 +59,7 @@ class Sample:
     position: tuple[int, int] = (0, 1)
     step: int = 0  # the time step in its sequence, for a streaming model
     augmentation: int = 0  # the variant's number; 0 is the original sample
+    found_in: str = ""  # the folder or glob whose sorting gave the sample its position
 
     @property
     def file(self) -> Path:
@@ -70,10 +71,12 @@ class Sample:
         return next((part for part in self.parts if part.is_image), None)
 
     def placement(self) -> Placement | None:
-        return place_image(self._image.file, self._image.model_input) if self._image else None
+        with located(self.name):
+            return place_image(self._image.file, self._image.model_input) if self._image else None
 
     def thumbnail(self) -> bytes | None:
-        return thumbnail(self._image.file) if self._image else None
+        with located(self.name):
+            return thumbnail(self._image.file) if self._image else None
 
     def digest(self) -> str:
         """Return a hash of the content, which does not depend on the name or the preprocessing."""

@@ -8,6 +8,7 @@ from typing import Any
 from quantkit.errors import QuantkitError
 from quantkit.recipe.options import Limits, Recipe
 from quantkit.recipe.toml_file import find_recipe, read_recipe
+from quantkit.utils.paths import real_path
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def _current_folder_recipe(model: Path | None) -> Recipe:
     if (path := find_recipe(Path())) is None:
         return Recipe()
     recipe = read_recipe(path)
-    if model and recipe.model and model.resolve() != recipe.model.resolve():
+    if model and recipe.model and real_path(model) != real_path(recipe.model):
         log.warning("%s is ignored: it is for %s, not %s.", path, recipe.model, model)
         return Recipe()
     return recipe

@@ -1,7 +1,9 @@
 """Read and write recipes as TOML. The paths in a file are relative to that file."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ import tomli_w
 
 from quantkit.errors import QuantkitError, located
 from quantkit.recipe.options import Recipe
+from quantkit.recipe.values import check_no_booleans
+from quantkit.utils.paths import SURROGATE, escaped, real_path, unescaped
 from quantkit.utils.text_files import module_file, read_toml
 
 VERSION = 1
@@ -24,36 +28,60 @@ def find_recipe(folder: Path) -> Path | None:
     if (recipe_file := folder / "quantkit.toml").is_file():
         return recipe_file
     project = folder / "pyproject.toml"
-    return (
-        project if project.is_file() and "quantkit" in read_toml(project).get("tool", {}) else None
-    )
+    return project if project.is_file() and _tool_table(read_toml(project)) is not None else None
 
 
 def read_recipe(path: Path) -> Recipe:
     table = read_toml(path)
     with located(path):
-        settings = _convert_keys(table.get("tool", {}).get("quantkit", table), _as_keyword)
+        if not isinstance(table := _tool_table(table, default=table), dict):
+            raise QuantkitError("tool.quantkit is not a table. Write it as [tool.quantkit].")
+        settings = as_keywords(table)
         if (version := settings.pop("version", VERSION)) != VERSION:
             raise QuantkitError(
                 f"this quantkit reads recipes of version {VERSION}, not {version!r}. Upgrade it."
             )
+        check_no_booleans(settings, Recipe)
         given = Recipe(**settings).given()
-    return Recipe(
-        **_convert_paths(given, lambda file: path.parent / file.expanduser(), path.parent)
-    )
+        if re.search(r"[\0-\x1f]", out := str(given.get("out"))):  # "runs\test" holds a tab.
+            raise QuantkitError(f"option 'out' cannot be {out!r}. Write / instead of \\.")
+        return Recipe(**_convert_paths(given, partial(_from_file, path.parent), path.parent))
 
 
 def recipe_text(recipe: Recipe, folder: Path) -> str:
     """Return the TOML text of a recipe that will be stored in `folder`."""
     given = {key: value for key, value in recipe.given().items() if key not in ("out", "scheduler")}
-    settings = _convert_paths(given, lambda file: os.path.relpath(file.resolve(), folder), Path())
+    settings = _convert_paths(given, lambda file: os.path.relpath(real_path(file), folder), Path())
     settings |= {key: settings[key][""] for key in BY_NAME if list(settings.get(key, ())) == [""]}
     table = _convert_keys(dict(sorted(settings.items())), lambda key: key.replace("_", "-"))
-    return tomli_w.dumps({"version": VERSION} | table)
+    text = tomli_w.dumps({"version": VERSION} | table)
+    # A TOML string needs a second backslash in front of the one that `escaped` writes.
+    return SURROGATE.sub(lambda byte: "\\" + escaped(byte[0]), text)
+
+
+def as_keywords(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table with its option names spelled as Python keywords."""
+    return _convert_keys(table, _as_keyword)
 
 
 def _as_keyword(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
+    if (keyword := key.strip().lower().replace("-", "_")) in ("", "self"):
+        raise QuantkitError(f"unknown option {key!r}. Remove it.")  # No keyword can have this name.
+    return keyword
+
+
+def _tool_table(table: Mapping[str, Any], default: Any = None) -> Any:
+    """Return the [tool.quantkit] of a pyproject.toml."""
+    tools = table.get("tool")
+    return tools.get("quantkit", default) if isinstance(tools, dict) else default
+
+
+def _from_file(folder: Path, written: Path) -> Path:
+    """Return the path that a recipe in `folder` means by `written`."""
+    if "\0" in str(written):
+        raise QuantkitError(f"{str(written)!r} cannot be a file's name. Check the path.")
+    # Path.expanduser would raise for a name such as ~notes.
+    return folder / os.path.expanduser(unescaped(written))  # noqa: PTH111
 
 
 def _convert_keys(table: Mapping[str, Any], convert: Callable[[str], str]) -> dict[str, Any]:
@@ -100,5 +128,5 @@ def _convert_function(function: Any, convert: Callable[[Path], object], base_fol
         return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
     module, _, name = function.rpartition(":")
     file = module_file(module)
-    is_file = module.endswith(".py") or (module and (base_folder / file).is_file())
+    is_file = module.endswith(".py") or (module and os.path.isfile(base_folder / file))  # noqa: PTH113
     return f"{convert(file)}:{name}" if is_file else str(function)

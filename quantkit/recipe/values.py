@@ -1,12 +1,13 @@
 """Parse option values in the forms that people type: `1,3,640,640`, `4GiB`, `Center_Crop`."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from os import PathLike
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, FiniteFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, FiniteFloat, PositiveInt
 
+from quantkit.errors import QuantkitError
 from quantkit.utils.units import either
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -52,16 +53,33 @@ def _per_output(value: Any) -> Any:
 def _pairs(value: Any) -> Any:
     if isinstance(value, Mapping):
         return value
-    pairs = (str(text).partition("=") for text in _patterns(value))
+    if not isinstance(items := _patterns(value), Iterable):
+        raise ValueError("give pairs such as INPUT=OUTPUT")
+    pairs = (str(text).partition("=") for text in items)
     return {left.strip(): right.strip() for left, _, right in pairs}
 
 
 def _size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", value.strip().lower())):
+    if not (match := re.fullmatch(r"(\d{1,30}(?:\.\d+)?)\s*([kmgt]?)i?b?", value.strip().lower())):
         raise ValueError("give a size such as 512MiB or 4GiB")
     return round(float(match[1]) * _UNITS[match[2]])
+
+
+def check_no_booleans(settings: Mapping[str, Any], model: type[BaseModel]) -> None:
+    """Refuse true and false for options that are not switches. Pydantic reads them as 1 and 0."""
+    for key, value in settings.items():
+        field = model.model_fields.get(key)
+        if field and field.annotation is not bool and _holds_boolean(value):
+            raise QuantkitError(
+                f"option {key.replace('_', '-')!r} cannot be true or false. Give it a value."
+            )
+
+
+def _holds_boolean(value: Any) -> bool:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return any(map(_holds_boolean, items)) if isinstance(items, list) else isinstance(items, bool)
 
 
 def spelling(value: Any) -> Any:

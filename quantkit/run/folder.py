@@ -8,6 +8,7 @@ from quantkit.errors import QuantkitError
 from quantkit.graph.external_data import SUFFIX
 from quantkit.utils.atomic_folder import Pieces, clear_leftovers_in, replacing, write_files
 from quantkit.utils.hashing import files_digest
+from quantkit.utils.paths import check_path, file_errors, real_path
 
 QUANTIZED_MODEL = "model.quant.onnx"
 FLOAT_MODEL = "model.float.onnx"
@@ -27,12 +28,14 @@ RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS, FLOAT_PARAM, FLOAT_BIN}
 IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
+@file_errors()
 def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
     """Raise an error unless a new run can safely replace `folder`.
 
     `sources` are the user's files, which must not be deleted together with an earlier run.
     """
     fix = "Give --out a new folder, an empty one, or an earlier run."
+    check_path(folder)
     nearest_existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     if not nearest_existing.is_dir():
         raise QuantkitError(f"--out {folder}: {nearest_existing} is a file. {fix}")
@@ -46,12 +49,14 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
         listed = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
         raise QuantkitError(f"--out {folder} holds other files ({listed}). {fix}")
     for source in (*sources, Path.cwd()):
-        if source.resolve().is_relative_to(folder.resolve()):
+        if real_path(source).is_relative_to(folder.resolve()):
             raise QuantkitError(f"--out {folder} would be replaced, with {source} in it. {fix}")
 
 
+@file_errors()
 def check_export_destination(folder: Path) -> None:
     """Raise an error unless a new export can safely replace `folder`."""
+    check_path(folder)
     if folder.exists() and not (
         folder.is_dir() and (_is_export(folder) or not any(folder.iterdir()))
     ):
@@ -68,11 +73,12 @@ def _is_export(folder: Path) -> bool:
     """Return whether the folder holds an export and nothing else."""
     try:
         export_files = {EXPORT, RKNN_MODEL, *json.loads((folder / EXPORT).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return False
     return {path.name for path in folder.iterdir()} <= export_files | IGNORED_FILES
 
 
+@file_errors()
 def is_run(folder: Path) -> bool:
     marker = folder / ENCODINGS
     return marker.is_file() and b'"quantkit.encodings"' in marker.read_bytes()
@@ -85,6 +91,7 @@ def write_folder(folder: Path, files: Mapping[str, Pieces]) -> None:
         check_destination(folder)  # The folder may have changed during calibration.
 
 
+@file_errors()
 def model_digest(folder: Path) -> str:
     """Return the SHA-256 of the quantized model's file, followed by its external data, if any."""
     return files_digest(filter(Path.exists, (folder / QUANTIZED_MODEL, folder / QUANTIZED_WEIGHTS)))

@@ -12,6 +12,7 @@ from quantkit.recipe.toml_file import read_recipe
 from quantkit.run.encodings_file import EncodingsFile
 from quantkit.run.folder import ENCODINGS, QUANTIZED_MODEL, RECIPE, REPORT, SAMPLES
 from quantkit.run.samples_file import SamplesFile
+from quantkit.utils.paths import check_path
 from quantkit.utils.records import Record
 
 StoredRecord = TypeVar("StoredRecord", bound=Record)
@@ -34,6 +35,7 @@ class StoredRun:
 
 def read_run(folder: Path) -> StoredRun:
     for name in (ENCODINGS, QUANTIZED_MODEL, RECIPE):
+        check_path(folder / name)
         if not (folder / name).is_file():
             raise QuantkitError(
                 f"{folder} is not a run folder: it has no {name}. Give the --out of a run."

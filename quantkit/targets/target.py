@@ -4,15 +4,17 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from typing_extensions import Self
 
-from quantkit.errors import QuantkitError, suggestion
+from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.graph.operators import OPERATORS
 from quantkit.quant.spec import Granularity, QuantSpec
 from quantkit.recipe.registry import BACKENDS, STRUCTURAL_STEPS
-from quantkit.recipe.values import one_of
+from quantkit.recipe.toml_file import as_keywords
+from quantkit.recipe.values import check_no_booleans, one_of
 from quantkit.targets.float_operators import FLOAT_OPERATORS
+from quantkit.utils.paths import escaped
 from quantkit.utils.text_files import read_toml
 
 BUILT_IN = {
@@ -24,6 +26,7 @@ BUILT_IN = {
 CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
 PER_CHANNEL_OPSET = 13
 Integers = Literal["uint8", "int8", "uint8-symmetric", "int8-symmetric"]
+Scale = Annotated[float, Field(ge=2.0**-126, le=2.0**127)]  # what float32 can hold
 
 
 class Target(BaseModel):
@@ -40,7 +43,7 @@ class Target(BaseModel):
     max_scale_ratio: float | None = Field(None, ge=1)
     avoid_middle_zero_point: bool = False
     power_of_two_scales: bool = False
-    fixed_encodings: dict[str, tuple[PositiveFloat, int]] = {}
+    fixed_encodings: dict[str, tuple[Scale, int]] = {}
     rounds: Literal["all", "layer-inputs"] = "all"  # which tensors are quantized
     fused_activations: tuple[str, ...] = ()
     gates: tuple[str, ...] = ()
@@ -121,7 +124,7 @@ def load_target(name: str) -> Target:
             raise QuantkitError(f"{path}: `like` must be one of {', '.join(BUILT_IN)}.")
         table = load_target(like).model_dump(exclude={"name", "description"}) | table
     try:
-        return Target(**{"name": path.stem} | table)
+        return Target(**{"name": escaped(path.stem)} | table)
     except ValidationError as error:
         first = error.errors()[0]
         if not first["loc"]:
@@ -143,4 +146,7 @@ def declaration(name: str) -> Path:
 
 
 def _table(path: Path) -> dict[str, Any]:
-    return {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}
+    table = read_toml(path)
+    with located(path):
+        check_no_booleans(table := as_keywords(table), Target)
+    return table

@@ -1,7 +1,6 @@
 """Text labels, one for each sample, from a labels file or from a column of the sample list."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -12,17 +11,21 @@ from quantkit.data.fields import (
     LABEL_HEADING,
     LONGEST_PREAMBLE,
     candidate_splits,
+    find_columns,
     find_label,
-    headings,
     is_sample_name,
     unquoted,
 )
+from quantkit.data.order import order_doubt
 from quantkit.data.paths import plain
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.utils.text_files import read_lines
+from quantkit.tasks.shared_labels import check_not_shared
+from quantkit.utils.text_files import Line, TextFile, is_empty_row, read_text
 
 log = logging.getLogger(__name__)
+
+NamedLabel = tuple[tuple[str, ...], str]  # the parts of a file's path, and its label
 
 
 def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] | None:
@@ -40,28 +43,64 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
         return labels or None
     if path.suffix.lower() == ".npy":
         with located(path):
-            lines = [str(value) for value in np.ravel(np.asarray(open_arrays(path)))]
+            values = np.ravel(np.asarray(open_arrays(path)))
+        file = TextFile(path, "", "utf-8")
+        rows = list(enumerate(map(str, values), 1))
     else:
-        lines = [text for _, text in read_lines(path)]
-    columns = next(filter(None, map(headings, lines[:LONGEST_PREAMBLE])), [])
-    if named := [pair for text in lines if (pair := _path_and_label(text, columns))]:
-        return _by_file_name(path, named, samples)
-    lines, listed = _without_preamble(lines), samples[0].position[1]
-    if len(lines) != listed:
-        raise QuantkitError(
-            f"{path}: has {len(lines)} labels for {listed} samples. Give one a line for "
-            "--eval-dataset, or for --dataset if there is none."
+        rows = (file := read_text(path)).rows()
+    texts = [text for _, text in rows]
+    columns = find_columns(texts)
+    named = [pair for text in texts if (pair := _path_and_label(text, columns))]
+    if any(label for _, label in named):
+        return _by_file_name(file, named, samples)
+    return _by_position(file, _without_preamble(rows), samples)
+
+
+def _by_position(file: TextFile, rows: Sequence[Line], samples: Sequence[Sample]) -> dict[str, str]:
+    """Give each sample the label at its position in the list."""
+    _check_count(file, rows, samples[0].position[1])
+    if doubt := order_doubt(samples):
+        log.warning(
+            "The labels of %s are paired with the samples by position, but %s. If the labels are "
+            "in another order, write each file's name before its label.",
+            file.path,
+            doubt,
         )
-    return {sample.name: lines[sample.position[0]] for sample in samples}
+    return {sample.name: rows[sample.position[0]][1] for sample in samples}
 
 
-def _without_preamble(lines: list[str]) -> list[str]:
+def _check_count(file: TextFile, rows: Sequence[Line], samples: int) -> None:
+    """Check that there is a label for each sample, and that no empty row shifts the labels."""
+    empty = {number: text.strip() for number, text in file.all_lines() if is_empty_row(text)}
+    for number, text in empty.items():
+        if text == '""':  # Spreadsheets and pandas write an empty cell like this.
+            raise QuantkitError(f"{file.path}:{number}: the label is empty. Fill it in.")
+    first, last = (rows[0][0], rows[-1][0]) if rows else (1, 1)
+    gap = next((number for number in empty if first < number < last), None)
+    if len(rows) != samples:
+        start = f", from line {first} on" if first > 1 else ""
+        cause = f", and line {gap} is empty" if gap else ""
+        raise QuantkitError(
+            f"{file.path}: has {len(rows)} labels for {samples} samples{start}{cause}. Give a "
+            "label, or a file name and a label, on one line for each sample of --eval-dataset, or "
+            "of --dataset if there is none."
+        )
+    if gap:  # The count may be right only by chance, as when a heading is taken for a label.
+        log.warning(
+            "%s:%d is empty, and was skipped. If a sample's label is missing there, the other "
+            "labels are shifted. Remove the line, or fill it in.",
+            file.path,
+            gap,
+        )
+
+
+def _without_preamble(rows: Sequence[Line]) -> list[Line]:
     """Remove a heading such as `label`, or lines of words that only numbers follow."""
-    lines = [unquoted(text.strip("\t,; ")) for text in lines]
-    words = [i for i, text in enumerate(lines) if _whole_number(text) is None]
-    if words and words == list(range(min(len(words), LONGEST_PREAMBLE, len(lines) - 1))):
-        return lines[len(words) :]
-    return lines[1:] if lines and LABEL_HEADING.fullmatch(lines[0]) else lines
+    rows = [(number, unquoted(text.strip().strip("\t,; "))) for number, text in rows]
+    words = [i for i, (_, text) in enumerate(rows) if _whole_number(text) is None]
+    if words and words == list(range(min(len(words), LONGEST_PREAMBLE, len(rows) - 1))):
+        return rows[len(words) :]
+    return rows[1:] if rows and LABEL_HEADING.fullmatch(rows[0][1]) else rows
 
 
 def read_classes(
@@ -90,33 +129,43 @@ def _whole_number(text: str) -> int | None:
     return int(number) if number.is_integer() and "_" not in text else None
 
 
-def _path_and_label(text: str, columns: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
-    for fields in candidate_splits(text):
+def _path_and_label(text: str, columns: Sequence[str]) -> NamedLabel | None:
+    for fields in candidate_splits(text, len(columns)):
         for index, name in enumerate(fields):
-            if is_sample_name(name) and (label := find_label(fields, columns, [index])):
-                return PureWindowsPath(plain(name)).parts, label
+            if is_sample_name(name):
+                return PureWindowsPath(plain(name)).parts, find_label(fields, columns, [index])
     return None
 
 
 def _by_file_name(
-    path: Path, named: Sequence[tuple[tuple[str, ...], str]], samples: Sequence[Sample]
+    file: TextFile, named: Sequence[NamedLabel], samples: Sequence[Sample]
 ) -> dict[str, str]:
     """Match labels to samples by file name. Among equal names, the longest common path wins."""
-    by_name: dict[str, list[tuple[tuple[str, ...], str]]] = {}
+    by_name: dict[str, list[NamedLabel]] = {}
     for parts, label in named:
-        by_name.setdefault(parts[-1], []).append((parts, label))
-    labels = {}
+        if parts and label:
+            by_name.setdefault(parts[-1], []).append((parts, label))
+    labels, sources = {}, []
     for sample in samples:
-        sample_parts, match_lengths = Path(plain(str(sample.file.absolute()))).parts, Counter[str]()
-        for parts, label in by_name.get(sample_parts[-1], ()):
-            agree = [a == b for a, b in zip(reversed(parts), reversed(sample_parts), strict=False)]
-            match_lengths[label] = max(match_lengths[label], [*agree, False].index(False))
-        best = [
-            label for label, count in match_lengths.items() if count == max(match_lengths.values())
-        ]
+        sample_parts = Path(plain(str(sample.file.absolute()))).parts
+        lengths = {
+            (parts, label): _common_length(parts, sample_parts)
+            for parts, label in by_name.get(sample_parts[-1], ())
+        }
+        longest = max(lengths.values(), default=0)
+        best = {label: parts for (parts, label), length in lengths.items() if length == longest}
         if len(best) != 1:
             raise QuantkitError(
-                f"{path}: has {len(best) or 'no'} labels for {sample.name}. Give it one."
+                f"{file.path}: has {len(best) or 'no'} labels for {sample.name}. Give it one. "
+                + file.encoding_note
             )
-        labels[sample.name] = best[0]
+        [(labels[sample.name], parts)] = best.items()
+        sources.append("/".join(parts))
+    check_not_shared(file.path, sources, samples)
     return labels
+
+
+def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
+    """Return the number of parts in which two paths end alike."""
+    agree = [a == b for a, b in zip(reversed(first), reversed(second), strict=False)]
+    return [*agree, False].index(False)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
+from quantkit.utils.paths import check_path
 from quantkit.utils.scratch import clear_abandoned, scratch_folder
 
 Pieces = Iterable[bytes | memoryview]
@@ -31,6 +32,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 def prepare_destination(folder: Path) -> None:
     """Remove the leftovers of killed runs, and fail early if `folder` cannot be written."""
+    check_path(folder)
     destination = folder.resolve()
     if os.path.ismount(destination):
         raise QuantkitError(f"--out {folder} is a mount point. Give a folder inside it.")

@@ -3,7 +3,9 @@
 import math
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator
+
+from quantkit.utils.paths import escaped
 
 
 def _finite(value: Any) -> float | None:
@@ -18,6 +20,14 @@ class Record(BaseModel):
     """An immutable result that can be stored as JSON."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @field_validator("*")
+    @classmethod
+    def _escape_file_names(cls, value: Any) -> Any:
+        """Any text may quote a file name that is not UTF-8, which JSON and HTML cannot hold."""
+        if type(value) in (list, tuple) and value and type(value[0]) is str:
+            return type(value)(map(escaped, value))
+        return escaped(value) if type(value) is str else value
 
 
 def or_lowest(value: float | None) -> float:

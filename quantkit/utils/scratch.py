@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from quantkit.errors import QuantkitError
 from quantkit.utils.arrays import Array
+from quantkit.utils.paths import file_errors
 
 TOKEN_BYTES = 8
 
@@ -38,10 +39,13 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """Yield a scratch folder in the system's temporary directory."""
+    """Yield a scratch folder in the system's temporary directory, for the work of one command.
+
+    A file that vanishes or cannot be opened during that work raises a QuantkitError.
+    """
     parent, prefix = Path(tempfile.gettempdir()), "quantkit-"
     clear_abandoned(parent, prefix)
-    with scratch_folder(parent, prefix) as folder:
+    with file_errors(), scratch_folder(parent, prefix) as folder:
         yield folder
 
 

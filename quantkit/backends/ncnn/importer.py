@@ -12,6 +12,7 @@ from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.graph.builder import Builder
 from quantkit.graph.network import Network
 from quantkit.utils.arrays import Shape
+from quantkit.utils.paths import file_errors
 
 CONVERTERS = weighted.CONVERTERS | elementwise.CONVERTERS | moves.CONVERTERS
 COPY_LAYERS = ("Split", "Noop")
@@ -38,7 +39,7 @@ def import_ncnn(path: Path, shapes: Mapping[str, tuple[int, ...]], needs_weights
     layers, file = read_param(path), ncnn_files(path)[1]
     if needs_weights and not file.is_file():
         raise QuantkitError(f"{file}: no such file. Put the weights beside {path.name}.")
-    with located(file):
+    with file_errors():
         weights = BinReader(file.read_bytes() if file.is_file() else None)
     network = translate(layers, weights, shapes).network
     if weights.unread:

@@ -7,13 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
+from quantkit.tasks.shared_labels import check_not_shared
 from quantkit.utils.arrays import Array
-from quantkit.utils.text_files import read_lines, read_text
+from quantkit.utils.paths import check_path, file_errors
+from quantkit.utils.text_files import TextFile, read_lines, read_text
+
+WRONG_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -31,23 +36,23 @@ def read_objects(path: Path, samples: Sequence[Sample], classes: int) -> dict[st
         raise QuantkitError(
             "--labels: boxes need images, but the samples are not images. Remove --labels."
         )
+    check_path(path)
     if path.is_dir():
         return _read_yolo(path, samples, classes)
     try:
-        return _read_coco(path, json.loads(read_text(path)), samples, classes)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        return _read_coco(read_text(path), samples, classes)
+    except WRONG_JSON as error:
         raise QuantkitError(
             f"{path}: is not COCO JSON ({type(error).__name__}: {error}). "
             "Give such a file, or a folder of YOLO text files."
         ) from error
 
 
-def _read_coco(
-    path: Path, truth: Any, samples: Sequence[Sample], classes: int
-) -> dict[str, Objects]:
+def _read_coco(file: TextFile, samples: Sequence[Sample], classes: int) -> dict[str, Objects]:
+    path, truth = file.path, json.loads(file.text)
     ids = sorted(
-        {c["id"] for c in truth.get("categories") or ()}
-        | {a["category_id"] for a in truth["annotations"]}
+        {_integer(c["id"]) for c in truth.get("categories") or ()}
+        | {_integer(a["category_id"]) for a in truth["annotations"]}
     )
     if len(ids) != classes and not set(ids) <= set(range(classes)):
         raise QuantkitError(
@@ -57,28 +62,50 @@ def _read_coco(
     class_of = {category: i if len(ids) == classes else category for i, category in enumerate(ids)}
     images, annotations = defaultdict(list), defaultdict(list)
     for image in truth["images"]:
-        images[PureWindowsPath(image["file_name"]).name].append(image["id"])
+        images[normalize("NFC", PureWindowsPath(image["file_name"]).name)].append(
+            _image_id(image["id"])
+        )
     for annotation in truth["annotations"]:
-        annotations[annotation["image_id"]].append(annotation)
+        annotations[_image_id(annotation["image_id"])].append(annotation)
     objects = {}
     for sample in samples:
-        if len(image_ids := images[sample.file.name]) != 1:
+        if len(image_ids := images[normalize("NFC", sample.file.name)]) != 1:
             raise QuantkitError(
                 f"{path}: has {len(image_ids) or 'no'} images named {sample.file.name}, for "
-                f"{sample.name}. Give the labels of --eval-dataset, or else of --dataset."
+                f"{sample.name}. Give the labels of --eval-dataset, or else of --dataset. "
+                + file.encoding_note
             )
         image_annotations = annotations[image_ids[0]]
         boxes = np.array([a["bbox"] for a in image_annotations], float).reshape(
             len(image_annotations), 4
         )
+        if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
+            raise QuantkitError(
+                f"{path}: a bbox of {sample.file.name} is not [left, top, width, height]. "
+                "Give four numbers, with no negative size."
+            )
         objects[sample.name] = Objects(
             np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
-            np.array([class_of[a["category_id"]] for a in image_annotations], int),
-            np.array([bool(a.get("iscrowd")) for a in image_annotations], bool),
+            np.array([class_of[_integer(a["category_id"])] for a in image_annotations], int),
+            np.array([_integer(a.get("iscrowd") or 0) for a in image_annotations], bool),
         )
+    check_not_shared(path, (sample.file.name for sample in samples), samples)
     return objects
 
 
+def _integer(value: Any) -> int:
+    """Read a whole number, which some tools write as "7" or 7.0."""
+    if not float(value).is_integer():
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(float(value))
+
+
+def _image_id(value: Any) -> str:
+    """Return the same key for 7, 7.0 and "7". An image's id may also be any other text."""
+    return str(value if isinstance(value, str) or type(value) is int else _integer(value))
+
+
+@file_errors()
 def _read_yolo(folder: Path, samples: Sequence[Sample], classes: int) -> dict[str, Objects]:
     """Read one text file for each image. An image without a file has no objects."""
     files = {file.stem: file for file in folder.iterdir() if file.suffix.lower() == ".txt"}
@@ -87,6 +114,8 @@ def _read_yolo(folder: Path, samples: Sequence[Sample], classes: int) -> dict[st
             f"{folder}: holds no labels of these samples, such as {samples[0].file.stem}.txt. "
             "Give the folder with a text file for each image."
         )
+    labelled = [sample for sample in samples if sample.file.stem in files]
+    check_not_shared(folder, (sample.file.stem for sample in labelled), labelled)
     objects = {}
     for sample in samples:
         file, placement = files.get(sample.file.stem), sample.placement()
@@ -103,7 +132,8 @@ def _yolo_row(location: str, text: str, classes: int) -> list[float]:
         class_id, *box = map(float, re.split(r"[\s,;]+", text))
     except ValueError:
         class_id, box = -1, []
-    if len(box) != 4 or class_id not in range(classes) or not all(-0.1 <= v <= 1.1 for v in box):
+    is_box = len(box) == 4 and all(-0.1 <= v <= 1.1 for v in box) and min(box[2:]) >= 0
+    if not is_box or class_id not in range(classes):
         raise QuantkitError(
             f"{location}: is not `class x y width height`. Give a class from 0 to {classes - 1}, "
             "then the box's centre and size as fractions of the image."

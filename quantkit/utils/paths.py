@@ -1,0 +1,52 @@
+"""Paths that the system refuses, and file names that are not UTF-8."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from quantkit.errors import QuantkitError
+
+# Python keeps each byte of a file name that is not UTF-8 as a lone surrogate. No file can hold one.
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """Turn the system's error about a file into a QuantkitError. It also works as a decorator."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise QuantkitError(f"{error.filename}: {error.strerror}. Check the path.") from error
+
+
+def check_path(path: Path) -> None:
+    """Raise an error if the system cannot tell whether `path` exists."""
+    try:
+        path.stat()
+    except ValueError as error:
+        raise QuantkitError(f"{str(path)!r} cannot be a file's name. Check the path.") from error
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            raise QuantkitError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def real_path(path: Path) -> Path:
+    """Return the absolute path without links. Unlike `Path.resolve`, it accepts a loop of links."""
+    if "\0" in str(path):
+        check_path(path)
+    return Path(os.path.realpath(path))
+
+
+def escaped(text: str) -> str:
+    r"""Write each byte of a name that is not UTF-8 as an escape, as in `caf\udce9.png`."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def unescaped(path: Path) -> Path:
+    """Undo `escaped`."""
+    return Path(re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda code: chr(int(code[1], 16)), str(path)))

@@ -1,0 +1,139 @@
+"""Images with four channels, with 16 bits, and in rare modes."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from quantkit import QuantkitError
+from quantkit.data.index import Indexer
+from quantkit.data.inputs import Input
+from quantkit.data.warnings import preprocessing_warnings
+from quantkit.recipe import Preprocessing
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
+
+
+def sample(name, channels=3, side=8, **options):
+    options = Preprocessing(mean=0, std=1, layout="nhwc", **options)
+    model_input = Input("x", np.dtype("f"), (1, side, side, channels), options)
+    return Indexer([model_input], Path()).index(Path(name))[0]
+
+
+def fed(*arguments, **options):
+    return sample(*arguments, **options).load()["x"][0]
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest", "opencv"])
+@pytest.mark.parametrize("side", [5, 12])
+@pytest.mark.parametrize("stored", [[0, 1, 2, 3], [0, 3]], ids=["RGBA", "LA"])
+def test_each_of_four_channels_is_resized_by_itself(stored, side, interpolation):
+    pixels = PIXELS.copy()
+    pixels[:4, :, 3] = 0
+    Image.fromarray(pixels[..., stored]).save("a.png")
+    actual = fed("a.png", 4, side, interpolation=interpolation)
+    for channel, source in enumerate(stored if len(stored) == 4 else [0, 0, 0, 3]):
+        Image.fromarray(pixels[..., source]).save("one.png")
+        wanted = fed("one.png", 1, side, interpolation=interpolation)
+        assert np.array_equal(actual[..., channel], wanted[..., 0])
+
+
+def png(pixels):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    colour_type = {2: 4, 3: 2, 4: 6}[pixels.shape[2]]
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    header = b"IHDR" + struct.pack(">IIBB3x", 8, 8, 16, colour_type)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        map(chunk, [header, b"IDAT" + zlib.compress(rows), b"IEND"])
+    )
+
+
+def tiff(pixels, order="<", deflate=False, planar=False):
+    channels = pixels.shape[2]
+    planes = np.moveaxis(pixels, 2, 0) if planar else [pixels]
+    strips = [plane.astype(f"{order}u2").tobytes() for plane in planes]
+    strips = [zlib.compress(strip) for strip in strips] if deflate else strips
+    sizes = [len(strip) for strip in strips]
+    body = b"".join(strips)
+    tags = {256: [8], 257: [8], 258: [16] * channels, 259: [8 if deflate else 1], 262: [2]}
+    tags |= {273: np.cumsum([8, *sizes[:-1]]), 277: [channels], 278: [8], 279: sizes}
+    tags |= {284: [1 + planar]} | ({338: [2]} if channels == 4 else {})
+    table = struct.pack(f"{order}H", len(tags))
+    for tag, values in tags.items():
+        packed = struct.pack(f"{order}{len(values)}H", *values)
+        if len(packed) > 4:
+            packed, body = struct.pack(f"{order}I", 8 + len(body)), body + packed
+        table += struct.pack(f"{order}HHI", tag, 3, len(values)) + packed.ljust(4, b"\0")
+    mark = b"II" if order == "<" else b"MM"
+    return mark + struct.pack(f"{order}HI", 42, 8 + len(body)) + body + table + bytes(4)
+
+
+def opaque(pixels):
+    return np.dstack([pixels, np.full((8, 8), 65535)])
+
+
+WRITERS = {
+    "rgb.png": png,
+    "rgba.png": lambda pixels: png(opaque(pixels)),
+    "la.png": lambda pixels: png(opaque(pixels[..., :1])),
+    "rgb.tif": tiff,
+    "big-endian.tif": lambda pixels: tiff(pixels, ">"),
+    "deflate.tif": lambda pixels: tiff(pixels, deflate=True),
+    "rgba.tif": lambda pixels: tiff(opaque(pixels)),
+    "binary.ppm": lambda pixels: b"P6 8 8 65535\n" + pixels.astype(">u2").tobytes(),
+    "plain.ppm": lambda pixels: f"P3 8 8 65535 {' '.join(map(str, pixels.flat))}\n".encode(),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_16_bit_colour(name):
+    def written(pixels):
+        Path(name).write_bytes(WRITERS[name](pixels))
+        return name
+
+    pixels = PIXELS[..., [0, 0, 0] if name == "la.png" else [0, 1, 2]].astype(int)
+    assert np.array_equal(fed(written(pixels * 257)), pixels)
+    assert not list(preprocessing_warnings(sample(name)))
+    assert not fed(written(pixels * 0)).any()
+    assert "almost black" in next(preprocessing_warnings(sample(written(pixels * 16))))
+    for tiny in (pixels, pixels // 128):
+        with pytest.raises(QuantkitError, match="white level is unclear"):
+            fed(written(tiny))
+
+
+def test_a_ppm_declares_its_white_level():
+    pixels = PIXELS[..., :3].astype(int)
+    Path("a.ppm").write_bytes(b"P6 8 8 1020\n" + (pixels * 4).astype(">u2").tobytes())
+    assert np.array_equal(fed("a.ppm"), pixels)
+
+
+def test_16_bit_planes_are_read_rightly_or_refused():
+    pixels = PIXELS[..., :3].astype(int)
+    Path("a.tif").write_bytes(tiff(pixels * 257, planar=True, deflate=True))
+    assert np.array_equal(fed("a.tif"), pixels)
+    Path("a.tif").write_bytes(tiff(pixels * 257, planar=True))
+    with pytest.raises(QuantkitError, match="separate planes"):
+        fed("a.tif")
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("mode", ["LAB", "CMYK", "P", "PA", "LA", "YCbCr"])
+def test_any_mode_fits_any_input(mode, channels):
+    Image.new("RGB", (8, 8), (153, 153, 153)).convert(mode).save("a.tif", compression="tiff_lzw")
+    wanted = np.broadcast_to([153, 153, 153, 255][:channels], (8, 8, channels))
+    assert fed("a.tif", channels) == pytest.approx(wanted, abs=1)
+
+
+def test_a_palette_keeps_its_colours_under_transparency():
+    image = Image.new("P", (16, 16), 1)
+    image.putpalette([0, 0, 0, 200, 100, 50])
+    image.save("a.png", transparency=1)
+    assert fed("a.png", 4)[3, 3].tolist() == [200, 100, 50, 0]
+    assert fed("a.png", 3)[3, 3].tolist() == [200, 100, 50]
