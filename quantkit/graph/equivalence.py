@@ -16,6 +16,7 @@ from quantkit.graph.operators import OPERATORS
 from quantkit.graph.other_sizes import LARGER, SMALLER, is_dynamic, resized_feeds
 from quantkit.graph.queries import feeding_layers
 from quantkit.graph.session import Session
+from quantkit.graph.shapes import trace
 from quantkit.utils.arrays import Feed, numeric
 from quantkit.utils.difference import Difference
 
@@ -76,6 +77,8 @@ class EquivalenceCheck:
         def first_valid(feeds: Sequence[Feed]) -> list[tuple[Feed, Feed]]:
             for feed in feeds:
                 with suppress(QuantkitError):
+                    # onnxruntime would accept a size that leaves a pool with no output.
+                    trace(network, {name: array.shape for name, array in feed.items()})
                     results = numeric(session.run(feed))
                     if not any(np.isnan(array).any() for array in results.values()):
                         return [(feed, results)]

@@ -53,3 +53,9 @@ def test_fixed_shapes_get_no_other_size():
     net = Net((1, 4))
     net.op("Relu", net.x)
     assert not shapes(check_of(net, (1, 4)))
+
+
+def test_a_size_smaller_than_a_window_is_not_used():
+    net = Net((1, 1, "rows", 2))
+    net.op("MaxPool", net.x, kernel_shape=[2, 2], strides=[2, 2])
+    assert shapes(check_of(net, (1, 1, 2, 2))) == [(1, 1, 3, 2)]
