@@ -1,16 +1,24 @@
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from nets import Net, plain_net
 from scipy import ndimage
 
+from quantkit.algorithms.efforts import EFFORTS
 from quantkit.algorithms.reconstruction.gptq import gptq, gptq_with_refinement
 from quantkit.algorithms.reconstruction.moments import Moments, Rows
 from quantkit.algorithms.reconstruction.regression import regress
+from quantkit.algorithms.reconstruction.step import sample_budget
+from quantkit.data.budget import SampleBudget
 from quantkit.graph.session import Session
 from quantkit.quant.spec import QuantSpec
 from quantkit.simulate.activation_store import ActivationStore
+from quantkit.targets.plan import PlanOptions
+from quantkit.targets.planner import make_plan
+from quantkit.targets.target import load_target
 
 
 def smooth(net, count, seed):
@@ -159,3 +167,17 @@ def test_a_layer_too_wide_for_the_memory_is_rounded_to_nearest(caplog):
     run = net.calibrate(effort="balanced", max_memory="64MiB")
     assert "'y_node' is too wide to reconstruct" in caplog.text
     assert run.report.layers[0].float_reason is None
+
+
+@pytest.mark.parametrize(("side", "samples"), [(7, 71), (20, 24)])
+def test_small_feature_maps_get_more_samples(side, samples):
+    net = Net((1, 3, 2 * side, 2 * side))
+    net.conv(net.conv(net.x, 3, 8, strides=[2, 2]), 8, 8)
+    network = net.network()
+    effort = replace(EFFORTS["balanced"], reconstruction_samples=SampleBudget(1, 24, 128))
+    model = SimpleNamespace(
+        network=network,
+        plan=make_plan(network, load_target("uint8"), PlanOptions()),
+        context=SimpleNamespace(effort=effort),
+    )
+    assert sample_budget(model).min_samples == samples

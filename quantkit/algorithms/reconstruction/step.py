@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 
-from quantkit.algorithms.candidates import Candidate
+import numpy as np
+
+from quantkit.algorithms.candidates import Candidate, FloatModel
 from quantkit.algorithms.fisher_ranges import FISHER_CLIP_PENALTY
 from quantkit.algorithms.reconstruction.reconstruct import reconstruct
 from quantkit.algorithms.selection import Selection
+from quantkit.data.budget import SampleBudget
 
 # Below this score, the comparison of two models is no better than chance.
 UNRELIABLE_BELOW_DB = 6
+# The output positions, over all samples, that a typical convolution needs in order not to overfit.
+FEWEST_POSITIONS = 3500
 
 
 def try_reconstruction(selection: Selection) -> None:
@@ -49,8 +54,28 @@ def reconstructed(start: Candidate) -> Candidate:
         model.plan,
         start.encodings,
         model.sensitivity,
-        model.samples(context.effort.reconstruction_samples),
+        model.samples(sample_budget(model)),
         context.effort.reconstruction,
         context.workspace,
     )
     return replace(start, encodings=encodings, is_reconstructed=True)
+
+
+def sample_budget(model: FloatModel) -> SampleBudget:
+    """Return the effort's budget, with more samples if most weights work on small feature maps.
+
+    The budget alone follows the size of all tensors, which the first layers decide.
+    """
+    network, budget = model.network, model.context.effort.reconstruction_samples
+    maps = sorted(
+        (tensor.size // tensor.sizes[1], network.constants[layer.weight].size)
+        for layer in model.plan.layers
+        if layer.node.op == "Conv" and (tensor := network.tensors[layer.output]).sizes
+        if tensor.size > tensor.sizes[1]
+    )
+    if not maps:
+        return budget
+    positions, weights = np.transpose(maps)
+    median = positions[np.searchsorted(weights.cumsum(), weights.sum() / 2)]
+    needed = min(FEWEST_POSITIONS // int(median), budget.max_samples)
+    return replace(budget, min_samples=max(budget.min_samples, needed))
