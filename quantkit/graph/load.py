@@ -12,7 +12,9 @@ from quantkit.errors import QuantkitError, located
 from quantkit.graph.external_data import external_data_files, take_external_weights
 from quantkit.graph.nesting import check_graph_size
 from quantkit.graph.network import MOST_INLINE_BYTES, Network
+from quantkit.graph.older_opsets.normalizations import without_old_group_norms
 from quantkit.graph.opsets import runnable, with_oldest_ir
+from quantkit.graph.spelling import standardize
 
 
 def load_network(path: Path) -> Network:
@@ -32,7 +34,7 @@ def load_network(path: Path) -> Network:
             raise QuantkitError(
                 "holds no ONNX graph with inputs and outputs. Export or copy it again."
             )
-        return runnable(network)
+        return without_old_group_norms(runnable(network))
 
 
 def is_quantized(network: Network) -> bool:
@@ -53,6 +55,7 @@ def _read(path: Path) -> Network:
     proto = _load_proto(path)
     check_graph_size(proto)
     large_weights = take_external_weights(proto, path)
+    standardize(proto)
     proto.graph.initializer.extend(map(_dense, proto.graph.sparse_initializer))
     model = ir.from_proto(proto)
     common.InlinePass()(model)

@@ -133,8 +133,8 @@ def test_raising_the_opset_keeps_the_meaning_of_old_operators(mode):
 
 def test_an_opset_that_cannot_be_reached_is_refused():
     net = Net()
-    net.op("Trilu", net.x)
-    with pytest.raises(QuantkitError, match=r"Trilu.*opset 11 does not have"):
+    net.op("Einsum", net.x, equation="nchw->nhw")
+    with pytest.raises(QuantkitError, match=r"Einsum.*opset 11 does not have"):
         prepared(net, opset=11)
 
 

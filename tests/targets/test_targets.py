@@ -106,11 +106,11 @@ def test_rv1126_gets_an_old_opset_and_fixed_shapes():
 
 def test_inspect_says_what_a_chip_would_refuse():
     net = plain_net((1, 3, "h", "w"))
-    net.op("NonZero", net.op("Trilu", "y"))
+    net.op("NonZero", net.op("GridSample", "y", np.zeros((1, 2, 2, 2))))
     refusals = quantkit.inspect(net.save(), target="rv1126").refusals
     assert [
         word in text
-        for word, text in zip(("Trilu", "NonZero", "fixed shapes"), refusals, strict=True)
+        for word, text in zip(("GridSample", "NonZero", "fixed shapes"), refusals, strict=True)
     ] == [True] * 3
     assert quantkit.inspect(net.save()).refusals == []
     with pytest.raises(QuantkitError, match="rk3588 cannot run NonZero"):
