@@ -44,10 +44,15 @@ def _with_leading_mul(network: Network, norm: Norm) -> Norm:
 
 
 def _match_decomposed(network: Network, division: Node) -> Norm | None:
-    """Match `c / sqrt(mean(c * c) + epsilon) * gain + offset`, with `c` = `x` or `x - mean(x)`."""
+    """Match `c / sqrt(mean(c * c) + epsilon) * gain + offset`, with `c` = `x` or `x - mean(x)`.
+
+    The root may be followed by a Max and an Add, which also keep the divisor away from zero.
+    """
     nodes, name = [division], division.inputs[1]
-    for ops in (("Sqrt",), ("Add",), ("ReduceMean",), ("Pow", "Mul")):
+    for ops in (("Add",), ("Max",), ("Sqrt",), ("Add",), ("ReduceMean",), ("Pow", "Mul")):
         if (node := network.producer.get(name)) is None or node.op not in ops:
+            if ops[0] in ("Add", "Max"):  # These are optional.
+                continue
             return None
         if len(data := network.live.intersection(node.inputs)) != 1:
             return None

@@ -11,6 +11,7 @@ from quantkit.graph.editor import Editor
 from quantkit.graph.equivalence import UNCHANGED_DB, EquivalenceCheck, Rewrite
 from quantkit.graph.network import Network
 from quantkit.graph.passes.canonicalize_gemm import canonicalize_gemm
+from quantkit.graph.passes.canonicalize_norms import canonicalize_norms
 from quantkit.graph.passes.convert_opset import convert_opset
 from quantkit.graph.passes.divide_as_multiply import divide_as_multiply
 from quantkit.graph.passes.fold_batch_norm import fold_batch_norm
@@ -25,6 +26,7 @@ from quantkit.graph.passes.inline_branches import inline_branches
 from quantkit.graph.passes.lower_opset import lower_opset
 from quantkit.graph.passes.remove_dead_code import remove_dead_code
 from quantkit.graph.passes.remove_identities import remove_identities
+from quantkit.graph.passes.remove_unit_scales import remove_unit_scales
 from quantkit.graph.passes.rename_reserved import rename_reserved
 from quantkit.graph.passes.unshare_parameters import unshare_parameters
 from quantkit.graph.passes.widen_floats import widen_floats
@@ -35,9 +37,11 @@ Passes = tuple[tuple[str, Pass], ...]
 
 PASSES: Passes = (
     ("remove identities", remove_identities),
+    ("write normalizations in one spelling", canonicalize_norms),
     ("fold Pad into Conv", fold_pad),
     ("write fully connected layers as Gemm", canonicalize_gemm),
     ("write Div as Mul", divide_as_multiply),
+    ("remove each Mul by ones", remove_unit_scales),
     ("fuse hard-swish", fuse_hard_swish),
     ("fold bias and scale", fold_bias_and_scale),
     ("move bias and activation up to their layer", hoist_over_moves),

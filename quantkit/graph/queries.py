@@ -3,6 +3,7 @@
 from quantkit.graph.network import Network, Node
 from quantkit.graph.norms import find_norms
 from quantkit.graph.operators import AXIS_PRESERVING_MOVES, OPERATORS, InputRole, Kind
+from quantkit.utils.arrays import Shape
 
 
 def kind_of(node: Node) -> Kind | None:
@@ -38,6 +39,12 @@ def is_elementwise(network: Network, node: Node) -> bool:
     is_scalar &= node.op != "BatchNormalization"  # It needs a channel axis.
     kinds = (Kind.POINTWISE, Kind.CLAMP, Kind.ARITHMETIC)
     return kind_of(node) in kinds and is_scalar and len(node.reads) - len(others) == 1
+
+
+def broadcasts_into(sizes: tuple[int, ...], shape: Shape | None) -> bool:
+    """Return whether broadcasting an array of these sizes surely leaves the shape as it is."""
+    pairs = zip(sizes[::-1], (shape or ())[::-1], strict=False)
+    return len(sizes) <= len(shape or ()) and all(size in (1, whole) for size, whole in pairs)
 
 
 def channel_axes(network: Network) -> dict[str, int]:
