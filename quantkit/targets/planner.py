@@ -13,11 +13,17 @@ from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.fusion import fuse
 from quantkit.targets.plan import FusedOp, Plan, PlanOptions
 from quantkit.targets.sharing import group_encodings
+from quantkit.targets.states import float_states, with_whole_states
 from quantkit.targets.target import Target
 
 
 def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Plan:
-    fused_ops = mark_floats(network, fuse(network, target), target, plan_options)
+    plan_options = with_whole_states(network, plan_options)
+    unmarked = fuse(network, target)
+    fused_ops = mark_floats(network, unmarked, target, plan_options)
+    if states := float_states(network, fused_ops, plan_options):
+        plan_options = replace(plan_options, exempt={**plan_options.exempt, **states})
+        fused_ops = mark_floats(network, unmarked, target, plan_options)
     fused_ops = [_with_promoted_weight(fused, plan_options) for fused in fused_ops]
     results = _results(network, fused_ops)
     before_results = without_dead_code(network.with_outputs(results)).producer

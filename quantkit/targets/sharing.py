@@ -10,6 +10,8 @@ from quantkit.graph.network import SHAPE_READERS, Network
 from quantkit.graph.operators import OPERATORS, Kind
 from quantkit.graph.queries import feeding_layers, is_elementwise, kind_of, only_moves
 from quantkit.targets.plan import Consumer, EncodingGroup, FusedOp, PlanOptions
+from quantkit.targets.state_parts import matching_parts
+from quantkit.targets.states import state_ends
 from quantkit.targets.target import Target
 from quantkit.utils.disjoint_sets import DisjointSets
 
@@ -51,9 +53,7 @@ def group_encodings(
             # Quantization clips to the same range, so quantizing before the clamp adds no error.
             sets.join(inputs[0], node.output)
             derived.add(inputs[0])
-    for state, result in plan_options.feedback.items():  # On the chip, a state stays quantized.
-        if sets.together(state, state) and sets.together(result, result):
-            sets.join(state, result)
+    _join_states(network, plan_options, sets)
     feeding, consumers = feeding_layers(network), _consumers(network, fused_ops, sets)
     groups = []
     for members in sets.groups():
@@ -76,6 +76,20 @@ def group_encodings(
             )
         )
     return groups
+
+
+def _join_states(network: Network, plan_options: PlanOptions, sets: DisjointSets[str]) -> None:
+    """Give a state one encoding from step to step, so that it is rounded only once.
+
+    If the state itself is in float, the tensors that it packs each keep theirs.
+    """
+    quantized = {name for members in sets.groups() for name in members}
+    for state, result in state_ends(network, plan_options):
+        if state in quantized or result in quantized:
+            sets.join(state, result)
+        else:
+            for part, source in matching_parts(network, state, result, quantized):
+                sets.join(part, source)
 
 
 def _consumers(

@@ -1,11 +1,14 @@
 """Models whose output feeds an input at the next step."""
 
 import numpy as np
+import onnx
 import pytest
 from nets import Net, run_model, sqnr
+from onnx import numpy_helper
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.graph.load import load_network
 
 FEEDBACK = {"state": "next"}
 
@@ -75,3 +78,106 @@ def test_mixed_precision_meets_the_limit_in_the_loop():
 def test_wrong_names(feedback, message):
     with pytest.raises(QuantkitError, match=message):
         quantkit.calibrate(slow_memory().save("y", "next"), sequences(1, 0), feedback=feedback)
+
+
+def packed_cell(unpack="Gather", fast_gain=1.0, dtype=np.float32):
+    """Two states in one tensor. With a large gain, their ranges are far apart."""
+    net = Net((1, 6), dtype=dtype)
+    packed = net.op("Reshape", net.input("state", (1, 16), dtype), [2, 8])
+    parts = {
+        "Gather": lambda: [net.op("Gather", packed, [i], out=f"old{i}") for i in (0, 1)],
+        "Slice": lambda: [net.op("Slice", packed, [i], [i + 1], out=f"old{i}") for i in (0, 1)],
+        "Split": lambda: net.op("Split", packed, out=["old0", "old1"]),
+    }[unpack]()
+    news = []
+    for part, gain in zip(parts, (1, fast_gain), strict=True):
+        fresh = net.op("MatMul", net.x, net.weights(6, 8) * gain)
+        news.append(
+            net.op(
+                "Add", net.op("MatMul", part, net.weights(8, 8) / 4), fresh, out=f"new{len(news)}"
+            )
+        )
+    net.op("Reshape", net.op("Concat", *news, axis=0), [1, 16], out="next")
+    net.op("MatMul", news[0], net.weights(8, 4), out="y")
+    return net
+
+
+def quantizers_of_the_state(run):
+    """The scale and zero point of the file's first and last quantizer on the state, or None."""
+    graph = onnx.load(run.model_path).graph
+    constants = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
+    producers = {name: node for node in graph.node for name in node.output}
+    first, last = next(n for n in graph.node if "state" in n.input), producers["next"]
+    if first.op_type == "Cast":
+        first = next(node for node in graph.node if first.output[0] in node.input)
+        last = producers[last.input[0]]
+    return [
+        tuple(constants[name].item() for name in node.input[1:])
+        if "Linear" in node.op_type
+        else None
+        for node in (first, last)
+    ]
+
+
+def streamed(net, **options):
+    return quantkit.calibrate(net.save("y", "next"), sequences(2, 0), feedback=FEEDBACK, **options)
+
+
+@pytest.mark.parametrize(("unpack", "effort"), [("Slice", "fast"), ("Gather", "balanced")])
+def test_a_packed_state_has_one_encoding(unpack, effort):
+    run = streamed(packed_cell(unpack), effort=effort)
+    state, result = run.encodings.tensors["state"], run.encodings.tensors["next"]
+    assert state == result
+    assert quantizers_of_the_state(run) == [(state.scale, state.zero_point)] * 2
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ({"unpack": "Gather", "fast_gain": 50}, {"effort": "fast"}),
+        ({"unpack": "Split", "fast_gain": 50}, {"effort": "balanced"}),
+        ({"unpack": "Slice", "fast_gain": 8}, {"effort": "fast", "keep_float": ["state"]}),
+        ({"unpack": "Slice", "fast_gain": 8}, {"effort": "fast", "keep_float": ["next"]}),
+    ],
+)
+def test_each_part_of_a_float_state_has_one_encoding(cell, options):
+    run = streamed(packed_cell(**cell), **options)
+    tensors = run.encodings.tensors
+    assert quantizers_of_the_state(run) == [None, None]
+    assert (tensors["old0"], tensors["old1"]) == (tensors["new0"], tensors["new1"])
+    assert tensors["old1"].scale > 4 * tensors["old0"].scale
+    assert run.report.outputs[0].sqnr_db > 30
+
+
+def test_a_state_that_a_float_operator_writes_is_quantized_for_its_layer():
+    net = Net((1, 6))
+    kept = net.op("MatMul", net.input("state", (1, 8)), net.weights(8, 8) / 4)
+    net.op("Tanh", net.op("Add", kept, net.op("MatMul", net.x, net.weights(6, 8))), out="next")
+    net.op("MatMul", kept, net.weights(8, 4), out="y")
+    first, last = quantizers_of_the_state(streamed(net, target="onnxruntime", effort="fast"))
+    assert first == last is not None
+
+
+def test_the_packed_state_of_an_unrolled_lstm_keeps_its_encoding():
+    net = Net((1, 6))
+    h, c = net.op("Split", net.input("state", (2, 1, 8)), out=["h", "c"])
+    weights = net.weights(1, 32, 6) * 4, net.weights(1, 32, 8) * 4
+    steps = net.op("Unsqueeze", net.x, [0])
+    net.op("LSTM", steps, *weights, "", "", h, c, hidden_size=8, out=["all", "new_h", "new_c"])
+    net.op("Concat", "new_h", "new_c", axis=0, out="next")
+    net.op("MatMul", "new_h", net.weights(8, 4), out="y")
+    run = streamed(net)
+    assert "LSTM" not in {node.op for node in run.report.float_nodes}
+    assert quantizers_of_the_state(run) == [None, None]
+    network, name = load_network(run.folder / "model.float.onnx"), "h"
+    while name not in run.encodings.tensors:
+        name = network.sole_reader(name).output
+    assert {node.op for node in network.readers[name]} == {"Gemm"}
+    assert run.encodings.tensors[name] == run.encodings.tensors["new_h"]
+
+
+def test_a_float16_state_has_one_encoding():
+    path = packed_cell(dtype=np.float16).save("y", "next")
+    run = quantkit.calibrate(path, sequences(2, 0), feedback=FEEDBACK, effort="fast")
+    first, last = quantizers_of_the_state(run)
+    assert first == last is not None
