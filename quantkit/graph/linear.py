@@ -88,6 +88,8 @@ class Linear:
 
     def vjp(self, weight: Array, gradient: Array, data_shape: tuple[int, ...]) -> Array:
         """Return the gradient of the input, given that of the output (vector-Jacobian product)."""
+        if not gradient.size:
+            return np.zeros(data_shape, np.float32)
         taps = np.ascontiguousarray(self.kernels(weight).transpose(3, 0, 2, 1))
         if not self.is_convolution:
             return np.moveaxis(np.asarray(gradient @ taps[0, 0].T), -1, self.input_axis)

@@ -24,6 +24,8 @@ MAX_GROWN_CONSTANT_SIZE = 2**20
 MAX_SHAPE_OPERAND_SIZE = 64
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 NEVER_EVALUATED = (*RANDOM, "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "Loop")
+# If one of these makes an empty tensor, its input is too small. A Slice, say, may well be empty.
+NEVER_EMPTY = ("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool", "Resize")
 FIX = "Check --input-shape and the shape of the samples."
 
 
@@ -179,8 +181,10 @@ class ShapeInference:
     def _check_output(self, node: Node, tensor: Tensor) -> None:
         data = [self.tensors[name] for name in node.reads if name in self._network.live]
         if data and all(source.size for source in data):
+            is_only_output = self._network.outputs.keys() == set(node.outputs[:1])
+            smallest = 1 if node.op in NEVER_EMPTY or is_only_output else 0
             for axis, size in enumerate(tensor.shape or ()):
-                if size is not None and size <= 0:
+                if size is not None and size < smallest:
                     raise self._shape_error(node, f"axis {axis} of its output becomes {size}")
             if node.op == "Reshape" and tensor.size not in (0, data[0].size):
                 raise self._shape_error(node, f"it reshapes to {shape_text(tensor.shape)}")

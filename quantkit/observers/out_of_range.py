@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from quantkit.graph.network import Network, Node
-from quantkit.graph.operators import OPERATORS
-from quantkit.graph.queries import feeding_layers, operands
+from quantkit.graph.operators import OPERATORS, Kind
+from quantkit.graph.queries import feeding_layers, kind_of, operands
 from quantkit.observers.statistics import Statistics
 from quantkit.targets.float_fallback import LARGEST_VALUE
 from quantkit.targets.float_reasons import FloatReason
@@ -27,6 +27,13 @@ def out_of_range(
     feeding = feeding_layers(network)
     for fused in plan.fused_ops:
         node = fused.nodes[0]
+        inputs = (statistics[name] for name in fused.data(network) if name in statistics)
+        if (
+            not fused.float_reason
+            and kind_of(node) is not Kind.MOVE
+            and any(map(_is_empty, inputs))
+        ):
+            reasons[node] = FloatReason.NOT_FINITE  # Its range is not known.
         if (
             node.op == "Concat"
             and plan.quantizes_all
@@ -39,6 +46,11 @@ def out_of_range(
             ):
                 reasons[node] = FloatReason.DECODING
     return reasons
+
+
+def _is_empty(statistics: Statistics) -> bool:
+    """Whether no sample had a value in the tensor."""
+    return bool((statistics.lows > statistics.highs).all())
 
 
 def _holds_infinity(statistics: Statistics) -> bool:
