@@ -1,8 +1,10 @@
 """`quantkit calibrate`: quantize the model of a recipe, and write the run folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from quantkit.algorithms.mixed_precision.promoter import check_promotion
+from quantkit.algorithms.restructuring.unit_scales import without_unit_scales
 from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.stages.job import open_job
@@ -33,7 +35,8 @@ def calibrate(
         reporter = Reporter(job)
     scoring = reporter.calibration_scoring if reporter and recipe.max_drop is not None else None
     quantization = quantize(job, scoring, scratch)
-    files = RunFiles(job, quantization)
+    quantization = replace(quantization, best=without_unit_scales(quantization.best))
+    files = RunFiles(job, quantization, scratch)
     if reporter:
         files.add_report(
             reporter.report(quantization, files.model_size, files.model_digest, files.recipe_text)

@@ -8,7 +8,7 @@ from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.load import load_network
 from quantkit.graph.opsets import with_ir_at_most
 from quantkit.graph.shapes import trace
-from quantkit.graph.suffixes import INTEGERS, SCALE, ZERO_POINT
+from quantkit.graph.suffixes import SCALE, ZERO_POINT
 from quantkit.pipeline.stages.export_samples import inputs_and_feeds
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
 from quantkit.recipe.registry import BACKENDS, resolve_entry
@@ -76,7 +76,8 @@ def _check_exportable(run: StoredRun, name: str) -> None:
 
 
 def _stored_encodings(run: StoredRun) -> Encodings:
-    stored, tensors, constants = load_network(run.model_path).constants, {}, {}
+    model, tensors, constants = load_network(run.model_path), {}, {}
+    stored = model.constants
     for name, entry in run.encodings.tensors.items():
         if entry.parts:
             continue
@@ -84,5 +85,6 @@ def _stored_encodings(run: StoredRun) -> Encodings:
         if entry.role == "activation":
             tensors[name] = Encoding(float(scale), int(zero), zero.dtype.name)  # type: ignore[arg-type]
         else:
-            constants[name] = QuantizedArray(stored[name + INTEGERS], scale, zero, entry.axis or 0)
+            integers = stored[model.producer[name].inputs[0]]  # Layers may share them.
+            constants[name] = QuantizedArray(integers, scale, zero, entry.axis or 0)
     return Encodings(tensors, constants)

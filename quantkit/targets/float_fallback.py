@@ -13,6 +13,7 @@ from quantkit.graph.operators import OPERATORS, Kind
 from quantkit.graph.queries import feeding_layers, kind_of, operands
 from quantkit.targets.float_operators import FLOAT_OPERATORS
 from quantkit.targets.float_reasons import FloatReason
+from quantkit.targets.operator_forms import forms_of
 from quantkit.targets.plan import Exempt, FusedOp, PlanOptions
 from quantkit.targets.target import Target
 from quantkit.targets.unquantizable import masked_scores, parameter_tensors
@@ -153,7 +154,7 @@ def _unsupported(network: Network, fused: FusedOp, target: Target) -> list[str]:
 def _operator_names(network: Network, node: Node) -> list[str]:
     """Return the names by which a target can list this node, such as Conv and Conv2d."""
     rank = network.tensors[node.inputs[1]].rank if node.op == "Conv" else None
-    return [node.op, f"Conv{rank - 2}d"] if rank else [node.op]
+    return [node.op, f"Conv{rank - 2}d"] if rank else [node.op, *forms_of(node)]
 
 
 def _is_integer(network: Network, name: str) -> bool:

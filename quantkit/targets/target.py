@@ -14,6 +14,7 @@ from quantkit.recipe.registry import BACKENDS, STRUCTURAL_STEPS
 from quantkit.recipe.toml_file import as_keywords
 from quantkit.recipe.values import check_no_booleans, one_of
 from quantkit.targets.float_operators import FLOAT_OPERATORS
+from quantkit.targets.operator_forms import OPERATOR_FORMS
 from quantkit.utils.paths import escaped
 from quantkit.utils.text_files import read_toml
 
@@ -59,6 +60,7 @@ class Target(BaseModel):
     static_shapes: bool = False
     max_opset: int | None = Field(None, ge=11)
     max_ir: int | None = Field(None, ge=4)
+    runs_in_onnxruntime: bool = False
     export: Annotated[str, one_of(BACKENDS)] | None = None
     platform: str = ""
 
@@ -74,7 +76,7 @@ class Target(BaseModel):
         )
         for ops, known in (
             (quantized, [*OPERATORS]),
-            (self.unsupported, [*OPERATORS, *CONVOLUTIONS]),
+            (self.unsupported, [*OPERATORS, *CONVOLUTIONS, *OPERATOR_FORMS]),
             (self.refused, [*OPERATORS, *FLOAT_OPERATORS]),
         ):
             for op in (op for op in ops if op not in known):

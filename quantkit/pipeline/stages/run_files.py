@@ -2,6 +2,7 @@
 
 import hashlib
 from itertools import chain
+from pathlib import Path
 
 import onnx
 
@@ -13,24 +14,26 @@ from quantkit.graph.factors import with_factors
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import Quantization
+from quantkit.pipeline.stages.written_model import check_in_onnxruntime, written_model
 from quantkit.recipe.toml_file import recipe_text
 from quantkit.report.sentences import float_tensor_reasons
 from quantkit.run import folder
 from quantkit.run.encodings_file import encodings_file
 from quantkit.run.samples_file import FedInput, SamplesFile
-from quantkit.simulate.lower import lower
 from quantkit.utils.records import Record
 
 
 class RunFiles:
     """The files of a new run, in memory. `contents` maps each file name to its byte chunks."""
 
-    def __init__(self, job: CalibrationJob, quantization: Quantization) -> None:
+    def __init__(self, job: CalibrationJob, quantization: Quantization, scratch: Path) -> None:
         recipe, best = job.recipe, quantization.best
         network = with_factors(best.network, best.model.factors)
-        model = lower(network, best.encodings)
+        model = written_model(network, best.encodings, job.target)
         onnx.checker.check_model(model.to_proto(apart=model.large_constants), full_check=True)
         self.contents = model_files(model, folder.QUANTIZED_MODEL)
+        if job.target.runs_in_onnxruntime:
+            check_in_onnxruntime(job, model, self.contents, scratch)
         pieces, digest = list(chain(*self.contents.values())), hashlib.sha256()
         for piece in pieces:
             digest.update(piece)

@@ -1,0 +1,67 @@
+"""The quantized model as it is written, and its check in the target's own runtime."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from quantkit.backends.export_job import CLOSE_DB, worst_db
+from quantkit.errors import QuantkitError
+from quantkit.graph.default_session import run_with_defaults
+from quantkit.graph.network import Network
+from quantkit.graph.session import Session
+from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.quant.encoding import Encodings
+from quantkit.run.folder import QUANTIZED_MODEL
+from quantkit.simulate.barriers import with_barriers
+from quantkit.simulate.lower import lower
+from quantkit.simulate.shared_weights import with_shared_weights
+from quantkit.targets.operator_forms import forms_of
+from quantkit.targets.target import Target
+from quantkit.utils.atomic_folder import Pieces, write_files
+
+# Integer kernels round some values differently, which on a few samples can cost a few dB.
+NOTABLE_LOSS_DB = 10
+
+log = logging.getLogger(__name__)
+
+
+def written_model(network: Network, encodings: Encodings, target: Target) -> Network:
+    """Return the QDQ graph for the file. It computes exactly what the simulator does."""
+    model = with_shared_weights(lower(network, encodings))
+    if not target.runs_in_onnxruntime:
+        return model
+    return with_barriers(
+        model, [n for n in model.nodes if set(forms_of(n)) & {*target.unsupported}]
+    )
+
+
+def check_in_onnxruntime(
+    job: CalibrationJob, model: Network, files: Mapping[str, Pieces], scratch: Path
+) -> None:
+    """Refuse a file that a default session cannot load or run.
+
+    Other results are only a warning, because integer kernels differ from CPU to CPU.
+    """
+    feeds, expected = job.prepared_graph.equivalence.feeds, job.prepared_graph.equivalence.expected
+    write_files(scratch, files)
+    try:
+        optimized = run_with_defaults(scratch / QUANTIZED_MODEL, feeds)
+    except QuantkitError as error:
+        raise QuantkitError(
+            f"{job.recipe.model}: the quantized model fails in onnxruntime with its default "
+            f"optimizations, so it was not written: {error}. Leave the layers next to that node "
+            "in float with --keep-float."
+        ) from error
+    simulated = list(map(Session(model, optimize=False).run, feeds))
+    names = [n for n, a in optimized[0].items() if a.dtype.kind == "f" and n in expected[0]]
+    expected = [{name: each[name] for name in names} for each in expected]
+    if not names:
+        return
+    optimized_db, simulated_db = worst_db(expected, optimized), worst_db(expected, simulated)
+    if optimized_db < min(simulated_db, CLOSE_DB) - NOTABLE_LOSS_DB:
+        log.warning(
+            "With onnxruntime's optimizations, the model has %.0f dB on this CPU, and not %.0f dB. "
+            "Check it on your own CPU. Without VNNI, int8 weights can saturate.",
+            optimized_db,
+            simulated_db,
+        )
