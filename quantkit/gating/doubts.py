@@ -1,6 +1,7 @@
 """The gate's warnings: what does not change the verdict, but limits what the verdict shows."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def about_drop(report: Report, limits: Limits) -> Iterator[str]:
 
 def about_float_model(report: Report, places: Iterable[Path]) -> Iterator[str]:
     """Warn of each float model in `places` that is not the one that the run was made from."""
-    for model in dict.fromkeys(place.resolve() for place in places if place.exists()):
+    for model in dict.fromkeys(place.resolve() for place in places if os.path.exists(place)):  # noqa: PTH110
         if report.source_sha256 and not is_source(report, model):
             yield f"The float model {model} has changed since the run. Calibrate again."
 

@@ -12,6 +12,7 @@ from quantkit.gating.verdict import Verdict, decide, verified_report
 from quantkit.recipe import Limits, Recipe
 from quantkit.recipe.toml_file import find_recipe, read_recipe
 from quantkit.run.stored import read_run
+from quantkit.utils.paths import real_path
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def _current_folder_recipe(own: Recipe, report: Report) -> Recipe:
     model = recipe.model
     if (
         model
-        and names.isdisjoint({model.name, model.resolve().name})
+        and names.isdisjoint({model.name, real_path(model).name})
         and not is_source(report, model)
     ):
         log.warning("%s is ignored: it is for %s, not %s.", path, model, report.model)

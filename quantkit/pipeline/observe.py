@@ -18,6 +18,7 @@ from quantkit.recipe import Recipe
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import load_target
 from quantkit.utils.parallel import Executor
+from quantkit.utils.paths import check_path
 
 
 def observe_shard(
@@ -29,6 +30,7 @@ def observe_shard(
     out: Path,
 ) -> None:
     """Observe one shard. If `out` holds part of the same job, continue from there."""
+    check_path(out)
     index, count = _parse_shard(shard)
     job = open_job(recipe, load_target(recipe.target), datasets, cluster, scratch)
     all_samples, network = job.samples.calibration, job.prepared_graph.network

@@ -100,6 +100,8 @@ class TensorOptions(Settings):
             raise ValueError(
                 "a range is [low, high], with low < high, and a float tensor has no range"
             )
+        if self.range and not 1e-30 < max(map(abs, self.range)) < 1e30:
+            raise ValueError("a range must reach between 1e-30 and 1e30, for a float32 scale")
         return self
 
 

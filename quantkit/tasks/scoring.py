@@ -66,7 +66,6 @@ class Scoring:
         sign = -1 if self.task.lower_is_better else 1
         drops = sign * (before - after)
         low, high = interval(drops[1:])
-        lead, _ = interval(sign * (before - chance)[1:])
         return MetricLoss(
             name=name,
             float_value=before[0],
@@ -76,10 +75,19 @@ class Scoring:
             drop_high=high,
             lower_is_better=self.task.lower_is_better,
             chance_value=chance[0],
-            beats_chance=None if np.isnan(chance[0]) else lead is not None and lead > 0,
+            beats_chance=self._beats_chance(sign * (before - chance), chance[0]),
             resampled_float=_stored(before[1:]),
             resampled_drop=_stored(drops[1:]),
         )
+
+    def _beats_chance(self, leads: Array, chance: float) -> bool | None:
+        """Return whether the float model's lead over `chance` is more than sampling noise."""
+        if np.isnan(chance):
+            return None
+        # On a few samples the bootstrap is coarse. A known rate of guessing allows a z-test too.
+        variance = np.inf if self._useless_scores else chance * (100 - chance)
+        is_far = leads[0] > 2 * np.sqrt(variance / len(self._float_scores))
+        return bool(is_far or (interval(leads[1:])[0] or 0) > 0)
 
 
 def interval(resampled: Array) -> tuple[float, float] | tuple[None, None]:

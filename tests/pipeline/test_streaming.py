@@ -1,5 +1,7 @@
 """Models whose output feeds an input at the next step."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -181,3 +183,13 @@ def test_a_float16_state_has_one_encoding():
     run = quantkit.calibrate(path, sequences(2, 0), feedback=FEEDBACK, effort="fast")
     first, last = quantizers_of_the_state(run)
     assert first == last is not None
+
+
+def test_steps_in_numbered_files_may_be_out_of_order(caplog):
+    net = Net((1, 4))
+    net.op("Gemm", net.op("Add", net.x, net.input("state", (1, 4))), net.weights(4, 4), out="next")
+    Path("steps").mkdir()
+    for number in (1, 2, 10):
+        np.save(f"steps/{number}.npy", np.full((1, 4), number, "f"))
+    net.calibrate(feeds="steps", feedback={"state": "next"}, no_report=True)
+    assert "10.npy comes before 2.npy" in caplog.text

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from quantkit import QuantkitError
+from quantkit import QuantkitError, Recipe
 from quantkit.recipe.toml_file import find_recipe, read_recipe
 from quantkit.targets.target import load_target
 
@@ -55,3 +55,9 @@ def test_a_bad_target_is_refused_by_name(text, message):
     Path("t.toml").write_text(text)
     with pytest.raises(QuantkitError, match=rf"^t\.toml: .*{message}"):
         load_target("t.toml")
+
+
+@pytest.mark.parametrize("ends", [(-1e308, 1e308), (0, 1e-320)])
+def test_a_range_that_float32_cannot_hold(ends):
+    with pytest.raises(QuantkitError, match="float32"):
+        Recipe(tensors={"x": {"range": ends}})

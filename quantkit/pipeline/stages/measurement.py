@@ -175,6 +175,6 @@ def _example(job: CalibrationJob) -> Example:
         layout=layout,
         image_size=(sizes["w"], sizes["h"]) if sizes else None,
         anchors=job.recipe.anchors,
-        has_labels=bool(job.recipe.labels) or job.samples.listed[0].label is not None,
+        has_labels=bool(job.recipe.labels) or any(s.label is not None for s in job.samples.listed),
         ends_in_softmax=any(node.op == "Softmax" for node in job.original.nodes[-3:]),
     )

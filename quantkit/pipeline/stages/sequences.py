@@ -1,5 +1,6 @@
 """The samples of a streaming model: steps of sequences, each with the float model's state."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 
 from quantkit.data.array_files import ArrayLayout
 from quantkit.data.inputs import Input
+from quantkit.data.order import order_doubt
 from quantkit.data.sample import InputSource, Sample
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError, located, suggestion
@@ -16,6 +18,8 @@ from quantkit.graph.session import Session
 from quantkit.recipe import Preprocessing
 from quantkit.utils.parallel import progress
 from quantkit.utils.scratch import spill
+
+log = logging.getLogger(__name__)
 
 
 def check_feedback(network: Network, feedback: Mapping[str, str]) -> None:
@@ -47,6 +51,8 @@ def with_states(
     A file with several rows is one sequence. If no file has several, the whole list is one.
     """
     session, by_file = Session(network), any(sample.row for sample in samples)
+    if not by_file and (doubt := order_doubt(samples)):
+        log.warning("The steps may be out of order: %s.", doubt)
     zeros = {
         state_input.name: np.zeros(
             [size or 1 for size in state_input.shape or ()], state_input.dtype
