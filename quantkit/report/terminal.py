@@ -1,10 +1,9 @@
 """Show results as terminal text. Names come from the user, so none is parsed as markup."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -12,9 +11,9 @@ from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLo
 from quantkit.analysis.records.comparison import Comparison
 from quantkit.analysis.records.inspection import Inspection
 from quantkit.analysis.records.report import Report
-from quantkit.report import phrases
+from quantkit.report import layout, phrases
 from quantkit.report.phrases import figure
-from quantkit.utils.units import count_text, printable, shape_text, size_text
+from quantkit.utils.units import count_text, shape_text, size_text
 
 COLOURS = {"close": "green", "fair": "yellow", "damaged": "red", "ruined": "bold red"}
 NEIGHBOURS = 3  # tensors shown on each side of the divergence
@@ -78,11 +77,11 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
         ),
     ]
     headers = ("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale")
-    return _paragraphs(
+    return layout.paragraphs(
         Text(report.summary, COLOURS[report.grade]),
         *_findings(report.findings),
-        _table(headers, outputs),
-        _facts(facts),
+        layout.table(headers, outputs),
+        layout.facts(facts),
         *([checks_view(report.checks)] if report.checks else []),
     )
 
@@ -99,7 +98,7 @@ def export_view(
     folder: Path, files: Sequence[str], checks: Sequence[Check], notes: Sequence[str]
 ) -> RenderableType:
     facts = [("Wrote", f"{folder}: {', '.join(files)}"), *(("Note", note) for note in notes)]
-    return _paragraphs(*([checks_view(checks)] if checks else []), _facts(facts))
+    return layout.paragraphs(*([checks_view(checks)] if checks else []), layout.facts(facts))
 
 
 def comparison_view(comparison: Comparison) -> RenderableType:
@@ -112,13 +111,13 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     )
     headers = ("SQNR dB", "cosine", "worst error", "made by")
     tables = [
-        _table((title, *headers), [row for gap in gaps for row in _loss_rows(gap, gap.op)])
+        layout.table((title, *headers), [row for gap in gaps for row in _loss_rows(gap, gap.op)])
         for title, gaps in (("around the divergence", nearby), ("output", comparison.outputs))
         if gaps
     ]
     samples = count_text(comparison.samples, "sample")
     scope = f"Compared {count_text(len(names), 'tensor')} on {samples}."
-    return _paragraphs(
+    return layout.paragraphs(
         Text(comparison.summary), *_findings(comparison.findings), *tables, Text(scope)
     )
 
@@ -149,10 +148,10 @@ def inspection_view(inspection: Inspection) -> RenderableType:
         *_layer_facts(inspection.layers, inspection.float_nodes),
         *(("Refused", text) for text in inspection.refusals),
     ]
-    return _paragraphs(
+    return layout.paragraphs(
         Text(f"{inspection.model}: {kind}, opset {inspection.opset}"),
-        _table(("tensor", "shape", "layout", "type", "on chip", "zp", "scale"), ports),
-        _facts(facts),
+        layout.table(("tensor", "shape", "layout", "type", "on chip", "zp", "scale"), ports),
+        layout.facts(facts),
     )
 
 
@@ -171,7 +170,7 @@ def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
 
 def _findings(findings: Sequence[Finding]) -> list[RenderableType]:
     return (
-        [_facts((f"{n}.", str(finding)) for n, finding in enumerate(findings, 1))]
+        [layout.facts((f"{n}.", str(finding)) for n, finding in enumerate(findings, 1))]
         if findings
         else []
     )
@@ -182,23 +181,3 @@ def _layer_facts(layers: Sequence[NodeState], floats: Sequence[NodeState]) -> li
         ("Layers", phrases.layers(layers)),
         *(("In float", text) for text in phrases.floats(floats)),
     ]
-
-
-def _paragraphs(*parts: RenderableType) -> Group:
-    return Group(*[piece for part in parts for piece in ("", part)][1:])
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    figures = (Column(head, justify="right", no_wrap=True) for head in headers[1:])
-    first = Column(headers[0], overflow="fold")
-    table = Table(first, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
-
-
-def _facts(facts: Iterable[tuple[str, str]]) -> Table:
-    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for label, text in facts:
-        table.add_row(Text(label), Text(printable(text)))
-    return table
