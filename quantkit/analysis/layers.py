@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from quantkit.analysis.error_attribution import ErrorAttribution, TensorNoise
+from quantkit.analysis.layer_edges import upstream_layers
+from quantkit.analysis.layer_values import value_figures
 from quantkit.analysis.records.common import NodeState
-from quantkit.analysis.records.report import LayerLoss, ValueHistogram
+from quantkit.analysis.records.report import LayerLoss
 from quantkit.data.budget import SampleBudget
 from quantkit.data.samples import Samples
 from quantkit.graph.linear import Linear
@@ -23,7 +25,6 @@ from quantkit.utils.arrays import Array
 from quantkit.utils.sums import merged
 
 SAMPLE_BUDGET = SampleBudget(2**26, 4, 16)
-HISTOGRAMS, BINS = 8, 96
 
 
 def analyse_layers(
@@ -51,7 +52,7 @@ def analyse_layers(
         activations = sum(errors[name].effect for name in owned[state.output])
         effects[state.output] = effects.get(state.output, 0) + activations
     total = sum(effects.values()) or 1
-    most_sensitive = sorted(effects, key=effects.__getitem__, reverse=True)[:HISTOGRAMS]
+    upstream = upstream_layers(network)
 
     def row(state: NodeState) -> LayerLoss:
         name, effect = state.output, effects[state.output]
@@ -65,9 +66,8 @@ def analyse_layers(
             tensor_errors = [errors[tensor] for tensor in owned[name]]
             encoding = encodings.tensors[worst]
             figures |= _activation_figures(tensor_errors, errors[worst], encoding, samples)
-            if name in most_sensitive:
-                figures["histogram"] = _histogram(worst, errors[worst], encoding)
-        return LayerLoss(**dict(state), **figures)
+            figures |= value_figures(worst, errors[worst].statistics, encoding)
+        return LayerLoss(**dict(state), **figures, upstream=upstream.get(name, []))
 
     rows = [row(state) for state in states]
     return rows[: len(inputs)], rows[len(inputs) :]
@@ -129,22 +129,3 @@ def _weight_spread(network: Network, output: str) -> float | None:
     if not (linear := Linear.of(network, node)):
         return None
     return _spread(np.abs(linear.matrices(network.constants[node.inputs[1]])).max(axis=-1).ravel())
-
-
-def _histogram(name: str, error: TensorNoise, encoding: Encoding) -> ValueHistogram | None:
-    observed = error.statistics.distribution() if error.statistics else None
-    if observed is None or not (
-        observed.values.size and 0 < observed.high - observed.low < math.inf
-    ):
-        return None
-    edges = np.linspace(observed.low, observed.high, BINS + 1)
-    cumulative = np.cumsum(observed.mass)
-    counts = np.diff(np.interp(edges[1:], observed.values, cumulative), prepend=0).round(2)
-    span = (encoding.low, encoding.high)
-    return ValueHistogram(
-        tensor=name,
-        low=observed.low,
-        high=observed.high,
-        counts=counts.tolist(),
-        range=span,
-    )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quantkit.analysis.layer_edges import merged_upstream
 from quantkit.analysis.records.report import LayerLoss
 from quantkit.graph.network import Node
 
@@ -17,7 +18,9 @@ def merge_parts(rows: Sequence[LayerLoss], origins: Mapping[str, Node]) -> list[
     for row in rows:
         by_layer[origins.get(row.output, row.output)].append(row)
     return [
-        _merged(origin, parts) if isinstance(origin, Node) else parts[0]
+        (_merged(origin, parts) if isinstance(origin, Node) else parts[0]).model_copy(
+            update={"upstream": merged_upstream(parts, origins)}
+        )
         for origin, parts in by_layer.items()
     ]
 

@@ -38,6 +38,18 @@ class ValueHistogram(Record):
     range: tuple[float, float]  # the range that the tensor's encoding covers
 
 
+class ChannelRanges(Record):
+    """The min and max of each channel of one tensor, the widest channel first.
+
+    With more channels than entries, each entry covers several channels of a similar width.
+    """
+
+    count: int  # of the channels
+    widest: int  # the index of the widest channel
+    lows: list[float]
+    highs: list[float]
+
+
 class LayerLoss(NodeState):
     """The error of a layer or graph input, and of the quantized tensors up to the next layers.
 
@@ -58,6 +70,9 @@ class LayerLoss(NodeState):
     weight_spread: Measurement = None  # the widest channel's range divided by the median range
     activation_spread: Measurement = None
     histogram: ValueHistogram | None = None
+    channels: ChannelRanges | None = None  # of the same tensor as the histogram
+    # The nearest layers before this one, each by its `output`, and the graph inputs that it reads.
+    upstream: list[str] = Field(default_factory=list)
     parts: int = 1  # the layers that it was split into; local figures are of the most sensitive one
 
     @property

@@ -1,0 +1,63 @@
+"""The edges, histograms and channel ranges that the report holds for every layer."""
+
+import numpy as np
+import pytest
+from modern_nets import improved, kept_rewrites, mobile_block
+from nets import Net
+
+from quantkit.analysis.layer_edges import upstream_layers
+from quantkit.analysis.layer_values import channel_ranges, value_figures
+from quantkit.observers.statistics import Statistics
+from quantkit.quant.encoding import Encoding
+
+
+def test_edges_pass_through_other_operators_but_not_through_shapes():
+    net = Net()
+    left, right = (net.conv(net.x, 3, 2, out=name) for name in ("left", "right"))
+    both = net.swish(net.op("Concat", left, right, axis=1))
+    net.conv(both, 4, 2, out="joined")
+    net.conv(net.op("Reshape", left, net.op("Shape", "joined")), 2, 2, out="y")
+    assert upstream_layers(net.network()) == {
+        "left": ["x"],
+        "right": ["x"],
+        "joined": ["left", "right"],
+        "y": ["left"],
+    }
+
+
+def test_a_chain_of_residual_sums_keeps_only_the_latest_skip_connection():
+    net = Net()
+    x = net.x
+    for block in range(5):
+        x = net.swish(net.op("Add", x, net.conv(x, 3, 3, out=f"block{block}")))
+    upstream = upstream_layers(net.network())
+    assert (upstream["block1"], upstream["block4"]) == (["x", "block0"], ["block2", "block3"])
+
+
+def test_split_layers_have_edges_and_values_under_the_users_names():
+    run = improved(mobile_block(), skip_steps="gates")
+    assert kept_rewrites(run) == {"split"}
+    layers = run.report.layers
+    assert [layer.upstream for layer in layers] == [["x"], ["expanded"], ["depthwise"]]
+    assert all(layer.histogram and layer.channels for layer in layers)
+
+
+def test_pooled_ranges_show_both_the_wide_and_the_narrow_channels():
+    highs = np.tile([100.0, 1, 1, 1], 250)
+    highs[41] = 123.456
+    ranges = channel_ranges(-highs / 2, highs)
+    assert (ranges.count, ranges.widest, len(ranges.highs)) == (1000, 41, 64)
+    assert (ranges.lows[0], ranges.highs[0]) == (-61.7, 123)
+    assert ranges.highs.count(1) == 47
+
+
+@pytest.mark.parametrize(("value", "filled_bin"), [(0, 0), (5, 63)])
+def test_a_constant_tensor_fills_one_bin(value, filled_bin):
+    statistics = Statistics.of(np.full((2, 50), value, np.float32), 0)
+    counts = value_figures("t", statistics, Encoding(0.1, 0))["histogram"].counts
+    assert (counts[filled_bin], sum(counts)) == (100, 100)
+
+
+@pytest.mark.parametrize("values", [[], [1, np.inf], [1, np.nan]])
+def test_a_tensor_without_finite_values_has_no_plots(values):
+    assert value_figures("t", Statistics.of(np.float32(values)), Encoding(0.1, 0)) == {}
