@@ -33,7 +33,7 @@ def out_of_range(
             and kind_of(node) is not Kind.MOVE
             and any(map(_is_empty, inputs))
         ):
-            reasons[node] = FloatReason.NOT_FINITE  # Its range is not known.
+            reasons[node] = FloatReason.EMPTY
         if (
             node.op == "Concat"
             and plan.quantizes_all

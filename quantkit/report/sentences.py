@@ -18,6 +18,7 @@ _FLOAT_REASONS = {
         "decoding after the last layer, where one scale may not hold both pixels and scores"
     ),
     FloatReason.NOT_FINITE: "its values are not finite, or represent infinity",
+    FloatReason.EMPTY: "its input is empty in every sample, so no range is known",
     FloatReason.SHAPE_ARITHMETIC: "shape arithmetic",
     FloatReason.COMPUTES_PARAMETER: "it computes another operator's parameter, which must be exact",
     FloatReason.FLOAT_NEIGHBOURS: "all its neighbours run in float",

@@ -13,6 +13,7 @@ class FloatReason(str, Enum):
     RECURRENT_STATE = "recurrent-state"
     DECODING = "decoding"
     NOT_FINITE = "not-finite"
+    EMPTY = "empty"
     SHAPE_ARITHMETIC = "shape-arithmetic"
     COMPUTES_PARAMETER = "computes-parameter"
     FLOAT_NEIGHBOURS = "float-neighbours"
@@ -47,6 +48,7 @@ BY_DESIGN = (
     FloatReason.RESIDUAL_SUM,
     FloatReason.RECURRENT_STATE,
     FloatReason.NOT_FINITE,
+    FloatReason.EMPTY,
     FloatReason.COMPUTES_PARAMETER,
     FloatReason.FLOAT_NEIGHBOURS,
     FloatReason.MOVES_FLOATS,

@@ -100,7 +100,7 @@ def test_a_layer_whose_input_is_empty_in_some_samples(first):
     net.op("MatMul", net.op("Concat", net.x, rest, axis=1), net.weights(8, 4))
     lengths = [1 + (first + index) % 4 for index in range(24)]
     feeds = [{"x": net.rng.uniform(-1, 1, (1, n, 8)).astype(np.float32)} for n in lengths]
-    run = net.calibrate(feeds=feeds, effort="balanced", skip_steps=["refit"])
+    run = net.calibrate(feeds=feeds, effort="balanced")
     assert run.report.float_nodes == []
     assert sqnr(run_model("model.onnx", feeds[2]), run_model(run.model_path, feeds[2])) > 28
 
@@ -112,3 +112,4 @@ def test_a_layer_that_no_sample_reaches_stays_in_float():
     net.op("MatMul", net.op("Concat", past, net.x, axis=1), net.weights(8, 4))
     [node] = net.calibrate().report.float_nodes
     assert node.name == "keys_node"
+    assert "empty in every sample" in node.float_reason

@@ -64,7 +64,7 @@ def reconstruct(
                 log.warning("%s is too wide to reconstruct within --max-memory.", layer.node)
                 fit = None
         rows = streams.advance_floats(segment, fit)
-        new = fit.solve(rows, samples.threads) if fit else Encodings()
+        new = fit.solve(rows, samples.threads) if fit and rows else Encodings()
         streams.advance_quantized(segment, new)
         fitted |= new
     return encodings | fitted
@@ -114,7 +114,7 @@ class _Streams:
             outputs = session.run(self._floats.get(sample, session.inputs))
             self._floats.keep_only(sample, segment.carried)
             self._floats.put(sample, {name: outputs[name] for name in segment.outputs})
-            if not (fit and layer):
+            if not (fit and layer and outputs[layer.output].size):
                 return None
             [integers] = self._quantized.get(sample, [layer.data + INTEGERS]).values()
             return fit.gather(sample, -(-fit.rows // self._count), integers, outputs[layer.output])
