@@ -1,8 +1,12 @@
 """Render a report or a comparison as one HTML page that loads no other file."""
 
+import base64
+import hashlib
 import html
 import re
+from collections.abc import Sequence
 from functools import cache
+from importlib.resources import files
 from itertools import count
 from typing import Any
 
@@ -11,7 +15,8 @@ from markupsafe import Markup
 
 from quantkit.analysis.records.comparison import Comparison
 from quantkit.analysis.records.report import Report
-from quantkit.report import phrases, plots
+from quantkit.report import answers, phrases, plots
+from quantkit.report.layer_graph import LayerGraph
 from quantkit.utils.units import size_text
 
 
@@ -24,23 +29,35 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": phrases.figure, "size": size_text}
-    templates.globals |= {"phrases": phrases, "plots": plots}
+    templates.filters |= {"figure": phrases.figure, "size": size_text, "sha256": _sha256}
+    templates.globals |= {"answers": answers, "phrases": phrases, "plots": plots}
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates
 
 
-def _render(template: str, **values: Any) -> str:
+def _sha256(script: str) -> str:
+    """Return the digest by which a page's Content-Security-Policy allows this script."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def _render(template: str, scripts: Sequence[str] = ("tables.js",), **values: Any) -> str:
+    folder = files("quantkit.report") / "templates"
+    sources = [Markup((folder / name).read_text("utf-8")) for name in scripts]
     numbers = count()
 
     def inline(plot: plots.Figure) -> Markup:
         """Return a plot as SVG with prefixed ids, because ids must be unique in a page."""
-        return Markup(re.sub(r'(id="|href="#|url\(#)', rf"\1p{next(numbers)}-", plot._repr_svg_()))
+        svg = re.sub(r'(id="|href="#|url\(#)', rf"\1p{next(numbers)}-", plot._repr_svg_())
+        return Markup(f'<figure class="plot">{svg}</figure>')
 
-    return _templates().get_template(template).render(inline=inline, **values)
+    return _templates().get_template(template).render(inline=inline, scripts=sources, **values)
 
 
 def report_page(report: Report) -> str:
-    return _render("report.html", report=report)
+    if not report.layers:
+        return _render("report.html", report=report, graph=None)
+    scripts = ("tables.js", "charts.js", "layers.js")
+    return _render("report.html", scripts, report=report, graph=LayerGraph(report))
 
 
 def comparison_page(comparison: Comparison) -> str:
@@ -50,4 +67,4 @@ def comparison_page(comparison: Comparison) -> str:
 def framed(page: str, height: int) -> str:
     """Wrap a page in an iframe, so that its styles do not affect the notebook around it."""
     style = f"width: 100%; height: {height}px; border: 1px solid #ddd; resize: vertical"
-    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
+    return f'<iframe sandbox="allow-scripts" srcdoc="{html.escape(page)}" style="{style}"></iframe>'

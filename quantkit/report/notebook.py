@@ -40,14 +40,14 @@ class NotebookReport(Tables, Report):
         return depth_plot(self.layers)
 
     def plot_layer(self, name: str) -> "Figure":
-        """Plot the values and the chosen range of one of the most sensitive layers."""
-        from quantkit.report.plots import histogram_plot
+        """Plot a layer's histogram and channel ranges, against the range that its scale covers."""
+        from quantkit.report.plots import layer_plot
 
-        stored = {layer.name: layer.histogram for layer in self.ranking() if layer.histogram}
-        if name not in stored:
-            hint = suggestion(name, stored) or f" They are {list(stored)}."
-            raise QuantkitError(f"{name!r} is not one of the layers whose values were kept.{hint}")
-        return histogram_plot(stored[name])
+        layers = {layer.name: layer for layer in (*self.inputs, *self.layers)}
+        if name not in layers:
+            hint = suggestion(name, layers) or ' `table("layers")` lists them.'
+            raise QuantkitError(f"{name!r} is not a layer of this model.{hint}")
+        return layer_plot(layers[name])
 
     def plot_trade_off(self) -> "Figure":
         """Plot accuracy against the share of multiply-adds in 8 bits, and mark the chosen point."""

@@ -11,7 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from quantkit.analysis.records.comparison import Comparison
-from quantkit.analysis.records.report import LayerLoss, TimeSlice, TradeOff, ValueHistogram
+from quantkit.analysis.records.report import (
+    ChannelRanges,
+    LayerLoss,
+    TimeSlice,
+    TradeOff,
+    ValueHistogram,
+)
 from quantkit.utils.units import printable
 
 INK, WEIGHTS, ACTIVATIONS, FAULT = "#3b4252", "#d98324", "#3f7cac", "#c0392b"
@@ -32,41 +38,46 @@ class Figure(figure.Figure):
 
 def depth_plot(layers: Sequence[LayerLoss]) -> Figure:
     """Plot the accumulated SQNR after each layer, and each layer's share of the output error."""
-    plot = Figure((9, 4.2))
-    top, bottom = plot.subplots(
-        2, sharex=True, gridspec_kw={"left": 0.08, "right": 0.99, "top": 0.98}
-    )
-    _line(top, [layer.accumulated_db for layer in layers], "SQNR so far, dB")
-    shares = np.array([100 * layer.share for layer in layers])
-    by_weight = shares * [layer.weight_part for layer in layers]
-    edges = np.arange(len(layers) + 1) + 0.5
-    bottom.stairs(shares, edges, fill=True, color=ACTIVATIONS, label="activations")
-    bottom.stairs(by_weight, edges, fill=True, color=WEIGHTS, label="weights")
-    bottom.legend(frameon=False, ncols=2)
-    _style(bottom, "layer", "share of the error, %")
+    plot = Figure((9, 5), layout="constrained")
+    top, bottom = plot.subplots(2)
+    _draw_accumulated(top, layers)
+    _draw_shares(bottom, layers)
+    bottom.sharex(top)
     return plot
 
 
-def histogram_plot(histogram: ValueHistogram) -> Figure:
-    """Plot the float values, and the range that the encoding covers."""
-    plot = Figure((4.4, 1.9))
-    axes = plot.add_axes((0.12, 0.14, 0.86, 0.82))
-    edges = np.linspace(histogram.low, histogram.high, len(histogram.counts) + 1)
-    axes.axvspan(*histogram.range, color=ACTIVATIONS, alpha=0.15, linewidth=0)
-    axes.stairs(np.log10(np.add(histogram.counts, 1)), edges, fill=True, color=INK)
-    _style(axes, "", "")
-    axes.xaxis.set_major_locator(MaxNLocator(6))
-    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-    axes.yaxis.set_major_formatter(
-        FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "")
-    )
+def accumulated_plot(layers: Sequence[LayerLoss]) -> Figure:
+    plot, axes = _small_plot()
+    _draw_accumulated(axes, layers)
+    return plot
+
+
+def share_plot(layers: Sequence[LayerLoss]) -> Figure:
+    plot, axes = _small_plot()
+    _draw_shares(axes, layers)
+    return plot
+
+
+def layer_plot(layer: LayerLoss) -> Figure:
+    """Plot a layer's histogram and channel ranges, against the range that its scale covers."""
+    plot = Figure((9, 3), layout="constrained")
+    plot.suptitle(printable(layer.name), parse_math=False)
+    if not layer.histogram:
+        plot.text(0.5, 0.5, "The report holds no values for this layer.", ha="center")
+        return plot
+    _draw_histogram(plot.add_subplot(1, 2 if layer.channels else 1, 1), layer.histogram)
+    if layer.channels:
+        _draw_channels(plot.add_subplot(1, 2, 2, sharex=plot.axes[0]), layer.channels)
+    for axes in plot.axes:
+        band = axes.axvspan(*layer.histogram.range, color=ACTIVATIONS, alpha=0.15, lw=0, zorder=0)
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+    plot.legend([band], ["range of the scale"], frameon=False, loc="outside lower center")
     return plot
 
 
 def trade_off_plot(trade_off: TradeOff) -> Figure:
     """Plot accuracy against the share of the multiply-adds that run in 8 bits."""
-    plot = Figure((9, 3.2))
-    axes = plot.add_axes((0.08, 0.15, 0.91, 0.82))
+    plot, axes = _small_plot()
     for label, points, style in (
         ("estimated", trade_off.points, {"color": ACTIVATIONS}),
         (
@@ -84,14 +95,18 @@ def trade_off_plot(trade_off: TradeOff) -> Figure:
         axes.plot([100 * point.share_in_8_bits for point in points], figures, label=label, **style)
     axes.legend(frameon=False)
     axes.set_xlim(right=100 + (100 - axes.get_xlim()[0]) / 50)
-    _style(axes, "multiply-adds in 8 bits, %", "worst output's SQNR, dB")
+    _style(
+        axes,
+        "Mixed precision: accuracy and cost",
+        "multiply-adds in 8 bits, %",
+        "worst output's SQNR, dB",
+    )
     return plot
 
 
 def over_time_plot(time_slices: Sequence[TimeSlice]) -> Figure:
     """Plot each output's SQNR at each step of the sequences."""
-    plot = Figure((9, 2.8))
-    axes = plot.add_axes((0.08, 0.17, 0.91, 0.8))
+    plot, axes = _small_plot()
     names = list(dict.fromkeys(part.output for part in time_slices))
     for name in names:
         of_output = [part for part in time_slices if part.output == name]
@@ -101,30 +116,75 @@ def over_time_plot(time_slices: Sequence[TimeSlice]) -> Figure:
         )
     for text in axes.legend(axes.lines, map(printable, names), frameon=False).get_texts():
         text.set_parse_math(False)
-    _style(axes, "step", "SQNR, dB")
+    _style(axes, "SQNR of each output over time", "step", "SQNR, dB")
     return plot
 
 
 def comparison_plot(comparison: Comparison) -> Figure:
     """Plot the SQNR of each shared tensor, or of its worst channel slice."""
-    plot = Figure((9, 2.8))
-    axes = plot.add_axes((0.08, 0.17, 0.91, 0.8))
-    _line(axes, [gap.worst.sqnr_db for gap in comparison.tensors], "SQNR, dB")
-    axes.axhline(comparison.min_sqnr_db, color=FAULT, linewidth=0.8, linestyle="--")
-    axes.set_xlabel("tensor")
+    plot, axes = _small_plot()
+    _line(axes, [gap.worst.sqnr_db for gap in comparison.tensors])
+    axes.axhline(comparison.min_sqnr_db, color=FAULT, linewidth=0.8, linestyle="--", label="limit")
+    axes.legend(frameon=False)
+    _style(axes, "Agreement of the two models", "tensor, in the graph's order", "SQNR, dB")
     return plot
 
 
-def _line(axes: Axes, figures: Sequence[float | None], label: str) -> None:
+def _small_plot() -> tuple[Figure, Axes]:
+    """Return a figure that is narrow enough for its text to be read on a phone."""
+    plot = Figure((5, 2.8))
+    return plot, plot.add_axes((0.125, 0.17, 0.84, 0.72))
+
+
+def _draw_accumulated(axes: Axes, layers: Sequence[LayerLoss]) -> None:
+    _line(axes, [layer.accumulated_db for layer in layers])
+    _style(axes, "SQNR after each layer", "layer number", "SQNR so far, dB")
+
+
+def _draw_shares(axes: Axes, layers: Sequence[LayerLoss]) -> None:
+    shares = np.array([100 * layer.share for layer in layers])
+    by_weight = shares * [layer.weight_part for layer in layers]
+    edges = np.arange(len(layers) + 1) + 0.5
+    for values, colour, label in (
+        (shares, ACTIVATIONS, "activations"),
+        (by_weight, WEIGHTS, "weights"),
+    ):
+        # The outline keeps one layer among thousands visible.
+        axes.fill_between(edges, [*values, 0], step="post", color=colour, lw=0.5, label=label)
+    axes.set_ylim(0, 1.2 * shares.max(initial=0) or 1)  # with room for the legend
+    axes.legend(frameon=False, ncols=2, loc="upper right", borderaxespad=0)
+    _style(axes, "Where the output error comes from", "layer number", "share of the error, %")
+
+
+def _draw_histogram(axes: Axes, histogram: ValueHistogram) -> None:
+    edges = np.linspace(histogram.low, histogram.high, len(histogram.counts) + 1)
+    axes.stairs(np.log10(np.add(histogram.counts, 1)), edges, fill=True, color=INK)
+    _style(axes, "Histogram", "float value", "count, log scale")
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "")
+    )
+
+
+def _draw_channels(axes: Axes, channels: ChannelRanges) -> None:
+    edges = np.linspace(0, channels.count, len(channels.lows) + 1)
+    lows, highs = np.array([channels.lows, channels.highs])
+    axes.barh(edges[:-1], highs - lows, 0.8 * edges[1], lows, align="edge", color=INK)
+    axes.invert_yaxis()
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    _style(axes, "Range of each channel", "float value", "channels, widest first")
+
+
+def _line(axes: Axes, figures: Sequence[float | None]) -> None:
     values = np.array(figures, float).clip(max=HIGHEST_DB)
     axes.plot(
         np.arange(len(values)) + 1, values, color=INK, marker="." if len(values) < 150 else ""
     )
-    _style(axes, "", label)
 
 
-def _style(axes: Axes, x_label: str, y_label: str) -> None:
+def _style(axes: Axes, title: str, x_label: str, y_label: str) -> None:
+    axes.set_title(title, fontsize=11, fontweight="bold")
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.tick_params(labelsize=9)

@@ -62,3 +62,5 @@ class Answer(Record):
 
     text: str = ""
     boxes: Sequence[Box] = ()
+    mask: str | None = None  # the class of each pixel; see `mask_pictures.py`
+    mask_classes: Sequence[int] = ()  # the classes that `text` names, in its order

@@ -8,6 +8,7 @@ import numpy as np
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.tasks.mask_labels import IGNORED, find_masks, read_mask
+from quantkit.tasks.mask_pictures import encode_mask
 from quantkit.tasks.results import Answer
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError, only_output
 from quantkit.utils.arrays import Array, Feed
@@ -65,4 +66,8 @@ class Segmentation(Task):
     def show(self, prediction: Array, placement: Placement | None) -> Answer:
         fractions = np.bincount(prediction.ravel()) / prediction.size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
-        return Answer(text=", ".join(f"class {index}: {fractions[index]:.1%}" for index in largest))
+        return Answer(
+            text=", ".join(f"class {index}: {fractions[index]:.1%}" for index in largest),
+            mask=encode_mask(prediction, placement),
+            mask_classes=[int(index) for index in largest],
+        )
