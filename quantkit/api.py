@@ -4,7 +4,7 @@ A function imports its pipeline when it is called, so that `load` and `gate` nee
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from quantkit.recipe.toml_file import read_recipe
 from quantkit.recipe.values import spelling
 from quantkit.report.notebook import NotebookComparison, NotebookReport
 from quantkit.report.terminal import as_text, run_view
+from quantkit.report.what_if import NotebookWhatIf
 from quantkit.run.encodings_file import EncodingsFile
 from quantkit.run.export_file import Export
 from quantkit.run.folder import is_run
@@ -47,6 +48,27 @@ class Run(StoredRun):
 
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_() if self.report else None
+
+    def what_if(
+        self,
+        *,
+        keep_float: str | Sequence[str] = (),
+        tensors: Mapping[str, Any] | None = None,
+        dataset: FilePath | Iterable[Any] | None = None,
+        samples: int = 32,
+    ) -> NotebookWhatIf:
+        """Measure the stored model with these options changed, without calibrating again.
+
+        It uses up to `samples` of the report's samples, or of `dataset`. Nothing is written.
+        """
+        from quantkit.pipeline.what_if import what_if
+
+        if samples < 1:
+            raise QuantkitError(f"samples cannot be {samples}. Give 1 or more.")
+        change = Recipe(keep_float=keep_float, tensors=tensors or {})
+        source = Path(dataset) if isinstance(dataset, str | os.PathLike) else dataset
+        with _workspace() as scratch:
+            return NotebookWhatIf(**dict(what_if(self, change, source, samples, scratch)))
 
 
 def calibrate(

@@ -39,7 +39,7 @@ def test_options():
         "anchors color dataset effort eval_dataset feedback holdout input_shape inputs "
         "interpolation keep_float labels layout lower_is_better max_drop max_float_layers "
         "max_memory max_overhead max_size mean min_cosine min_samples min_sqnr mixed_precision "
-        "model no_report observer opset out outputs "
+        "model names no_report observer opset out outputs "
         "pad_value preprocess promoted provider resize resize_short scheduler skip_bad_samples "
         "skip_steps static_shapes statistics std target task tensors threads"
     )
@@ -49,4 +49,4 @@ def test_a_run():
     public = {
         name for name in (*dir(quantkit.Run), *quantkit.Run.__annotations__) if name[0] != "_"
     }
-    assert public == {"encodings", "folder", "model_path", "recipe", "report"}
+    assert public == {"encodings", "folder", "model_path", "recipe", "report", "what_if"}

@@ -10,10 +10,8 @@ from quantkit.sensitivity.output_gradients import LOGIT_SPREAD, softened
 from quantkit.simulate.lower import lower
 from quantkit.targets.plan import Plan
 from quantkit.utils.arrays import Array, Feed, digest
-from quantkit.utils.difference import EXACT_DB, Difference
+from quantkit.utils.difference import Difference, mean_db
 
-# Scores are limited to this, so that one exact result does not dominate the mean.
-BEST_DB = 100
 MAX_CACHED_BYTES = 2**28  # for the float model's results
 
 
@@ -45,8 +43,7 @@ class Evaluator:
             return [self._difference(name, expected, actual) for name in self._compared]
 
         results = zip(*self._samples.map(compare, "Evaluating"), strict=True)
-        sqnrs = [sum(differences, Difference()).sqnr_db for differences in results]
-        return float(np.nan_to_num(sqnrs, nan=-EXACT_DB).clip(max=BEST_DB).mean())
+        return mean_db(sum(differences, Difference()).sqnr_db for differences in results)
 
     def _expected(self, feed: Feed) -> Feed:
         if not self._uses_cache:

@@ -23,7 +23,10 @@ def planned(old: FloatModel, rewritten: Rewritten) -> FloatModel:
     if not network.producer.keys() | network.constants.keys() <= network.tensors.keys():
         shapes = {name: old.network.tensors[name].shape or () for name in network.inputs}
         network = trace_with_ranks(network, shapes, old.context.equivalence.feeds[0])
-    exempt = {**rewritten.exempt, **_carried(old.plan_options.exempt, network, rewritten.lineage)}
+    exempt = {
+        **rewritten.exempt,
+        **carried_over(old.plan_options.exempt, network, rewritten.lineage),
+    }
     options = replace(old.plan_options, exempt=exempt)
     return FloatModel(
         old.context,
@@ -57,7 +60,7 @@ def observed(model: FloatModel) -> FloatModel:
     )
 
 
-def _carried(exempt: Exempt, network: Network, lineage: Lineage) -> Exempt:
+def carried_over(exempt: Exempt, network: Network, lineage: Lineage) -> Exempt:
     """Return what had to stay in float, under the nodes and names of the new graph."""
     carried: dict[Node | str, FloatReason] = {}
     for key, reason in exempt.items():

@@ -73,5 +73,19 @@ class Selection:
             self.trials.append(Trial(step, note=TrialNote.NOT_EQUIVALENT))
         return rewrite.kept
 
+    def settle_records(self) -> None:
+        """Make the records say what the best candidate really has, after all later steps."""
+        has = {
+            "equalize": bool(self.best.model.factors),
+            "ranges": self.best.clip_penalty is not None,
+            "refit": self.best.is_reconstructed,
+        }
+        for index, trial in enumerate(self.trials):
+            if (kept := has.get(trial.step, trial.kept)) != trial.kept:
+                note = TrialNote.HELPED_LATER if kept else TrialNote.LOST_LATER
+                self.trials[index] = replace(trial, kept=kept, note=note)
+        if not has["equalize"]:
+            self.mark_undone("equalize")
+
     def mark_undone(self, step: str) -> None:
         self.rewrites = [replace(r, kept=False) if r.name == step else r for r in self.rewrites]

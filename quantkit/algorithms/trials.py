@@ -16,6 +16,8 @@ class TrialNote(Enum):
     NEEDS_AUTO_OBSERVER = auto()
     FLOAT_WEIGHTS = auto()
     OVER_BUDGET = auto()
+    HELPED_LATER = auto()
+    LOST_LATER = auto()
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,14 @@ from quantkit.utils.difference import Difference
 RANGE_RATIO = 16  # adjacent channels whose ranges differ by more are in different slices
 MOST_SLICES = 8  # more slices than this are random variation, and none is reported
 MOST_CHANNELS = 4096
+BANDS = 6  # into which an axis is cut, to find a range that changes gradually
 
 
 @dataclass(frozen=True)
 class ErrorSums:
     """Signal and error energy of one tensor, summed over samples, in total and per channel.
 
-    The channel axis may be axis 1 or the last axis, so the sums are kept for both.
+    The channels may lie along any axis, so the sums are kept for each.
     """
 
     whole: Difference = field(default_factory=Difference)
@@ -33,8 +34,8 @@ class ErrorSums:
     @classmethod
     def of(cls, expected: Array, actual: Array, by_channel: bool = True) -> Self:
         result = cls(Difference.between(expected, actual))
-        if by_channel and expected.ndim > 1 and expected.size and np.isfinite(result.whole.noise):
-            for axis in {1, expected.ndim - 1}:
+        if by_channel and expected.size and np.isfinite(result.whole.noise):
+            for axis in range(expected.ndim):
                 if 1 < expected.shape[axis] <= MOST_CHANNELS:
                     a, b = (_finite_rows(array, axis) for array in (expected, actual))
                     result.sums[axis] = np.stack(
@@ -93,7 +94,19 @@ def _slice_starts(below: Array, above: Array) -> list[int]:
     log_ranges[1:-1] = np.where((is_score & (above > 0.1))[1:-1], 0, smoothed)
     starts = np.flatnonzero(np.abs(np.diff(log_ranges)) > np.log(RANGE_RATIO)) + 1
     medians = [np.median(part) for part in np.split(log_ranges, starts)]
-    return [int(start) for start in starts[np.abs(np.diff(medians)) > np.log(RANGE_RATIO)]]
+    jumps = starts[np.abs(np.diff(medians)) > np.log(RANGE_RATIO)].tolist()
+    return jumps or _band_starts(log_ranges)
+
+
+def _band_starts(log_ranges: Array) -> list[int]:
+    """Return the starts of slices along an axis whose range fades slowly, as in a spectrum."""
+    if len(log_ranges) < 4 * BANDS:
+        return []
+    bands = np.array_split(log_ranges, BANDS)
+    peaks = np.array([band.max() for band in bands])
+    levels = (peaks.max() - peaks) // np.log(RANGE_RATIO)
+    ends = np.cumsum([len(band) for band in bands])
+    return [int(end) for end in ends[:-1][np.diff(levels) != 0]]
 
 
 def _finite_rows(array: Array, axis: int) -> Array:

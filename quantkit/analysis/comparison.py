@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from quantkit.analysis.channel_slices import ErrorSums
-from quantkit.analysis.findings.wording import COLLAPSED_DB
+from quantkit.analysis.findings.outputs import COLLAPSED_DB
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.comparison import Comparison, TensorGap
 from quantkit.data.samples import Samples

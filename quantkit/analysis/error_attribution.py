@@ -1,11 +1,15 @@
 """The error that each quantizer causes on one sample, both locally and at the outputs.
 
-The effect at the outputs is a first-order estimate: the error times the gradient. Products are
-summed within a channel before they are squared, since a channel's errors often have the same sign.
+To first order, the error `E` at the outputs is the sum of one part `e` from each quantizer. So the
+noise `E . E` is the sum of the products `E . e`, which are the quantizers' effects: their Shapley
+values. One backward pass, which starts from `E`, gives them all.
+
+The part of an error that a later layer corrects is not in `E`. So it counts neither against the
+quantizer that made it, nor against the layer that corrects it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from typing_extensions import Self
@@ -13,6 +17,7 @@ from typing_extensions import Self
 from quantkit.graph.network import Network
 from quantkit.graph.queries import channel_axes
 from quantkit.graph.session import Session
+from quantkit.graph.suffixes import BEFORE_QUANTIZE
 from quantkit.observers.statistics import Statistics
 from quantkit.quant.encoding import Encodings
 from quantkit.sensitivity.fisher import BackwardPass
@@ -21,7 +26,7 @@ from quantkit.targets.plan import Plan
 from quantkit.utils.arrays import Array, Feed, coprime_stride
 from quantkit.utils.difference import Difference
 
-ALONE = "__alone"
+IN_FLOAT = "__float_weight"
 SUBSAMPLE = 32768
 
 
@@ -30,7 +35,7 @@ class TensorNoise:
     """The error of one quantized tensor or one layer's weight, summed over samples."""
 
     alone: Difference  # the local error if nothing else is quantized
-    effect: float  # the estimated noise at the outputs, relative to their signal
+    effect: float  # its part of the noise at the outputs, relative to their signal; may be negative
     clipping_effect: float = 0
     # The local error in the fully quantized model.
     accumulated: Difference = Difference()  # noqa: RUF009 (frozen)
@@ -45,7 +50,7 @@ class TensorNoise:
 
 
 class ErrorAttribution:
-    """Measures the error of each quantizer, and estimates its effect on the outputs."""
+    """Measures the error of each quantizer, and its effect on the outputs."""
 
     def __init__(
         self, network: Network, plan: Plan, encodings: Encodings, observed: Mapping[str, Statistics]
@@ -56,79 +61,88 @@ class ErrorAttribution:
         self._result_count = max(len(plan.results), 1)
         self._weights = {layer.output: layer.weight for layer in plan.layers}
         self._sources = set(plan.sources)
-        computed = [name for name in plan.sources if name not in network.inputs]
-        self._quantized_model = Session(
-            lower(network, encodings).with_outputs(computed or network.outputs)
-        )
-        isolated = _isolated_layers(network, plan)
-        self._isolated = (
-            Session(lower(isolated, encodings.only(isolated.constants))) if isolated.nodes else None
-        )
+        computed = (n for n in (*plan.sources, *self._weights) if n not in network.inputs)
+        exposed = [
+            *self._backward_pass.starts,
+            *map(self._before_quantizer, computed),
+            *(name + IN_FLOAT for name in self._weights),
+        ]
+        quantized = lower(_with_float_copies(network, plan), encodings)
+        self._quantized_model = Session(quantized.with_outputs(exposed or network.outputs))
+
+    def _before_quantizer(self, name: str) -> str:
+        return name + BEFORE_QUANTIZE if name in self._encodings.tensors else name
 
     def probe(self, feed: Feed) -> dict[str, TensorNoise]:
         """Return one sample's errors, keyed by the name of the tensor or the weight."""
-        tensors, output_gradients = self._backward_pass.start(feed)
         in_model = self._quantized_model.run(feed)
-        isolated = self._isolated.run(tensors) if self._isolated else {}
+        tensors, output_gradients = self._backward_pass.start_from_errors(feed, in_model)
+        in_model |= {self._before_quantizer(name): array for name, array in feed.items()}
         errors = {}
-        with np.errstate(all="ignore"):
-            gradients = self._backward_pass.autograd.backward(tensors, output_gradients)
-            for name, gradient in gradients:
-                if name in self._weights:
-                    exact, quantized = tensors[name], isolated[name + ALONE]
-                    effect = self._effect(name, gradient * (quantized - exact))
-                    errors[self._weights[name]] = TensorNoise(
-                        _subsampled_difference(exact, quantized), effect
-                    )
-                if name in self._sources:
-                    errors[name] = self._activation(
-                        name, tensors[name], gradient, in_model.get(name)
-                    )
-            for name in self._sources - errors.keys():  # These have no gradient.
-                errors[name] = self._activation(
-                    name, tensors[name], np.zeros(()), in_model.get(name)
+
+        def record(name: str, gradient: Array | None) -> None:
+            if name in self._weights:
+                exact, actual = in_model[name + IN_FLOAT], in_model[self._before_quantizer(name)]
+                errors[self._weights[name]] = TensorNoise(
+                    _subsampled_difference(exact, actual), self._effect(gradient, actual - exact)
                 )
+            if name in self._sources:
+                actual = in_model[self._before_quantizer(name)]
+                errors[name] = self._activation(name, tensors[name], actual, gradient)
+
+        with np.errstate(all="ignore"):
+            for name, gradient in self._backward_pass.autograd.backward(tensors, output_gradients):
+                record(name, gradient)
+            for name in self._sources - errors.keys():  # These have no gradient.
+                record(name, None)
         return errors
 
     def _activation(
-        self, name: str, exact: Array, gradient: Array, in_model: Array | None
+        self, name: str, exact: Array, in_model: Array, gradient: Array | None
     ) -> TensorNoise:
+        """`in_model` is what the tensor's quantizer receives in the quantized model."""
         encoding, observed = self._encodings.tensors[name], self._observed.get(name)
-        clamped = exact.clip(encoding.low, encoding.high)
+        clamped = in_model.clip(encoding.low, encoding.high)
         quantized = np.rint(clamped / np.float32(encoding.scale)) * np.float32(encoding.scale)
         unseen = (
             np.count_nonzero((exact < observed.low) | (exact > observed.high)) if observed else 0
         )
         return TensorNoise(
-            alone=_subsampled_difference(exact, quantized),
-            effect=self._effect(name, gradient * (quantized - exact)),
-            clipping_effect=self._effect(name, gradient * (clamped - exact)),
-            accumulated=_subsampled_difference(exact, quantized if in_model is None else in_model),
+            alone=Difference.between(part := _subsample(exact), encoding.fake_quantize(part)),
+            effect=self._effect(gradient, quantized - in_model),
+            clipping_effect=self._effect(gradient, clamped - in_model),
+            accumulated=_subsampled_difference(exact, quantized),
             clipped=encoding.clipped(exact),
             unseen=int(unseen),
             count=exact.size,
             statistics=Statistics.of(exact, self._axes.get(name)),
         )
 
-    def _effect(self, name: str, products: Array) -> float:
-        if (axis := self._axes.get(name)) is not None:
-            products = products.sum(tuple(other for other in range(products.ndim) if other != axis))
-        return float(np.nan_to_num(np.square(products, dtype=float).sum())) / self._result_count
+    def _effect(self, gradient: Array | None, error: Array) -> float:
+        if gradient is None or gradient.shape != error.shape:
+            return 0
+        effect = float(np.vdot(gradient, error)) / self._result_count
+        return effect if np.isfinite(effect) else 0
+
+
+def _subsample(array: Array) -> Array:
+    return array.ravel()[:: coprime_stride(array.size, SUBSAMPLE)]
 
 
 def _subsampled_difference(expected: Array, actual: Array) -> Difference:
     if expected.shape != actual.shape:
         return Difference.between(expected, actual)
-    stride = coprime_stride(expected.size, SUBSAMPLE)
-    return Difference.between(expected.ravel()[::stride], actual.ravel()[::stride])
+    return Difference.between(_subsample(expected), _subsample(actual))
 
 
-def _isolated_layers(network: Network, plan: Plan) -> Network:
-    """Return a graph of all layers, each of which reads its input from the float graph."""
-    nodes = []
+def _with_float_copies(network: Network, plan: Plan) -> Network:
+    """Add a copy of each layer that reads the same input, but whose constants stay in float."""
+    nodes, constants = list(network.nodes), dict(network.constants)
     for layer in plan.layers:
-        layer_nodes = {layer.node.output: layer.node, layer.output: network.producer[layer.output]}
-        for node in layer_nodes.values():
-            inputs = [name + ALONE if name in layer_nodes else name for name in node.inputs]
-            nodes.append(node.changed(inputs, [node.output + ALONE]))
-    return network.segment(nodes, [layer.output + ALONE for layer in plan.layers])
+        own = {layer.node.output: layer.node, layer.output: network.producer[layer.output]}
+        copied = {name: network.constants[name] for name in (layer.weight, layer.bias) if name}
+        constants |= {name + IN_FLOAT: values for name, values in copied.items()}
+        for node in own.values():
+            inputs = [n + IN_FLOAT if n in own or n in copied else n for n in node.inputs]
+            nodes.append(node.changed(inputs, [node.output + IN_FLOAT], node.output + IN_FLOAT))
+    return replace(network, nodes=nodes, constants=constants)

@@ -36,9 +36,7 @@ def analyse_layers(
     layers: Sequence[NodeState],
 ) -> tuple[list[LayerLoss], list[LayerLoss]]:
     """Return the report's rows for the graph's inputs, and its rows for the layers."""
-    samples = SAMPLE_BUDGET.of(
-        samples.shuffled(), (network.tensors[name].size for name in plan.sources)
-    )
+    samples = analysed_samples(network, plan, samples)
     attribution = ErrorAttribution(network, plan, encodings, statistics)
     errors = merged(samples.map(attribution.probe, "Analysing layers"))
 
@@ -50,7 +48,7 @@ def analyse_layers(
     effects = {name: errors[weight].effect for name, weight in weights.items()}
     for state in states:
         activations = sum(errors[name].effect for name in owned[state.output])
-        effects[state.output] = effects.get(state.output, 0) + activations
+        effects[state.output] = max(effects.get(state.output, 0) + activations, 0)
     total = sum(effects.values()) or 1
     upstream = upstream_layers(network)
 
@@ -71,6 +69,11 @@ def analyse_layers(
 
     rows = [row(state) for state in states]
     return rows[: len(inputs)], rows[len(inputs) :]
+
+
+def analysed_samples(network: Network, plan: Plan, samples: Samples) -> Samples:
+    sizes = (network.tensors[name].size for name in plan.sources)
+    return SAMPLE_BUDGET.of(samples.shuffled(), sizes)
 
 
 def _owned_tensors(network: Network, plan: Plan) -> Mapping[str, list[str]]:
@@ -120,7 +123,7 @@ def _decibels(effect: float, samples: Samples) -> float | None:
 
 def _spread(ranges: Array) -> float | None:
     """Return the widest channel's range divided by the median range, ignoring dead channels."""
-    nonzero = ranges[ranges > 0]
+    nonzero = ranges[ranges > 0].astype(float)
     return float(nonzero.max() / np.median(nonzero)) if len(nonzero) > 1 else None
 
 

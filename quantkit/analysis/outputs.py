@@ -2,15 +2,17 @@
 
 import base64
 import heapq
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from quantkit.analysis.channel_slices import ErrorSums
-from quantkit.analysis.records.report import OutputLoss, SampleLoss, TimeSlice
+from quantkit.analysis.records.report import OutputLoss, SampleLoss, SampleScore, TimeSlice
+from quantkit.analysis.variation import OutputSummary, Variation
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.quant.encoding import Encoding
@@ -18,12 +20,10 @@ from quantkit.simulate.runner import Runner
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.tasks.scoring import Scoring
 from quantkit.utils.arrays import Array, Feed, numeric
-from quantkit.utils.difference import Difference
+from quantkit.utils.difference import Difference, mean_db
 
 WORST_SAMPLES = 4
 MOST_TIME_SLICES = 50
-
-Counts = dict[str, int]  # of values, by output
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Measured:
     outputs: list[OutputLoss]
     task: TaskLoss | None
     worst_samples: list[SampleLoss]
+    sample_scores: list[SampleScore]
     over_time: list[TimeSlice]
 
 
@@ -45,48 +46,31 @@ def measure_outputs(
     digests: Sequence[str] = (),
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
-
     task = scoring.task if scoring else None
 
-    def compare(feed: Feed) -> tuple[dict[str, ErrorSums], Counts, Counts, list[Any]]:
+    def compare(feed: Feed) -> tuple[dict[str, _OutputResult], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
-        return (
-            {name: ErrorSums.of(a, actual[name]) for name, a in numeric(expected).items()},
-            {name: encoding.clipped(expected[name]) for name, encoding in output_encodings.items()},
-            {name: _non_finite(a, actual[name]) for name, a in numeric(expected).items()},
-            [task.predict(outputs) for outputs in (expected, actual)] if task else [],
-        )
+        results = {
+            name: _OutputResult.of(array, actual[name], output_encodings.get(name))
+            for name, array in numeric(expected).items()
+        }
+        return results, [task.predict(outputs) for outputs in (expected, actual)] if task else []
 
-    totals: dict[str, ErrorSums] = defaultdict(ErrorSums)
-    clipped: Counter[str] = Counter()
-    non_finite: Counter[str] = Counter()
+    totals: dict[str, _OutputTotal] = {}
     last_step = max(sample.step for sample in samples.items)
     span = 1 + last_step // MOST_TIME_SLICES
     time_slices: dict[tuple[str, int], Difference] = defaultdict(Difference)
     worst: list[tuple[float, int, Sequence[Any]]] = []
-    for index, (all_sums, *counts, answers) in enumerate(samples.spread(compare, "Measuring")):
-        clipped.update(counts[0])
-        non_finite.update(counts[1])
-        for name, sums in all_sums.items():
-            totals[name] += sums
-            time_slices[name, samples.items[index].step // span * span] += sums.whole
-        if scoring:
-            scoring.add(samples.items[index], *answers)
-        sqnr = np.mean(
-            [np.nan_to_num(t.whole.sqnr_db, nan=-np.inf) for t in all_sums.values()] or 0
-        )
-        worst = heapq.nsmallest(WORST_SAMPLES, [*worst, (float(sqnr), index, answers)])
-    outputs = [
-        OutputLoss(
-            **dict(total.loss(name)),
-            clipped_share=clipped[name] / max(total.whole.count, 1),
-            non_finite_share=non_finite[name] / max(total.whole.count, 1),
-            scale=output_encodings[name].scale if name in output_encodings else None,
-            zero_point=output_encodings[name].zero_point if name in output_encodings else None,
-        )
-        for name, total in totals.items()
-    ]
-    shown = [_sample_loss(samples.items[i], sqnr, answers, scoring) for sqnr, i, answers in worst]
+    scores = []
+    for index, (results, answers) in enumerate(samples.spread(compare, "Measuring")):
+        sample = samples.items[index]
+        for name, result in results.items():
+            totals.setdefault(name, _OutputTotal(Variation(result.summary))).add(result)
+            time_slices[name, sample.step // span * span] += result.sums.whole
+        values = scoring.add(sample, *answers) if scoring else {}
+        sqnr = mean_db(result.sums.whole.sqnr_db for result in results.values())
+        scores.append(SampleScore(name=sample.short_name, sqnr_db=sqnr, **values))
+        worst = heapq.nsmallest(WORST_SAMPLES, [*worst, (sqnr, index, answers)])
     over_time = [
         TimeSlice(
             output=name,
@@ -97,7 +81,61 @@ def measure_outputs(
         for (name, first), difference in sorted(time_slices.items())
         if last_step
     ]
-    return Measured(outputs, scoring.result(digests) if scoring else None, shown, over_time)
+    return Measured(
+        [total.loss(name, output_encodings.get(name)) for name, total in totals.items()],
+        scoring.result(digests) if scoring else None,
+        [_sample_loss(samples.items[i], sqnr, answers, scoring) for sqnr, i, answers in worst],
+        scores,
+        over_time,
+    )
+
+
+@dataclass(frozen=True)
+class _OutputResult:
+    """One output on one sample."""
+
+    sums: ErrorSums
+    summary: OutputSummary
+    clipped: int
+    non_finite: int
+
+    @classmethod
+    def of(cls, expected: Array, actual: Array, encoding: Encoding | None) -> Self:
+        return cls(
+            ErrorSums.of(expected, actual),
+            OutputSummary.of(expected, actual),
+            encoding.clipped(expected) if encoding else 0,
+            _non_finite(expected, actual),
+        )
+
+
+@dataclass
+class _OutputTotal:
+    """One output on all samples so far."""
+
+    variation: Variation
+    sums: ErrorSums = field(default_factory=ErrorSums)
+    clipped: int = 0
+    non_finite: int = 0
+
+    def add(self, result: _OutputResult) -> None:
+        self.variation.add(result.summary)
+        self.sums += result.sums
+        self.clipped += result.clipped
+        self.non_finite += result.non_finite
+
+    def loss(self, name: str, encoding: Encoding | None) -> OutputLoss:
+        count = max(self.sums.whole.count, 1)
+        return OutputLoss(
+            **dict(self.sums.loss(name)),
+            clipped_share=self.clipped / count,
+            scale=encoding.scale if encoding else None,
+            zero_point=encoding.zero_point if encoding else None,
+            non_finite_share=self.non_finite / count,
+            varying_db=self.variation.varying_db(self.sums.whole.sqnr_db),
+            is_constant=self.variation.is_constant,
+            levels=self.variation.levels,
+        )
 
 
 def _non_finite(expected: Array, actual: Array) -> int:

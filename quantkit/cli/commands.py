@@ -25,6 +25,7 @@ NOT_FOR_OBSERVING = (
     "task",
     "lower_is_better",
     "labels",
+    "names",
     "anchors",
     *Limits.model_fields,
 )

@@ -60,9 +60,10 @@ def with_preconditions(report: Report, checks: list[Check]) -> list[Check]:
 
 def sqnr_check(output: OutputLoss, minimum: float, limit: str) -> Check:
     found = f"{output.worst_db:.1f} dB" if output.is_valid else "not a number"
+    found += ", but it is the same for all samples" * output.is_constant
     return Check(
         name=f"SQNR of {output.worst_place}",
-        passed=output.is_valid and output.worst_db >= minimum,
+        passed=output.is_valid and not output.is_constant and output.worst_db >= minimum,
         found=found,
         limit=limit,
     )
@@ -75,8 +76,9 @@ def _output_checks(report: Report, limits: Limits) -> Iterator[Check]:
         if (minimum := limits.min_cosine.get(output.name, limits.min_cosine.get(""))) is not None:
             cosine = min(or_lowest(part.cosine) for part in output.parts)
             name, limit = f"cosine of {output.name!r}", f"{minimum:g} or more"
-            passed = output.is_valid and cosine >= minimum
-            yield Check(name=name, passed=passed, found=f"{cosine:.5f}", limit=limit)
+            passed = output.is_valid and not output.is_constant and cosine >= minimum
+            found = f"{cosine:.5f}" + ", but it is the same for all samples" * output.is_constant
+            yield Check(name=name, passed=passed, found=found, limit=limit)
 
 
 def _drop_check(report: Report, maximum: float) -> Check:

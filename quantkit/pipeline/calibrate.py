@@ -7,6 +7,7 @@ from quantkit.algorithms.mixed_precision.promoter import check_promotion
 from quantkit.algorithms.restructuring.unit_scales import without_unit_scales
 from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
+from quantkit.pipeline.stages.advice import advised
 from quantkit.pipeline.stages.job import open_job
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import quantize
@@ -30,17 +31,20 @@ def calibrate(
     job = open_job(recipe, target, datasets, cluster, scratch)
     reporter = None
     if not recipe.no_report:
-        from quantkit.pipeline.stages.measurement import Reporter  # It is slow to import.
+        from quantkit.pipeline.stages.reporting import Reporter  # It is slow to import.
 
         reporter = Reporter(job)
-    scoring = reporter.calibration_scoring if reporter and recipe.max_drop is not None else None
+    scoring = (
+        reporter.measurement.calibration_scoring
+        if reporter and recipe.max_drop is not None
+        else None
+    )
     quantization = quantize(job, scoring, scratch)
-    quantization = replace(quantization, best=without_unit_scales(quantization.best))
-    files = RunFiles(job, quantization, scratch)
+    shipped = replace(quantization, best=without_unit_scales(quantization.best))
+    files = RunFiles(job, shipped, scratch)
     if reporter:
-        files.add_report(
-            reporter.report(quantization, files.model_size, files.model_digest, files.recipe_text)
-        )
+        report = reporter.report(shipped, files.model_size, files.model_digest, files.recipe_text)
+        files.add_report(advised(report, job, quantization.best))
     folder.write_folder(recipe.out, files.contents)
     checkpoint_path(recipe).unlink(missing_ok=True)
 

@@ -8,9 +8,8 @@ from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.load import load_network
 from quantkit.graph.opsets import with_ir_at_most
 from quantkit.graph.shapes import trace
-from quantkit.graph.suffixes import SCALE, ZERO_POINT
 from quantkit.pipeline.stages.export_samples import inputs_and_feeds
-from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.pipeline.stages.stored_model import check_unchanged, stored_encodings
 from quantkit.recipe.registry import BACKENDS, resolve_entry
 from quantkit.run import folder
 from quantkit.run.export_file import Export
@@ -33,7 +32,7 @@ def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: P
             run.folder,
             run.encodings.target,
             network,
-            _stored_encodings(run),
+            stored_encodings(run),
             inputs,
             feeds,
             python,
@@ -71,20 +70,4 @@ def _check_exportable(run: StoredRun, name: str) -> None:
             f"{run.folder} was made for the target {target.name}, whose arithmetic is not that of "
             f"{name}. Calibrate with --target {' or '.join(matching)}."
         )
-    if folder.model_digest(run.folder) != run.encodings.model_sha256:
-        raise QuantkitError(f"{run.model_path} was changed after the run. Calibrate again.")
-
-
-def _stored_encodings(run: StoredRun) -> Encodings:
-    model, tensors, constants = load_network(run.model_path), {}, {}
-    stored = model.constants
-    for name, entry in run.encodings.tensors.items():
-        if entry.parts:
-            continue
-        scale, zero = stored[name + SCALE], stored[name + ZERO_POINT]
-        if entry.role == "activation":
-            tensors[name] = Encoding(float(scale), int(zero), zero.dtype.name)  # type: ignore[arg-type]
-        else:
-            integers = stored[model.producer[name].inputs[0]]  # Layers may share them.
-            constants[name] = QuantizedArray(integers, scale, zero, entry.axis or 0)
-    return Encodings(tensors, constants)
+    check_unchanged(run)

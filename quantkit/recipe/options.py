@@ -196,6 +196,7 @@ class Recipe(Limits, Preprocessing):
     labels: Path | None = _option(
         None, "PATH", "The task's ground truth. Default: the float model's predictions."
     )
+    names: Path | None = _option(None, "FILE", "The names of the classes, one on each line.")
     anchors: Numbers = _option(
         (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: YOLOv5's."
     )

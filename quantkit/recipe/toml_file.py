@@ -16,7 +16,7 @@ from quantkit.utils.paths import SURROGATE, escaped, real_path, unescaped
 from quantkit.utils.text_files import module_file, read_toml
 
 VERSION = 1
-PATHS = ("model", "dataset", "eval_dataset", "labels", "out")
+PATHS = ("model", "dataset", "eval_dataset", "labels", "names", "out")
 FUNCTIONS = ("preprocess", "task")
 # In these tables, the empty name means all inputs or all outputs.
 BY_NAME = ("input_shape", "min_sqnr", "min_cosine")

@@ -1,13 +1,17 @@
 """The building blocks of terminal views. Names come from the user, so none is parsed as markup."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
+from rich.segment import Segment, Segments
 from rich.table import Column, Table
 from rich.text import Text
 
 from quantkit.utils.units import printable
+
+COMMAND_WIDTH = 70
 
 
 def paragraphs(*parts: RenderableType) -> Group:
@@ -33,3 +37,13 @@ def facts(labelled: Iterable[tuple[str, str]]) -> Table:
     for label, text in labelled:
         result.add_row(Text(label), Text(printable(text)))
     return result
+
+
+def command(text: str) -> RenderableType:
+    """Break a command only between its flags, so that it can be pasted into a shell."""
+    lines = [""]
+    for flag in re.split(r" (?=--[\w-]+=)", printable(text)):
+        if len(lines[-1]) + len(flag) > COMMAND_WIDTH and lines[-1]:
+            lines.append("")
+        lines[-1] += f" {flag}"
+    return Segments([Segment(" \\\n".join(f"     {line}" for line in lines) + "\n")])

@@ -69,6 +69,8 @@ class NotebookReport(Tables, Report):
         points = self.trade_off.points if self.trade_off else []
         return super()._lists() | {
             "metrics": self.task.metrics if self.task else [],
+            "classes": self.task.classes if self.task else [],
+            "samples": self.sample_scores,
             "trade_off": points,
         }
 

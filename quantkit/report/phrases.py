@@ -91,7 +91,7 @@ def rewrite(result: RewriteResult) -> str:
 
 def step(trial: StepTrial) -> str:
     if trial.before_db is None or trial.after_db is None:
-        return f"{trial.step}: not run ({trial.note})"
+        return f"{trial.step}: {'kept' if trial.kept else 'not run'} ({trial.note})"
     change = f"{trial.before_db:.1f} to {trial.after_db:.1f} dB"
     note = f" ({trial.note})" * bool(trial.note)
     return f"{trial.step}: {change}{note}, {'kept' if trial.kept else 'dropped'}"

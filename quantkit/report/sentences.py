@@ -50,6 +50,8 @@ _TRIAL_NOTES = {
     TrialNote.NOT_EQUIVALENT: "changed the result",
     TrialNote.NEEDS_AUTO_OBSERVER: "only for --observer auto",
     TrialNote.OVER_BUDGET: "it costs more than --max-overhead allows",
+    TrialNote.HELPED_LATER: "it helps together with a later step",
+    TrialNote.LOST_LATER: "a later step did better without it",
     TrialNote.FLOAT_WEIGHTS: "weights in float",
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -22,7 +22,7 @@ NEIGHBOURS = 3  # tensors shown on each side of the divergence
 def show(view: RenderableType) -> None:
     console = Console()
     if console.is_terminal:
-        console.print(view)
+        console.print(view, crop=False)
     else:
         print(as_text(view))
 
@@ -31,7 +31,7 @@ def as_text(view: RenderableType) -> str:
     """Render a view as plain text, 100 columns wide and without colour."""
     console = Console(width=100, color_system=None, force_jupyter=False)
     with console.capture() as capture:
-        console.print(view)
+        console.print(view, crop=False)
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
@@ -169,11 +169,11 @@ def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
 
 
 def _findings(findings: Sequence[Finding]) -> list[RenderableType]:
-    return (
-        [layout.facts((f"{n}.", str(finding)) for n, finding in enumerate(findings, 1))]
-        if findings
-        else []
-    )
+    views: list[RenderableType] = []
+    for number, each in enumerate(findings, 1):
+        views.append(layout.facts([(f"{number}.", f"{each.cause} {each.evidence} {each.advice}")]))
+        views += [layout.command(each.command)] if each.command else []
+    return [Group(*views)] if views else []
 
 
 def _layer_facts(layers: Sequence[NodeState], floats: Sequence[NodeState]) -> list[tuple[str, str]]:

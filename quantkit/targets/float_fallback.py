@@ -23,13 +23,18 @@ from quantkit.utils.disjoint_sets import DisjointSets
 LARGEST_VALUE = 1e30
 
 
-def requested(network: Network, patterns: Sequence[str]) -> dict[Node | str, FloatReason]:
+def requested(
+    network: Network, patterns: Sequence[str], also: Sequence[str] = ()
+) -> dict[Node | str, FloatReason]:
     """Return the nodes and tensors that match the `--keep-float` patterns.
 
-    Only * and ? are special in a pattern, because names often contain brackets.
+    Only * and ? are special in a pattern, because names often contain brackets. `also` has names
+    that are no longer in the graph, but may be matched.
     """
     names: dict[Node | str, str] = {node: node.name for node in network.nodes}
-    names |= {name: name for name in (*network.inputs, *network.producer, *network.constants)}
+    names |= {
+        name: name for name in (*network.inputs, *network.producer, *network.constants, *also)
+    }
     reasons: dict[Node | str, FloatReason] = {}
     for pattern in patterns:
         regex = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from quantkit.utils.arrays import Array, Feed
 EXPECTED_OUTPUTS = "one output of [batch, classes]"
 
 
+class Hits(NamedTuple):
+    """The true class of each row of one sample, and whether the model found it."""
+
+    classes: Array
+    top1: Array
+    top5: Array
+
+
 class Classification(Task):
     """Top-1 and top-5 accuracy of a model with one output of class scores."""
 
@@ -25,7 +34,7 @@ class Classification(Task):
         axes = [size for size in scores.shape[scores.ndim > 1 :] if size > 1]
         if len(axes) != 1:
             raise UnsupportedOutputsError(EXPECTED_OUTPUTS)
-        self._classes = axes[0]
+        self.class_count = axes[0]
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:
@@ -34,7 +43,7 @@ class Classification(Task):
 
     def predict(self, outputs: Feed) -> tuple[Array, Array]:
         """Return each row's five best classes and their scores. The lower index wins a tie."""
-        scores = outputs[self._output].reshape(-1, self._classes)
+        scores = outputs[self._output].reshape(-1, self.class_count)
         best = np.argsort(-scores.astype(float), axis=1, kind="stable")[:, :5]
         return best, np.take_along_axis(scores, best, axis=1)
 
@@ -42,18 +51,32 @@ class Classification(Task):
         return prediction[0][:, :1]
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, int] | None:
-        return read_classes(path, samples, self._classes)
+        return read_classes(path, samples, self.class_count)
 
     def score_sample(
         self, prediction: tuple[Array, Array], truth: Array | int, placement: Placement | None
-    ) -> dict[str, float]:
+    ) -> Hits:
         hits = (prediction[0] == truth) & np.isfinite(prediction[1])
-        top5 = {"top-5": 100 * hits.any(axis=1).mean()} if self._classes > 5 else {}
-        return {"top-1": 100 * hits[:, 0].mean()} | top5
+        return Hits(np.broadcast_to(np.ravel(truth), len(hits)), hits[:, 0], hits.any(axis=1))
+
+    def metrics(self, sample_scores: Sequence[Hits], repeats: Array) -> dict[str, Array]:
+        points = [
+            {"top-1": 100 * hits.top1.mean()}
+            | ({"top-5": 100 * hits.top5.mean()} if self.class_count > 5 else {})
+            for hits in sample_scores
+        ]
+        return super().metrics(points, repeats)
+
+    def by_class(self, sample_scores: Sequence[Hits]) -> dict[int, tuple[int, float]]:
+        classes, top1, _ = map(np.concatenate, zip(*sample_scores, strict=True))
+        counts, right = np.bincount(classes).tolist(), np.bincount(classes, top1).tolist()
+        return {i: (count, 100 * right[i] / count) for i, count in enumerate(counts) if count}
 
     def chance_value(self, metric: str) -> float:
-        return 100 * (5 if metric == "top-5" else 1) / int(self._classes)
+        return 100 * (5 if metric == "top-5" else 1) / self.class_count
 
     def show(self, prediction: tuple[Array, Array], placement: Placement | None) -> Answer:
         pairs = zip(prediction[0][0, :3], prediction[1][0], strict=False)
-        return Answer(text=", ".join(f"class {index}: {score:.3g}" for index, score in pairs))
+        return Answer(
+            text=", ".join(f"{self.class_name(index)}: {score:.3g}" for index, score in pairs)
+        )

@@ -35,12 +35,24 @@ class MetricLoss(Record):
         return f"{drop:.2f} (95% interval {low:.2f} to {high:.2f})"
 
 
+class ClassLoss(Record):
+    """The task's first metric for one class alone."""
+
+    index: int
+    name: str  # from --names, or else the index
+    count: int  # of its samples, objects or pixels in the ground truth
+    float_value: Measurement
+    quantized_value: Measurement
+    drop: Measurement
+
+
 class TaskLoss(Record):
     """All metrics of a task, and whether the ground truth was labels or the float model."""
 
     name: str
     against: Literal["labels", "float"]
     metrics: list[MetricLoss]  # the first is the one that --max-drop limits
+    classes: Sequence[ClassLoss] = ()  # those in the ground truth, the largest drop first
 
     @property
     def is_in_points(self) -> bool:

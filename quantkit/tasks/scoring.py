@@ -1,6 +1,6 @@
 """Score both models on a task, with a paired bootstrap interval for the drop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.tasks.results import MetricLoss, TaskLoss
+from quantkit.tasks.results import ClassLoss, MetricLoss, TaskLoss
 from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array
 
@@ -24,7 +24,8 @@ class Scoring:
         self._quantized_scores: list[Any] = []
         self._useless_scores: list[Any] = []
 
-    def add(self, sample: Sample, float_answer: Any, quantized_answer: Any) -> None:
+    def add(self, sample: Sample, float_answer: Any, quantized_answer: Any) -> dict[str, float]:
+        """Score one sample. Return both models' values of the first metric on it alone."""
         task, placement = self.task, sample.placement()
         truth = self._labels[sample.name] if self._labels else task.as_truth(float_answer)
         with located(sample.name):
@@ -38,6 +39,14 @@ class Scoring:
             ):  # A metric may reject nonsense.
                 score = task.score_sample(useless, truth, placement)
             self._useless_scores.append(score)
+        return {
+            "float_value": self._first_metric(self._float_scores[-1]),
+            "quantized_value": self._first_metric(self._quantized_scores[-1]),
+        }
+
+    def _first_metric(self, score: Any) -> float:
+        with np.errstate(invalid="ignore"):  # A sample without ground truth has no value.
+            return float(next(iter(self.task.metrics([score], np.ones((1, 1))).values()))[0])
 
     def result(self, digests: Sequence[str] = ()) -> TaskLoss:
         """Compute the metrics. Both models use the same resamples, so sampling noise cancels.
@@ -59,7 +68,20 @@ class Scoring:
             name=self.task.name,
             against="labels" if self._labels else "float",
             metrics=[self._loss(name, before[name], after[name], chance[name]) for name in before],
+            classes=sorted(self._classes(), key=lambda loss: -(loss.drop or 0)),
         )
+
+    def _classes(self) -> Iterator[ClassLoss]:
+        after = self.task.by_class(self._quantized_scores)
+        for index, (count, value) in self.task.by_class(self._float_scores).items():
+            yield ClassLoss(
+                index=index,
+                name=self.task.class_name(index),
+                count=count,
+                float_value=value,
+                quantized_value=after[index][1],
+                drop=value - after[index][1],
+            )
 
     def _loss(self, name: str, before: Array, after: Array, chance: Array) -> MetricLoss:
         """Each array holds the value on the samples, and then one for each resample."""

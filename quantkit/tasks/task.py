@@ -39,6 +39,8 @@ class Task(ABC):
 
     name: str
     lower_is_better = False
+    class_count = 0  # if the task has classes
+    class_names: Sequence[str] = ()
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:
@@ -73,6 +75,13 @@ class Task(ABC):
             name: np.array([score[name] for score in sample_scores]) for name in sample_scores[0]
         }
         return {name: repeats @ values / repeats.sum(axis=1) for name, values in points.items()}
+
+    def by_class(self, sample_scores: Sequence[Any]) -> dict[int, tuple[int, float]]:
+        """Return each class's count in the ground truth, and the first metric for that class."""
+        return {}
+
+    def class_name(self, index: int) -> str:
+        return self.class_names[index] if self.class_names else f"class {index}"
 
     def chance_value(self, metric: str) -> float:
         """Return what a model that knows nothing scores."""

@@ -1,6 +1,7 @@
 """The error between two tensors, kept as sums that can be added over samples."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from quantkit.utils.arrays import Array
 
 # Equal tensors have an infinite SQNR, which JSON cannot hold.
 EXACT_DB = 200.0
+NEARLY_EXACT_DB = 100.0  # only float32's own rounding error is left
 BLOCK_SIZE = 2**15  # a block of this many values fits in the CPU cache
 
 
@@ -65,3 +67,13 @@ class Difference:
             return float(self.noise == 0)
         dot_product = (self.signal + self.energy - self.noise) / 2
         return float(np.clip(dot_product / math.sqrt(self.signal * self.energy), -1, 1))
+
+
+def mean_db(sqnrs: Iterable[float]) -> float:
+    """Return the mean of the SQNRs. Exact ones would hide the rest, and are left out.
+
+    A figure that is not a number counts as the lowest.
+    """
+    figures = np.nan_to_num(list(sqnrs), nan=-EXACT_DB, neginf=-EXACT_DB)
+    inexact = figures[figures < NEARLY_EXACT_DB]
+    return float(inexact.mean()) if inexact.size else NEARLY_EXACT_DB

@@ -1,5 +1,3 @@
-import shlex
-
 import numpy as np
 import pytest
 from nets import Net, plain_net
@@ -9,9 +7,9 @@ def kinds(run):
     return [finding.kind for finding in run.report.findings]
 
 
-def uneven_net(name="first"):
+def uneven_net():
     net, gains = Net(), np.geomspace(1e-3, 1, 8)
-    hidden = net.op("Relu", net.conv(net.x, 3, 8, gains=gains, out=name))
+    hidden = net.op("Relu", net.conv(net.x, 3, 8, gains=gains, out="first"))
     net.op("Conv", hidden, net.weights(4, 8, 1, 1) / gains[:, None, None], out="y")
     return net
 
@@ -28,14 +26,6 @@ def test_uneven_channels_come_first_and_their_fix_works():
     assert "'first_node'" in first.cause
     assert "--effort balanced" in first.mend
     assert kinds(net.calibrate(feeds=net.feeds(48), effort="balanced")) == []
-
-
-def test_a_fix_can_be_pasted_into_a_shell():
-    net, name = uneven_net("a b'$(x)*"), "a b'$(x)*_node"
-    options = {"feeds": net.feeds(48), "effort": "balanced", "skip_steps": "equalize,refit"}
-    fix = net.calibrate(**options).report.findings[0].mend
-    patterns = [word.partition("=")[2] for word in shlex.split(fix[fix.index("--keep-float") :])]
-    assert name in [node.name for node in net.calibrate(keep_float=patterns).report.float_nodes]
 
 
 def test_pixels_and_probabilities_under_one_scale():

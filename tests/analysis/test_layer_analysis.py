@@ -65,3 +65,14 @@ def test_each_layers_figures():
     assert last.accumulated_db == pytest.approx(report.outputs[0].sqnr_db, abs=0.01)
     assert last.activation_db > last.accumulated_db + 10
     assert report.inputs[0].activation_db == pytest.approx(48.1, abs=0.5)  # 8 bits, evenly used
+
+
+def test_a_layer_is_not_blamed_for_the_error_that_it_corrects():
+    """The first layer's result is clipped. Reconstruction changes the second to undo that."""
+    net = Net()
+    wide = net.op("Conv", net.x, net.weights(32, 3, 1, 1), out="wide")
+    net.conv(net.conv(wide, 32, 8, 1, out="corrector"), 8, 8, 1)
+    options = {"effort": "balanced", "tensors": {"wide": {"range": [-0.4, 0.4]}}}
+    first, second, _ = net.calibrate(feeds=net.feeds(64), **options).report.layers
+    assert second.weight_db < 6
+    assert first.share > 0.8 > 0.2 > second.share

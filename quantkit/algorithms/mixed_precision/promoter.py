@@ -9,11 +9,9 @@ from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
 from quantkit.algorithms.mixed_precision.noise_estimate import estimate_noise
 from quantkit.algorithms.mixed_precision.promotion_order import PromotionOrder, SearchPoint
 from quantkit.algorithms.mixed_precision.search import Promotion, search_promotions
-from quantkit.algorithms.reconstruction.step import reconstructed
+from quantkit.algorithms.requantize import requantized
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.observers.collect import observe
 from quantkit.recipe import Recipe
-from quantkit.targets.planner import make_plan
 from quantkit.targets.target import Target
 
 log = logging.getLogger(__name__)
@@ -55,17 +53,9 @@ class Promoter:
         """Plan and quantize the model again, with these tensors promoted."""
         if not names:
             return self.start
-        old, context = self.start.model, self.start.model.context
-        options = replace(
-            old.plan_options,
-            promoted=frozenset(new for name in names for new in old.lineage.current_names(name)),
-        )
-        plan = make_plan(old.network, context.target, options)
-        missing = [name for name in plan.observed if name not in old.statistics]
-        statistics = {**old.statistics, **observe(old.network, missing, context.fitting)}
-        model = replace(old, plan=plan, statistics=statistics, known_sensitivity=old.sensitivity)
-        candidate = model.quantized(self.start.clip_penalty)
-        return reconstructed(candidate) if self.start.is_reconstructed else candidate
+        old = self.start.model
+        promoted = frozenset(new for name in names for new in old.lineage.current_names(name))
+        return requantized(self.start, replace(old.plan_options, promoted=promoted))
 
     def _search_points(self, recipe: Recipe) -> list[SearchPoint]:
         model, to_float = self.start.model, self.start.model.plan_options.promotion == "float"

@@ -1,6 +1,6 @@
 """Findings: each states a cause, its evidence and a fix. A healthy model has none."""
 
-from quantkit.analysis.findings import graph, samples
+from quantkit.analysis.findings import graph, outputs, samples
 from quantkit.analysis.health import SampleHealth
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Report
@@ -10,18 +10,14 @@ def find(report: Report, health: SampleHealth) -> list[Finding]:
     """Return the findings, causes first. A symptom that a cause explains is left out."""
     unseen = list(samples.unseen_values(report))
     causes = [
-        *graph.mixed_scales(report),
+        *outputs.mixed_scales(report),
         *samples.wrong_normalization(report, health),
         *graph.uneven_channels(report),
         *(unseen or graph.heavy_clipping(report)),
     ]
+    causes += outputs.collapsed_outputs(report)
     return [
-        *causes,
-        *(
-            finding
-            for finding in graph.lost_outputs(report)
-            if finding.kind == "collapse" or not causes
-        ),
+        *(causes or [*outputs.lost_accuracy(report), *outputs.changed_answers(report)]),
         *samples.poor_samples(report, health),
         *graph.left_in_float(report),
     ]

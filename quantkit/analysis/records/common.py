@@ -71,6 +71,12 @@ class Finding(Record):
     cause: str
     evidence: str
     mend: str  # the fix that the user can apply
+    command: str | None = None  # the end of `mend`, if that is a command
+
+    @property
+    def advice(self) -> str:
+        """The fix, without its command."""
+        return self.mend.removesuffix(self.command or "").rstrip()
 
     def __str__(self) -> str:
         return f"{self.cause} {self.evidence} {self.mend}"

@@ -7,7 +7,8 @@ from pydantic import Field
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
 from quantkit.graph.operators import LAYER_OPERATORS
 from quantkit.tasks.results import Answer, TaskLoss
-from quantkit.utils.records import Measurement, Record
+from quantkit.utils.difference import EXACT_DB
+from quantkit.utils.records import Measurement, Record, or_lowest
 
 Grade = Literal["close", "fair", "damaged", "ruined"]
 
@@ -21,6 +22,19 @@ class OutputLoss(TensorLoss):
     # The fraction of values that are NaN or infinite. Minus infinity where the float model has it
     # too does not count, because that is how a mask is written.
     non_finite_share: float = 0
+    varying_db: Measurement = None  # the SQNR if only what differs between samples is signal
+    is_constant: bool = False  # every sample gets the same answer, unlike in float
+    levels: int | None = None  # its different values, if they are few and float has many
+
+    @property
+    def is_mostly_offset(self) -> bool:
+        """Whether over three quarters of the energy is the same in all samples."""
+        return self.varying_db is not None and self.varying_db < or_lowest(self.sqnr_db) - 6
+
+    @property
+    def judged_db(self) -> float:
+        """The figure on which the verdict rests: the worst slice's, or that of what varies."""
+        return min(self.worst_db, or_lowest(self.varying_db if self.is_mostly_offset else EXACT_DB))
 
     @property
     def is_valid(self) -> bool:
@@ -53,7 +67,7 @@ class ChannelRanges(Record):
 class LayerLoss(NodeState):
     """The error of a layer or graph input, and of the quantized tensors up to the next layers.
 
-    An effect is the SQNR that the outputs would have if this were the only error.
+    An effect is a part of the outputs' noise, given as the SQNR that this part alone would leave.
     """
 
     share: float = 0  # this row's fraction of the sum of all effects
@@ -80,7 +94,7 @@ class LayerLoss(NodeState):
         """The weight's share of the layer's effect."""
         if self.effect_db is None or self.weight_effect_db is None:
             return 0
-        return float(10 ** ((self.effect_db - self.weight_effect_db) / 10))
+        return min(float(10 ** ((self.effect_db - self.weight_effect_db) / 10)), 1)
 
 
 class SampleLoss(Record):
@@ -91,6 +105,26 @@ class SampleLoss(Record):
     thumbnail: str | None  # a JPEG, in base64
     float_answer: Answer
     quantized_answer: Answer
+
+
+class SampleScore(Record):
+    """One sample of the report, with the task's first metric on this sample alone."""
+
+    name: str
+    sqnr_db: Measurement  # the mean over the outputs that are not exact
+    float_value: Measurement = None
+    quantized_value: Measurement = None
+
+
+class Fix(Record):
+    """Options that were tried on calibration samples, and that helped."""
+
+    options: list[str]
+    command: str
+    samples: int
+    gain_db: float  # in the mean over the outputs
+    share_in_8_bits: float  # of the multiply-adds, with these options
+    overhead: float  # the estimated time that they add on the chip, in percent
 
 
 class RewriteResult(Record):
@@ -192,12 +226,14 @@ class Report(Record):
     grade: Grade
     summary: str
     findings: list[Finding]
+    fixes: list[Fix] = Field(default_factory=list)
     checks: list[Check]  # of the recipe's limits
     outputs: list[OutputLoss]
     fused_outputs: list[OutputLoss]  # without the quantizers that the target's compiler may skip
     task: TaskLoss | None
     samples: SampleCounts
     worst_samples: list[SampleLoss]
+    sample_scores: list[SampleScore] = Field(default_factory=list)
     inputs: list[LayerLoss]
     layers: list[LayerLoss]
     float_nodes: list[NodeState]

@@ -108,8 +108,7 @@ def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
         return Quantization(fast, [Trial("all", note=TrialNote.TOO_FEW_SAMPLES)])
     selection = Selection(fast, Evaluator(fast.network, fast.plan, fast.model.context.validation))
     selection.run()
-    if not selection.best.model.factors:
-        selection.mark_undone("equalize")
+    selection.settle_records()
     return Quantization(selection.best, selection.trials, selection.rewrites, selection.prices)
 
 

@@ -1,6 +1,6 @@
 """COCO average precision (Lin et al. 2014), where each image may count any number of times."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,20 +55,30 @@ def average_precision(images: Sequence[Matches], repeats: Array) -> Array:
     A row of `repeats` says how often each image counts. The AP is the mean over the classes that
     have ground-truth objects.
     """
+    sums, present = np.zeros((len(repeats), len(IOU_THRESHOLDS))), np.zeros((len(repeats), 1))
+    for _, objects, precisions in class_precisions(images, repeats):
+        sums += precisions
+        present += objects > 0
+    with np.errstate(invalid="ignore"):
+        return sums / present
+
+
+def class_precisions(
+    images: Sequence[Matches], repeats: Array
+) -> Iterator[tuple[int, Array, Array]]:
+    """Yield each true class, with its number of objects and its APs for each row of `repeats`."""
     classes, scores, hits, misses, true_classes = (
         np.concatenate(part, axis=-1)
         for part in zip(*(vars(m).values() for m in images), strict=True)
     )
     image = np.repeat(np.arange(len(images)), [len(m.scores) for m in images])
     true_image = np.repeat(np.arange(len(images)), [len(m.true_classes) for m in images])
-    sums = np.zeros((len(repeats), len(IOU_THRESHOLDS)))
-    present = np.zeros((len(repeats), 1))
     for class_id in np.unique(true_classes):
         objects = repeats[:, true_image[true_classes == class_id]].sum(axis=1, keepdims=True)
         ranked = np.flatnonzero(classes == class_id)
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
         counts = repeats[:, image[ranked]]
-        present += objects > 0
+        sums = np.zeros((len(repeats), len(IOU_THRESHOLDS)))
         for level, (hit, miss) in enumerate(zip(hits[:, ranked], misses[:, ranked], strict=True)):
             true_positives = counts[:, hit].cumsum(axis=1)
             false_positives = (counts * miss).cumsum(axis=1)[:, hit]
@@ -76,5 +86,4 @@ def average_precision(images: Sequence[Matches], repeats: Array) -> Array:
             envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
             reached = np.searchsorted(RECALLS, true_positives / objects.clip(1), side="right")
             sums[:, level] += (envelope * np.diff(reached, prepend=0)).sum(axis=1) / len(RECALLS)
-    with np.errstate(invalid="ignore"):
-        return sums / present
+        yield int(class_id), objects, sums

@@ -12,6 +12,7 @@ from quantkit.tasks.detection.average_precision import (
     Matches,
     areas,
     average_precision,
+    class_precisions,
     intersection_areas,
     match,
 )
@@ -43,7 +44,7 @@ class Detection(Task):
         if example.image_size is None:
             raise UnsupportedOutputsError("an image input")
         self._decode = make_decoder(example.outputs, example.image_size, example.anchors)
-        self._classes = self._decode(example.outputs)[1].shape[1]
+        self.class_count = self._decode(example.outputs)[1].shape[1]
 
     def predict(self, outputs: Feed) -> Detections:
         boxes, scores = self._decode(outputs)
@@ -62,7 +63,7 @@ class Detection(Task):
     def read_labels(
         self, path: Path | None, samples: Sequence[Sample]
     ) -> Mapping[str, Objects] | None:
-        return read_objects(path, samples, self._classes) if path else None
+        return read_objects(path, samples, self.class_count) if path else None
 
     def score_sample(
         self, prediction: Detections, truth: Objects | Detections, placement: Placement | None
@@ -83,8 +84,16 @@ class Detection(Task):
         precisions = 100 * average_precision(sample_scores, repeats)
         return {"mAP": precisions.mean(axis=1), "AP50": precisions[:, 0]}
 
+    def by_class(self, sample_scores: Sequence[Matches]) -> dict[int, tuple[int, float]]:
+        return {
+            class_id: (int(objects[0, 0]), 100 * precisions.mean())
+            for class_id, objects, precisions in class_precisions(
+                sample_scores, np.ones((1, len(sample_scores)))
+            )
+        }
+
     def show(self, prediction: Detections, placement: Placement | None) -> Answer:
-        confident = self.as_truth(prediction)
+        confident, names = self.as_truth(prediction), self.class_names or range(self.class_count)
         corners = (
             placement.to_image(confident.boxes) / (placement.size * 2)
             if placement
@@ -93,7 +102,7 @@ class Detection(Task):
         boxes = [
             Box(
                 corners=tuple(np.nan_to_num(box).round(4).tolist()),
-                label=f"{class_id}: {score:.2f}",
+                label=f"{names[class_id]}: {score:.2f}",
             )
             for box, class_id, score in zip(
                 corners, confident.classes, confident.scores, strict=False

@@ -1,0 +1,62 @@
+"""Measure how much better one candidate is than another, on calibration samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.algorithms.candidates import Candidate
+from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.data.samples import Samples
+from quantkit.graph.network import Network
+from quantkit.simulate.lower import lower
+from quantkit.simulate.runner import runner
+from quantkit.utils.arrays import Feed, numeric
+from quantkit.utils.sums import merged
+
+LEAST_GAIN_DB = 1
+LOWEST_DB, HIGHEST_DB = -10, 60  # Beyond these, a change in SQNR means nothing to the user.
+
+Sums = Mapping[str, ErrorSums]
+
+
+@dataclass(frozen=True)
+class GainMeasurement:
+    """The comparison of two candidates by the mean SQNR of the outputs' worst slices."""
+
+    original: Network
+    feedback: Mapping[str, str]
+    samples: Samples
+
+    def gain(self, old: Candidate, new: Candidate) -> float | None:
+        """Return the gain in dB, or None if it is too small to be worth a new calibration.
+
+        One sample can hold most of the noise. So the gain is the lower of two figures: with all
+        samples, and without the one that was worst.
+        """
+        reference = runner(self.original, self.feedback, self.samples, is_float=True)
+        runners = [
+            runner(lower(each.network, each.encodings), self.feedback, self.samples)
+            for each in (old, new)
+        ]
+
+        def compare(feed: Feed) -> list[Sums]:
+            expected = numeric(reference.run(feed))
+            results = (each.run(feed) for each in runners)
+            return [{n: ErrorSums.of(a, out[n]) for n, a in expected.items()} for out in results]
+
+        pairs = list(self.samples.map(compare, "Trying a fix"))
+        noises = [sum(sums.whole.noise for sums in before.values()) for before, _ in pairs]
+        worst = int(np.argmax(noises))
+        gain = min(_gain(pairs), _gain([*pairs[:worst], *pairs[worst + 1 :]] or pairs))
+        return gain if gain >= LEAST_GAIN_DB else None
+
+
+def _gain(pairs: Sequence[Sequence[Sums]]) -> float:
+    """Compare output by output, so that one that becomes exact still counts."""
+    before, after = (
+        np.array([sums.loss(name).worst_db for name, sums in merged(side).items()])
+        for side in zip(*pairs, strict=True)
+    )
+    gains = after.clip(LOWEST_DB, HIGHEST_DB) - before.clip(LOWEST_DB, HIGHEST_DB)
+    return float(gains[before < HIGHEST_DB].mean()) if (before < HIGHEST_DB).any() else 0

@@ -1,0 +1,117 @@
+"""Build the report of a run."""
+
+import logging
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from quantkit.analysis.findings import find
+from quantkit.analysis.grades import summarize
+from quantkit.analysis.health import check_samples
+from quantkit.analysis.layers import analyse_layers
+from quantkit.analysis.records.report import Report, RewriteResult, Sizes
+from quantkit.analysis.split_layers import merge_parts
+from quantkit.backends.importing import source_files
+from quantkit.gating.checks import check_limits, check_output_names, with_preconditions
+from quantkit.gating.doubts import about_drop
+from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.leaks import sample_counts
+from quantkit.pipeline.stages.measurement import Measurement
+from quantkit.pipeline.stages.model import model_path
+from quantkit.pipeline.stages.quantization import Quantization
+from quantkit.report.node_states import float_states, layer_states
+from quantkit.report.sentences import priced_rewrite, step_trial
+from quantkit.targets.multiply_adds import share_in_8_bits
+from quantkit.utils.hashing import files_digest
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    """Builds the report of a run.
+
+    It is created before the slow work, so that a wrong task, label or limit is refused at once.
+    """
+
+    def __init__(self, job: CalibrationJob) -> None:
+        check_output_names(job.recipe, job.original.outputs)
+        self._job, self.measurement = job, Measurement(job)
+        self._source_sha256 = _source_digests(model_path(job.recipe))
+
+    def report(
+        self, quantization: Quantization, size: int, sha256: str, recipe_text: str
+    ) -> Report:
+        """Build the report. `size` and `sha256` are those of the quantized model's file."""
+        recipe, samples = self._job.recipe, self._job.samples
+        best, plan = quantization.best, quantization.best.plan
+        measured, fused = self.measurement.measure(best.network, best.encodings), []
+        if plan.skipped:
+            kept = {n: e for n, e in best.encodings.tensors.items() if n not in plan.skipped}
+            encodings = replace(best.encodings, tensors=kept)
+            fused = self.measurement.measure(best.network, encodings, with_task=False).outputs
+        inputs, layers = analyse_layers(
+            best.network,
+            plan,
+            best.encodings,
+            best.statistics,
+            samples.report,
+            layer_states(best.network, plan),
+        )
+        prepared = self._job.prepared_graph.network
+        origins = {
+            new: node
+            for node in prepared.nodes
+            for new in best.model.lineage.current_names(node.output)[1:]
+        }
+        grade, summary = summarize(measured.outputs, measured.task)
+        report = Report(
+            model=model_path(recipe).name,
+            model_sha256=sha256,
+            source_sha256=self._source_sha256,
+            target=self._job.target.name,
+            observer=recipe.observer,
+            effort=recipe.effort,
+            grade=grade,
+            summary=summary,
+            findings=[],
+            checks=[],
+            outputs=measured.outputs,
+            fused_outputs=fused,
+            task=measured.task,
+            samples=sample_counts(self._job),
+            worst_samples=measured.worst_samples,
+            sample_scores=measured.sample_scores,
+            inputs=inputs,
+            layers=merge_parts(layers, origins),
+            float_nodes=float_states(best.network, plan),
+            share_in_8_bits=share_in_8_bits(best.network, plan),
+            trade_off=quantization.trade_off,
+            over_time=measured.over_time,
+            sizes=Sizes(
+                float_bytes=sum(file.stat().st_size for file in source_files(model_path(recipe))),
+                quantized_bytes=size,
+            ),
+            rewrites=[
+                RewriteResult(**asdict(rewrite))
+                for rewrite in (*self._job.prepared_graph.rewrites, *quantization.rewrites)
+            ],
+            steps=[step_trial(trial) for trial in quantization.trials],
+            priced_rewrites=[priced_rewrite(price, prepared) for price in quantization.prices],
+            warnings=self._job.warnings,
+            skipped_samples=list(samples.skipped),
+            recipe=recipe_text,
+        )
+        findings = find(report, check_samples(best.network, plan, samples.calibration))
+        checks = with_preconditions(report, check_limits(report, recipe))
+        for warning in (doubts := list(about_drop(report, recipe))):
+            log.warning("%s", warning)
+        return report.model_copy(
+            update={"findings": findings, "checks": checks, "warnings": report.warnings + doubts}
+        )
+
+
+def _source_digests(model: Path) -> dict[str, str]:
+    return {
+        Path(os.path.relpath(file, model.parent)).as_posix(): files_digest([file])
+        for file in source_files(model)
+    }

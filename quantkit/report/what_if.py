@@ -1,0 +1,31 @@
+"""Show the result of `Run.what_if`."""
+
+from quantkit.analysis.records.what_if import Outcome, WhatIf
+from quantkit.report import layout, terminal
+from quantkit.report.phrases import figure
+from quantkit.utils.units import count_text, listed
+
+
+class NotebookWhatIf(WhatIf):
+    """A what-if that displays itself in a terminal or a notebook."""
+
+    def __repr__(self) -> str:
+        before, after = _figures(self.before), _figures(self.after)
+        rows = [(name, before[name], after[name]) for name in before]
+        facts = [
+            ("Changed", listed(self.changed) or "nothing; all of it is in float already"),
+            ("Measured", f"on {count_text(self.samples, 'sample')}, without calibrating again"),
+        ]
+        view = layout.paragraphs(layout.table(("", "before", "after"), rows), layout.facts(facts))
+        return terminal.as_text(view)
+
+    __str__ = __repr__
+
+
+def _figures(outcome: Outcome) -> dict[str, str]:
+    metrics = outcome.task.metrics if outcome.task else ()
+    return {
+        **{f"SQNR of {out.name!r}, dB": figure(out.worst.sqnr_db) for out in outcome.outputs},
+        **{metric.name: figure(metric.quantized_value) for metric in metrics},
+        "multiply-adds in 8 bits": f"{outcome.share_in_8_bits:.1%}",
+    }
