@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantkit.analysis.pairing import badness, drops, paired_interval, same_metric, same_samples
 from quantkit.analysis.records.common import Check
-from quantkit.analysis.records.report import Report, SampleCounts
+from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import sqnr_check
 from quantkit.gating.metric import metric_fault, task_of
 from quantkit.tasks.results import MetricLoss, TaskLoss
-from quantkit.tasks.scoring import interval
 from quantkit.utils.arrays import Array
 
 # Two equally good runs differ by about this much, because quantization noise is random.
@@ -23,7 +23,7 @@ MOST_POINTS = 2
 
 
 def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
-    if not _same_samples(report.samples, baseline.samples):
+    if not same_samples(report.samples, baseline.samples):
         raise QuantkitError(
             "the baseline was measured on other samples. Give both runs the same --eval-dataset."
         )
@@ -43,17 +43,9 @@ def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
         yield from _metric_checks(task_of(report), baseline.task)
 
 
-def _same_samples(first: SampleCounts, second: SampleCounts) -> bool:
-    if first.content_fingerprint and second.content_fingerprint:
-        return first.content_fingerprint == second.content_fingerprint
-    return first.fingerprint == second.fingerprint
-
-
 def _metric_checks(task: TaskLoss, baseline: TaskLoss) -> Iterator[Check]:
     new, old = task.metrics[0], baseline.metrics[0]
-    if (new.name, task.against) != (old.name, baseline.against) or (
-        old.resampled_drop and new.lower_is_better != old.lower_is_better
-    ):
+    if not same_metric(task, baseline):
         raise QuantkitError(
             "the baseline has another task metric. Give both the same --task and --labels."
         )
@@ -63,22 +55,11 @@ def _metric_checks(task: TaskLoss, baseline: TaskLoss) -> Iterator[Check]:
     elif fault := metric_fault(baseline):
         raise QuantkitError(f"the baseline's {name} is {fault}. Give a valid run.")
     else:
-        yield _paired_check(name, _drops(new), _drops(old), old, task.is_in_points)
+        yield _paired_check(name, drops(new), drops(old), old, task.is_in_points)
         # If the float model changed, the same drop may still mean a worse result.
         if new.float_value != old.float_value and task.against == "labels":
             name = f"quantized {new.name}"
-            yield _paired_check(name, _badness(new), _badness(old), old, task.is_in_points)
-
-
-def _drops(metric: MetricLoss) -> Array:
-    """Return the drop on the samples, and then on each resample."""
-    return np.array([metric.drop, *metric.resampled_drop], float)
-
-
-def _badness(metric: MetricLoss) -> Array:
-    """Return the quantized model's values, with the sign for which higher is worse."""
-    floats = np.array([metric.float_value, *metric.resampled_float], float)
-    return np.asarray(_drops(metric) + (floats if metric.lower_is_better else -floats))
+            yield _paired_check(name, badness(new), badness(old), old, task.is_in_points)
 
 
 def _paired_check(
@@ -87,7 +68,7 @@ def _paired_check(
     """Fail if `new` is significantly higher than `old`, or higher by `MOST_POINTS`."""
     worse_by, drop = new[0] - old[0], baseline.drop or 0
     found = f"{abs(worse_by):.2f} {'worse' if worse_by > 0 else 'better'} than the baseline"
-    low, high = interval(new[1:] - old[1:]) if len(new) == len(old) else (None, None)
+    low, high = paired_interval(new, old)
     if low is None or high is None:  # A report of version 0.1.0 has no resamples.
         is_significant = worse_by > (baseline.drop_high or 0) - drop + 1e-9
     else:
