@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantkit.api import Run, calibrate, compare, export, gate, inspect, load, observe_shard
+    from quantkit.api import (
+        Run,
+        calibrate,
+        compare,
+        diff,
+        export,
+        gate,
+        inspect,
+        load,
+        observe_shard,
+    )
     from quantkit.errors import QuantkitError
     from quantkit.recipe import Recipe
 
@@ -15,6 +25,7 @@ __all__ = [
     "Run",
     "calibrate",
     "compare",
+    "diff",
     "export",
     "gate",
     "inspect",

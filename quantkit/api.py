@@ -1,6 +1,7 @@
 """The public functions, and `Run`. Each function raises `QuantkitError` on bad input.
 
-A function imports its pipeline when it is called, so that `load` and `gate` need no onnxruntime.
+A function imports its pipeline when it is called, so that `load`, `gate` and `diff` need no
+onnxruntime.
 """
 
 import os
@@ -10,27 +11,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 from threadpoolctl import threadpool_limits
 
 from quantkit.analysis.records.inspection import Inspection
 from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.gating.verdict import Verdict
+from quantkit.pipeline.stages import model_in_memory
 from quantkit.recipe import FEEDING_OPTIONS, Recipe
 from quantkit.recipe.resolve import resolve
 from quantkit.recipe.toml_file import read_recipe
 from quantkit.recipe.values import spelling
+from quantkit.report.diff_views import NotebookDiff
 from quantkit.report.notebook import NotebookComparison, NotebookReport
 from quantkit.report.terminal import as_text, run_view
 from quantkit.report.what_if import NotebookWhatIf
 from quantkit.run.encodings_file import EncodingsFile
 from quantkit.run.export_file import Export
-from quantkit.run.folder import is_run
+from quantkit.run.folder import FLOAT_MODEL, QUANTIZED_MODEL, is_run
 from quantkit.run.stored import StoredRun, read_run
 from quantkit.utils.cluster import cluster
 from quantkit.utils.scratch import temporary_folder
 
 FilePath = str | os.PathLike[str]
+Model = FilePath | onnx.ModelProto
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
 
 
@@ -72,7 +77,7 @@ class Run(StoredRun):
 
 
 def calibrate(
-    model: FilePath | None = None,
+    model: Model | None = None,
     dataset: FilePath | Iterable[Any] | None = None,
     *,
     eval_dataset: FilePath | Iterable[Any] | None = None,
@@ -81,21 +86,21 @@ def calibrate(
 ) -> Run:
     """Quantize a float model, write the run folder, and return it.
 
-    A dataset is a list file or a folder, or any iterable of arrays, feeds or paths. `options` are
-    the fields of `Recipe`, and override those of `recipe`, which defaults to the `quantkit.toml`
-    or `[tool.quantkit]` of the current folder.
+    The model is a file or an `onnx.ModelProto`. A dataset is a list file or a folder, or any
+    iterable of arrays, feeds or paths. `options` are the fields of `Recipe`, and override those of
+    `recipe`, which defaults to the `quantkit.toml` or `[tool.quantkit]` of the current folder.
     """
     from quantkit.pipeline.calibrate import calibrate
 
     scheduler = _pop_dask_client(options)
     settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
-        calibrate(settings, datasets, workers, scratch)
+        calibrate(_with_model_file(settings, model, scratch), datasets, workers, scratch)
     return load(settings.out)
 
 
 def observe_shard(
-    model: FilePath | None = None,
+    model: Model | None = None,
     dataset: FilePath | Iterable[Any] | None = None,
     *,
     shard: str = "1/1",
@@ -115,6 +120,7 @@ def observe_shard(
     )
     path = Path(out or f"statistics-{shard.replace('/', '-of-').replace(' ', '')}.npz")
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
+        settings = _with_model_file(settings, model, scratch)
         observe_shard(settings, datasets, workers, scratch, shard, path)
     return path
 
@@ -127,7 +133,7 @@ def load(folder: FilePath) -> Run:
 
 
 def inspect(
-    model: FilePath,
+    model: Model,
     *,
     input_shape: Any = None,
     outputs: str | Sequence[str] | None = None,
@@ -138,12 +144,16 @@ def inspect(
     from quantkit.pipeline.inspect import inspect
 
     options = {"input_shape": input_shape, "outputs": outputs, "max_memory": max_memory}
-    return inspect(resolve({"model": model, "target": target, **options}, Recipe()))
+    settings = resolve({"model": _model_name(model), "target": target, **options}, Recipe())
+    if not isinstance(model, onnx.ModelProto):
+        return inspect(settings)
+    with _workspace() as scratch:
+        return inspect(_with_model_file(settings, model, scratch))
 
 
 def compare(
-    first: FilePath,
-    second: FilePath,
+    first: Model | Run,
+    second: Model | Run | None = None,
     dataset: FilePath | Iterable[Any] | None = None,
     *,
     min_sqnr: float = 15,
@@ -152,25 +162,41 @@ def compare(
 ) -> NotebookComparison:
     """Find where a model diverges from another model, or from tensors dumped for one sample.
 
-    They diverge where the SQNR falls under `min_sqnr`. `options` say how samples are fed. They
-    override `recipe`, which defaults to that of a model's run folder, or else of the current
-    folder.
+    A run, or its folder, stands for its quantized model. A run alone is compared with its own float
+    model. Tensors diverge where the SQNR falls under `min_sqnr`. `options` say how samples are fed.
+    They override `recipe`, which defaults to that of a model's run, or else of the current folder.
     """
     from quantkit.pipeline.compare import compare
 
     if unused := sorted(options.keys() - FEEDING_OPTIONS):
         raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
     scheduler = _pop_dask_client(options)
-    folders = (Path(model).parent for model in (second, first))
+    if second is None:
+        first, second = _own_float_model(first), first
+    first, second = _quantized_if_run(first), _quantized_if_run(second)
+    folders = (model.parent for model in (second, first) if isinstance(model, Path))
     run_recipe = next((load(folder).recipe for folder in folders if is_run(folder)), None)
-    settings = resolve({"model": first, **options}, _as_recipe(recipe) or run_recipe)
+    settings = resolve({"model": _model_name(first), **options}, _as_recipe(recipe) or run_recipe)
     samples = (settings.eval_dataset or settings.dataset) if dataset is None else dataset
     if samples is None:
         raise QuantkitError(NO_SAMPLES)
     with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
         source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
-        comparison = compare(settings, Path(second), source, min_sqnr, workers, scratch)
+        settings = _with_model_file(settings, first, scratch)
+        if isinstance(second, onnx.ModelProto):
+            second = model_in_memory.save_model(second, scratch, f"second {model_in_memory.NAME}")
+        comparison = compare(settings, second, source, min_sqnr, workers, scratch)
     return NotebookComparison(**dict(comparison))
+
+
+def diff(a: Run | FilePath, b: Run | FilePath) -> NotebookDiff:
+    """Show what differs from run `a` to run `b`: settings, metrics, outputs, layers and size.
+
+    It reads only the two run folders.
+    """
+    from quantkit.pipeline.diff import diff
+
+    return NotebookDiff(**dict(diff(_folder(a), _folder(b))))
 
 
 def gate(
@@ -216,7 +242,7 @@ def _pop_dask_client(options: dict[str, Any]) -> Any:
 
 
 def _settings(
-    model: FilePath | None,
+    model: Model | None,
     dataset: Any,
     eval_dataset: Any,
     recipe: FilePath | Recipe | None,
@@ -228,11 +254,41 @@ def _settings(
         key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
     }
     on_disk = {key: data for key, data in given.items() if key not in in_memory}
-    settings = resolve({"model": model, **on_disk, **options}, _as_recipe(recipe))
+    settings = resolve({"model": _model_name(model), **on_disk, **options}, _as_recipe(recipe))
     settings = settings.model_copy(update=dict.fromkeys(in_memory))
     if (samples := in_memory.get("dataset", settings.dataset)) is None:
         raise QuantkitError(NO_SAMPLES)
     return settings, (samples, in_memory.get("eval_dataset", settings.eval_dataset))
+
+
+def _model_name(model: Model | None) -> FilePath | None:
+    """Return the model's path, or the name that stands for a model in memory until it is saved."""
+    return model_in_memory.NAME if isinstance(model, onnx.ModelProto) else model
+
+
+def _with_model_file(settings: Recipe, model: Model | None, scratch: Path) -> Recipe:
+    if not isinstance(model, onnx.ModelProto):
+        return settings
+    return settings.model_copy(update={"model": model_in_memory.save_model(model, scratch)})
+
+
+def _quantized_if_run(model: Model | Run) -> Path | onnx.ModelProto:
+    if isinstance(model, onnx.ModelProto):
+        return model
+    if not isinstance(model, Run | str | os.PathLike):
+        raise QuantkitError(
+            f"compare cannot take a {type(model).__name__} as a model. Give a path, a run or an "
+            "onnx.ModelProto; give samples as dataset=."
+        )
+    path = _folder(model)
+    return path / QUANTIZED_MODEL if isinstance(model, Run) or is_run(path) else path
+
+
+def _own_float_model(run: Model | Run) -> Path:
+    """Return the float graph that a run stores, since the user's file may have moved or changed."""
+    if isinstance(run, Run | str | os.PathLike) and is_run(_folder(run)):
+        return _folder(run) / FLOAT_MODEL
+    raise QuantkitError("compare needs two models, or a run folder. Give the second model.")
 
 
 def _folder(run: Run | FilePath) -> Path:
@@ -247,5 +303,9 @@ def _as_recipe(recipe: FilePath | Recipe | None) -> Recipe | None:
 def _workspace() -> Iterator[Path]:
     """Yield a scratch folder, and limit BLAS to one thread while it is in use."""
     # Samples run in parallel. BLAS threads would compete with them, and change float rounding.
-    with temporary_folder() as scratch, threadpool_limits(1):
+    with (
+        temporary_folder() as scratch,
+        threadpool_limits(1),
+        model_in_memory.hiding_scratch(scratch),
+    ):
         yield scratch

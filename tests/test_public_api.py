@@ -12,6 +12,7 @@ def test_names():
         "Run",
         "calibrate",
         "compare",
+        "diff",
         "export",
         "gate",
         "inspect",
@@ -31,6 +32,7 @@ def test_arguments():
     assert arguments(quantkit.observe_shard) == "model dataset shard out recipe options"
     assert arguments(quantkit.load) == "folder"
     assert arguments(quantkit.compare) == "first second dataset min_sqnr recipe options"
+    assert arguments(quantkit.diff) == "a b"
     assert arguments(quantkit.gate) == "run baseline allow_calibration_samples recipe limits"
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import quantkit
-from quantkit.cli.flags import ALL, recipe_flags
+from quantkit.cli.flags import HEADINGS, LIMITS, SAMPLES, TASK, WRITTEN, recipe_flags
+from quantkit.cli.help import GroupedCommand
 from quantkit.recipe import FEEDING_OPTIONS, Limits
 from quantkit.recipe.registry import BACKENDS
 from quantkit.utils.units import either
@@ -19,21 +20,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 LIMIT_MISSED = 1
-NOT_FOR_OBSERVING = (
-    "out",
-    "statistics",
-    "task",
-    "lower_is_better",
-    "labels",
-    "names",
-    "anchors",
-    *Limits.model_fields,
-)
+FOR_OBSERVING = [
+    name
+    for name, heading in HEADINGS.items()
+    if heading not in (TASK, LIMITS) and name not in ("out", "statistics")
+]
 RecipeFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Read settings from this file. Default: quantkit.toml."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MarkdownFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,23 +51,36 @@ def root(
     """
 
 
-@app.command()
-@recipe_flags(*ALL)
+@app.command(cls=GroupedCommand)
+@recipe_flags(*HEADINGS)
 def calibrate(
-    more: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE]...", help="More files of --statistics.")
-    ] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     *,
     recipe: RecipeFile = None,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Quantize a float model, and report the loss in accuracy."""
+    """Quantize a float model, and report the loss in accuracy.
+
+    \b
+    A detector that takes letterboxed pixels from 0 to 1:
+      quantkit calibrate --model detector.onnx --dataset images/ \\
+          --mean 0 --std 255 --resize letterbox --pad-value 114
+
+    \b
+    A classifier for the RK3588, allowed to lose 1 point of top-1 at most:
+      quantkit calibrate --model classifier.onnx --dataset dataset.txt \\
+          --mean 127.5 --std 127.5 --target rk3588 \\
+          --labels labels.txt --max-drop 1
+    """
     from quantkit.report.terminal import run_view, show
 
     if more:  # A shell expands --statistics *.npz into several arguments.
         if not options["statistics"]:
-            raise quantkit.QuantkitError(f"unexpected argument {more[0]!r}. See --help.")
+            raise quantkit.QuantkitError(
+                f"unexpected argument {more[0]!r}. Give the model with --model, and the samples "
+                "with --dataset."
+            )
         options["statistics"] += more
     run = quantkit.calibrate(recipe=recipe, **options)
     if json:
@@ -81,18 +91,34 @@ def calibrate(
         raise typer.Exit(LIMIT_MISSED)
 
 
-@app.command()
-@recipe_flags(*(name for name in ALL if name not in NOT_FOR_OBSERVING))
+@app.command(cls=GroupedCommand)
+@recipe_flags(*FOR_OBSERVING)
 def observe(
     *,
-    shard: Annotated[str, typer.Option(metavar="I/N", help="Observe only shard I of N.")] = "1/1",
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", help="Observe only shard I of N.", rich_help_panel=SAMPLES)
+    ] = "1/1",
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: statistics-I-of-N.npz.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Default: statistics-I-of-N.npz.", rich_help_panel=WRITTEN
+        ),
     ] = None,
     recipe: RecipeFile = None,
     **options: Any,
 ) -> None:
-    """Write the statistics of the samples, for calibrate --statistics."""
+    """Write the statistics of the samples, for calibrate --statistics.
+
+    \b
+    The third of eight shards, with the options of the later calibration:
+      quantkit observe --model detector.onnx --dataset dataset.txt \\
+          --mean 0 --std 255 --shard 3/8
+
+    \b
+    Then, with the files of all eight:
+      quantkit calibrate --model detector.onnx --dataset dataset.txt \\
+          --mean 0 --std 255 --statistics statistics-*.npz
+    """
     print(f"Wrote {quantkit.observe_shard(shard=shard, out=out, recipe=recipe, **options)}.")
 
 
@@ -117,8 +143,11 @@ def inspect(
 @app.command()
 @recipe_flags("dataset", *FEEDING_OPTIONS)
 def compare(
-    first: Annotated[Path, typer.Argument(help="A model, usually the float one.")],
-    second: Annotated[Path, typer.Argument(help="A model, or a folder of dumped tensors.")],
+    first: Annotated[Path, typer.Argument(help="A model, usually the float one, or a run folder.")],
+    second: Annotated[
+        Path | None,
+        typer.Argument(help="A model, a run folder, or a folder of dumped tensors."),
+    ] = None,
     *,
     min_sqnr: Annotated[
         float, typer.Option(metavar="DB", help="The SQNR under which two tensors diverge.")
@@ -127,7 +156,11 @@ def compare(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Find the first tensor at which two models diverge."""
+    """Find the first tensor at which two models diverge.
+
+    A run folder stands for its quantized model, and gives the samples and their preprocessing. A
+    run folder alone is compared with its own float model.
+    """
     from quantkit.report.terminal import comparison_view, show
 
     comparison = quantkit.compare(first, second, min_sqnr=min_sqnr, recipe=recipe, **options)
@@ -135,6 +168,33 @@ def compare(
         print(comparison.model_dump_json(indent=1))
     else:
         show(comparison_view(comparison))
+
+
+@app.command()
+def diff(
+    run_a: Annotated[Path, typer.Argument(help="A run folder, usually the earlier one.")],
+    run_b: Annotated[Path, typer.Argument(help="Another run folder.")],
+    *,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML page.")] = None,
+    markdown: MarkdownFile = None,
+    json: Json = False,
+) -> None:
+    """Show what differs between two runs, and which is better."""
+    from quantkit.report.diff_views import diff_markdown, diff_view
+    from quantkit.report.terminal import show
+    from quantkit.utils.text_files import write_text
+
+    result = quantkit.diff(run_a, run_b)
+    if html:
+        from quantkit.report.html import diff_page  # matplotlib is slow to import.
+
+        write_text(html, diff_page(result))
+    if markdown:
+        write_text(markdown, diff_markdown(result))
+    if json:
+        print(result.model_dump_json(indent=1))
+    else:
+        show(diff_view(result))
 
 
 @app.command()
@@ -152,7 +212,7 @@ def gate(
         ),
     ] = False,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
+    markdown: MarkdownFile = None,
     recipe: RecipeFile = None,
     json: Json = False,
     **options: Any,

@@ -1,19 +1,41 @@
 """Command-line flags generated from the fields of `Recipe`, which also validates their values."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import typer
 
-from quantkit.recipe import Limits, Recipe
+from quantkit.recipe import Recipe
 
 Command = TypeVar("Command", bound=Callable[..., None])
 REPEATED = ("input_shape", "keep_float", "feedback", "statistics", "min_sqnr", "min_cosine")
-ALL = [name for name, field in Recipe.model_fields.items() if field.description]
-# In the help, the model and its data come first, and the limits last.
-ALL.sort(key=lambda name: name not in ("model", "dataset", "eval_dataset", "holdout", "out"))
-ALL.sort(key=lambda name: name in Limits.model_fields)
+SAMPLES, WRITTEN = "Model and samples", "What is written"
+TASK, LIMITS = "Task metric", "Limits, as in `quantkit gate`"
+# The headings of the help, each with the options at which it starts. Any other option belongs to
+# the group of the field before it in `Recipe`, so a new option needs no entry here.
+GROUPS = {
+    SAMPLES: ("model",),
+    "Preprocessing": ("mean",),
+    "Inputs and outputs of the graph": ("input_shape", "feedback"),
+    "Chip and method": ("target",),
+    TASK: ("task",),
+    LIMITS: ("min_sqnr",),
+    "Memory, threads and many samples": ("max_memory",),
+    WRITTEN: ("out", "no_report"),
+}
+
+
+def _headings() -> Iterator[tuple[str, str]]:
+    starts = {name: heading for heading, names in GROUPS.items() for name in names}
+    heading = ""
+    for name, field in Recipe.model_fields.items():
+        heading = starts.get(name, heading)
+        if field.description:
+            yield name, heading
+
+
+HEADINGS = dict(_headings())  # of each option that is a flag
 
 
 def recipe_flags(*names: str) -> Callable[[Command], Command]:
@@ -24,7 +46,7 @@ def recipe_flags(*names: str) -> Callable[[Command], Command]:
         positional = [item for item in declared if item.kind is not item.KEYWORD_ONLY]
         parameters = [
             *positional,
-            *(_parameter(name) for name in names if name in ALL),
+            *(_parameter(name) for name in names if name in HEADINGS),
             *declared[len(positional) :],
         ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -42,6 +64,7 @@ def _parameter(name: str) -> inspect.Parameter:
         f"--{name.replace('_', '-')}",
         metavar=field.title or None,
         help=f"{field.description}{f' Default: {default}.' if default else ''}",
+        rich_help_panel=HEADINGS[name],
     )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None

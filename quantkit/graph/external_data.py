@@ -44,6 +44,10 @@ def external_data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
     return {_file(tensor, path) for tensor in _tensors(model) if _is_external(tensor)}
 
 
+def has_external_data(model: onnx.ModelProto) -> bool:
+    return any(map(_is_external, _tensors(model)))
+
+
 def model_files(network: Network, name: str) -> dict[str, list[bytes | memoryview]]:
     """Return the model's files as byte chunks. Only a very large model has external data."""
     size = sum(array.nbytes for array in network.constants.values())

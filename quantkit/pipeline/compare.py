@@ -16,15 +16,22 @@ from quantkit.analysis.tensor_probe import (
 )
 from quantkit.backends.importing import read_model
 from quantkit.data.dumps import find_dumps, read_dump
-from quantkit.data.index import Dataset, Indexer
+from quantkit.data.index import Dataset
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import with_parts_joined
 from quantkit.graph.shapes import trace
 from quantkit.pipeline.stages.model import describe_inputs, model_path
-from quantkit.pipeline.stages.samples import preflight, thread_count, warn_of_preprocessing
+from quantkit.pipeline.stages.model_in_memory import shown_name
+from quantkit.pipeline.stages.samples import (
+    preflight,
+    read_samples,
+    thread_count,
+    warn_of_preprocessing,
+)
 from quantkit.recipe import Recipe
+from quantkit.simulate.runner import StateLoop
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.parallel import Executor
 
@@ -43,21 +50,27 @@ def compare(
     """Compare the recipe's model, which is the first of the two, with `second`."""
     first = model_path(recipe)
     network = read_model(first, recipe.input_shape)
-    items = Indexer(describe_inputs(network, recipe), scratch).index(dataset)
+    inputs, no_holdout = describe_inputs(network, recipe), recipe.model_copy(update={"holdout": 0})
+    items = read_samples(network, inputs, (dataset, None), no_holdout, scratch).listed
     items = items[:1] if second.is_dir() else items
     network = preflight(network, items, recipe)
     warn_of_preprocessing(items[0])
-    with located(second):
-        read_both = _dump_reader(network, second) if second.is_dir() else None
-    read_both = read_both or _model_reader(network, second, recipe.provider)
     samples = Samples(items, thread_count(network, recipe), cluster)
-    network = network if second.is_dir() else with_parts_joined(network)
+    samples = samples.in_sequence() if recipe.feedback else samples
+    if second.is_dir():
+        with located(second):
+            read_both = _dump_reader(network, second)
+    else:
+        read_both = _model_reader(network, second, recipe, samples)
+        network = with_parts_joined(network)
     if not (gaps := measure_gaps(network, read_both, samples)):
         raise QuantkitError(_nothing_shared(second))
-    return conclude(network, gaps, (str(first), str(second)), len(samples), min_sqnr_db)
+    names = (shown_name(first, scratch), shown_name(second, scratch))
+    return conclude(network, gaps, names, len(samples), min_sqnr_db)
 
 
-def _model_reader(network: Network, path: Path, provider: str) -> PairReader:
+def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples) -> PairReader:
+    """Read both models' tensors. With feedback, each model runs on its own state."""
     shapes = [network.tensors[name].sizes for name in network.inputs]
     other = read_model(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
     if len(other.inputs) != len(network.inputs):
@@ -75,20 +88,25 @@ def _model_reader(network: Network, path: Path, provider: str) -> PairReader:
     shared = set(second_names).intersection(first_names)
     if not shared:
         raise QuantkitError(_nothing_shared(path))
-    first_probe = TensorProbe(
-        network, [name for name in first_names if name in shared], provider=provider
-    )
+    if missing := [name for name in recipe.feedback.values() if name not in other.outputs]:
+        raise QuantkitError(
+            f"{path}: has no output {missing[0]!r}, which --feedback needs. "
+            "Give the states the same names in both models."
+        )
+    probed = [name for name in first_names if name in shared]
+    first_probe = TensorProbe(network, probed, provider=recipe.provider)
     with located(path):
-        second_probe = TensorProbe(other, [name for name in first_names if name in shared])
+        second_probe = TensorProbe(other, probed)
 
-    def read_both(feed: Feed) -> tuple[Feed, Feed]:
+    def read_second(feed: Feed) -> Feed:
         with located(path):
-            second_tensors = second_probe.read(
-                {name: feed[source] for name, source in names.items()}
-            )
-        return first_probe.read(feed), second_tensors
+            return second_probe.read({name: feed[source] for name, source in names.items()})
 
-    return read_both
+    first, second = (
+        StateLoop(read, recipe.feedback, samples).run if recipe.feedback else read
+        for read in (first_probe.read, read_second)
+    )
+    return lambda feed: (first(feed), second(feed))
 
 
 def _dump_reader(network: Network, folder: Path) -> PairReader:

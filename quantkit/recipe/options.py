@@ -234,6 +234,7 @@ FEEDING_OPTIONS = (
     *Preprocessing.model_fields,
     "inputs",
     "input_shape",
+    "feedback",
     "max_memory",
     "threads",
     "provider",

@@ -51,11 +51,14 @@ def markdown(checks: Sequence[Check], warnings: Sequence[str]) -> str:
     lines = [f"### quantkit gate: {'passed' if passed else 'failed'}", ""]
     lines += ["| | check | found | limit |", "|---|---|---|---|"]
     for check in checks:
-        cells = " | ".join(map(_escaped, (check.name, check.found, check.limit)))
+        cells = " | ".join(map(markdown_text, (check.name, check.found, check.limit)))
         lines.append(f"| {'pass' if check.passed else '**FAIL**'} | {cells} |")
-    lines += [f"\nWarning: {_escaped(warning)}" for warning in warnings]
+    lines += [f"\nWarning: {markdown_text(warning)}" for warning in warnings]
     return "\n".join(lines) + "\n"
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$@#!:]", lambda mark: f"&#{ord(mark[0])};", printable(text))
+def markdown_text(text: str) -> str:
+    """Escape text, so that a name cannot become markup, a link or a mention."""
+    return re.sub(
+        r"[\\`*_\[\]<>|&~$@#!]|:(?! )", lambda mark: f"&#{ord(mark[0])};", printable(text)
+    )

@@ -14,8 +14,10 @@ import jinja2
 from markupsafe import Markup
 
 from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.records.diff import RunDiff
 from quantkit.analysis.records.report import Report
 from quantkit.report import answers, phrases, plots
+from quantkit.report.diff_tables import diff_tables
 from quantkit.report.layer_graph import LayerGraph
 from quantkit.utils.units import size_text
 
@@ -62,6 +64,10 @@ def report_page(report: Report) -> str:
 
 def comparison_page(comparison: Comparison) -> str:
     return _render("comparison.html", comparison=comparison)
+
+
+def diff_page(diff: RunDiff) -> str:
+    return _render("diff.html", diff=diff, tables=diff_tables(diff))
 
 
 def framed(page: str, height: int) -> str:

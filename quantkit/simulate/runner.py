@@ -1,6 +1,6 @@
 """Run a model on samples. A streaming model reads its own previous state, as on the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from quantkit.data.samples import Samples
@@ -23,19 +23,21 @@ def runner(
     With feedback, the samples must be run in order, on one thread.
     """
     session = Session(network, True, samples.provider) if is_float else Session(network, False)
-    return _Loop(session, feedback, samples) if feedback else session
+    return StateLoop(session.run, feedback, samples) if feedback else session
 
 
-class _Loop:
+class StateLoop:
     """A runner that feeds state outputs back as inputs, except at the first step of a stream."""
 
-    def __init__(self, session: Session, feedback: Mapping[str, str], samples: Samples) -> None:
+    def __init__(
+        self, run: Callable[[Feed], Feed], feedback: Mapping[str, str], samples: Samples
+    ) -> None:
         assert samples == samples.in_sequence()
-        self._session, self._feedback = session, feedback
+        self._run, self._feedback = run, feedback
         self._steps = (sample.step for sample in samples.items)
         self._state: Feed = {}
 
     def run(self, feed: Feed) -> Feed:
-        results = self._session.run(feed | (self._state if next(self._steps) else {}))
+        results = self._run(feed | (self._state if next(self._steps) else {}))
         self._state = {name: results[output] for name, output in self._feedback.items()}
         return results

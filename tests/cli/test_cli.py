@@ -1,6 +1,8 @@
 """The command line, run as a process."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -48,6 +50,36 @@ def test_help_lists_every_option_and_imports_nothing_heavy():
     assert not imported & {"numpy", "onnx", "onnxruntime", "scipy", "PIL", "rich"}
 
 
+def groups(page):
+    """The flags under each heading."""
+    sections = re.findall(r"^(\S.*):\n((?:  .*\n)+)", page, re.MULTILINE)
+    return {title: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for title, text in sections}
+
+
+def test_help_groups_the_flags():
+    calibrate, observe = (command(name, "--help").stdout for name in ("calibrate", "observe"))
+    assert calibrate.startswith("Usage: quantkit calibrate [OPTIONS]\n")
+    assert groups(calibrate)["Model and samples"][:2] == ["--model", "--dataset"]
+    assert {"--task", "--labels", "--anchors"} <= set(groups(calibrate)["Task metric"])
+    assert groups(calibrate)["Other options"] == ["--recipe", "--json"]
+    assert groups(observe)["Preprocessing"] == groups(calibrate)["Preprocessing"]
+    assert "--shard" in groups(observe)["Model and samples"]
+    assert "--labels" not in observe
+
+
+def test_the_examples_in_the_help_run():
+    write_images("images")
+    plain_net().save(path="detector.onnx")
+    net = plain_net()
+    net.op("Flatten", net.op("GlobalAveragePool", "y"))
+    net.save(path="classifier.onnx")
+    Path("labels.txt").write_text("0\n1\n2\n3\n")
+    page = command("calibrate", "--help").stdout.replace("\\\n", "")
+    first, second = (command(*shlex.split(line)) for line in re.findall(r"\n +quantkit (.*)", page))
+    assert first.returncode == 0
+    assert "drop in top-1" in second.stdout
+
+
 def listing(array):
     np.save("bad.npy", array)
     Path("dataset.txt").write_text("img/0.png\nbad.npy\n")
@@ -77,6 +109,7 @@ BAD_INPUTS = {
         [],
         ["quantkit.toml", "'colour'", "'color'"],
     ),
+    "stray argument": (lambda: None, ["model.onnx"], ["'model.onnx'", "--model"]),
     "occupied folder": (lambda: None, ["--out", "img"], ["img", "0.png", "--out"]),
 }
 
@@ -106,3 +139,4 @@ def test_compare_takes_its_preprocessing_from_the_run(project):
     assert (done.returncode, done.stderr) == (0, "")
     sqnr_db = json.loads(done.stdout)["outputs"][0]["sqnr_db"]
     assert sqnr_db == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)
+    assert f"{sqnr_db:.1f}" in command("compare", run.folder).stdout.split()

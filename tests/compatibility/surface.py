@@ -72,6 +72,8 @@ def _usage(page):
     for spellings, value in re.findall(r"^  ((?:-\w, )?--[\w-]+)( \S)?", page, re.MULTILINE):
         flags |= dict.fromkeys(spellings.split(", "), "value" if value else "switch")
     words = page.partition("\n\n")[0].partition("[OPTIONS]")[2].split()
+    if not words and "--statistics FILE..." in page:  # Its further files are arguments.
+        words = ["[FILE]..."]
     return {"flags": flags, "arguments": ["optional" if "[" in w else "required" for w in words]}
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from nets import Net, plain_net, run_model
+from nets import Net, plain_net, run_model, sqnr, write_images
 from onnx import numpy_helper
 
 import quantkit
@@ -95,3 +95,61 @@ def test_nan_is_a_divergence():
     onnx.save(model, "b.onnx")
     comparison = quantkit.compare(plain_net().save(), "b.onnx", Net().feeds())
     assert (comparison.parting, comparison.outputs[0].sqnr_db) == ("y", None)
+
+
+def test_a_run_stands_for_its_quantized_model_and_gives_the_samples():
+    write_images()
+    options = {"model": chain().save(), "dataset": "dataset.txt", "mean": 100, "std": 50}
+    run = quantkit.calibrate(**options)
+    other = quantkit.calibrate(**options, effort="fast", out="other")
+    by_files = quantkit.compare("model.onnx", run.model_path)
+    assert quantkit.compare("model.onnx", run) == by_files
+    assert quantkit.compare("model.onnx", "quantkit-out") == by_files
+    assert quantkit.compare(run, "other") == quantkit.compare(run.model_path, other.model_path)
+    Path("model.onnx").unlink()
+    alone = quantkit.compare(run)
+    assert run.encodings.equalization
+    assert {gap.name: gap.sqnr_db for gap in alone.tensors} == pytest.approx(
+        {gap.name: gap.sqnr_db for gap in by_files.tensors}, abs=0.01
+    )
+    assert alone.outputs[0].sqnr_db == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)
+
+
+def test_a_run_and_its_dumps():
+    run, feeds = plain_net().calibrate(), Net().feeds()
+    Path("dump").mkdir()
+    np.save("dump/y.npy", run_model(run.model_path, feeds[0])[0] * 1.1)
+    assert quantkit.compare(run, "dump", feeds).outputs[0].sqnr_db == pytest.approx(20, abs=0.01)
+
+
+def test_a_model_alone_or_samples_in_place_of_a_model_are_refused():
+    with pytest.raises(QuantkitError, match="needs two models, or a run folder"):
+        quantkit.compare(plain_net().save())
+    with pytest.raises(QuantkitError, match=r"cannot take a list as a model.*dataset="):
+        quantkit.compare("model.onnx", Net().feeds())
+
+
+def accumulator(decay, state="next"):
+    net = Net((1, 4))
+    net.op("Add", net.op("Mul", net.input("state", (1, 4)), decay), net.x, out=state)
+    net.op("Neg", state, out="y")
+    return net.model("y", state)
+
+
+def test_with_feedback_each_model_runs_on_its_own_state():
+    """On ones, the state after n steps is a geometric sum. Each sequence starts from zero."""
+    sequences = [np.ones((length, 4), np.float32) for length in (30, 5)]
+    steps = np.concatenate([np.arange(1, len(sequence) + 1) for sequence in sequences])
+    expected = sqnr(*((1 - decay**steps) / (1 - decay) for decay in (0.9, 0.89)))
+    models = accumulator(0.9), accumulator(0.89)
+    comparison = quantkit.compare(*models, sequences, feedback="state=next", threads=2)
+    assert comparison.outputs[0].sqnr_db == pytest.approx(expected, abs=0.01)
+    with pytest.raises(QuantkitError, match="has no output 'next', which --feedback needs"):
+        quantkit.compare(models[0], accumulator(0.9, "other"), sequences, feedback="state=next")
+
+
+def test_a_streaming_run_gives_its_feedback():
+    sequences = list(np.random.default_rng(0).normal(size=(2, 15, 4)).astype(np.float32))
+    run = quantkit.calibrate(accumulator(0.9), sequences, feedback="state=next", effort="fast")
+    found = quantkit.compare(run, dataset=sequences).outputs[0].sqnr_db
+    assert found == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)

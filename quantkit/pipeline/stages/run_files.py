@@ -13,6 +13,7 @@ from quantkit.graph.external_data import model_files
 from quantkit.graph.factors import with_factors
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.model import model_path
+from quantkit.pipeline.stages.model_in_memory import is_in_memory
 from quantkit.pipeline.stages.quantization import Quantization
 from quantkit.pipeline.stages.written_model import check_in_onnxruntime, written_model
 from quantkit.recipe.toml_file import recipe_text
@@ -40,6 +41,8 @@ class RunFiles:
         self.model_size, self.model_digest = sum(map(len, pieces)), digest.hexdigest()
         if recipe.mixed_precision:
             recipe = recipe.model_copy(update={"promoted": quantization.promoted})
+        if is_in_memory(model_path(recipe), scratch):
+            recipe = recipe.model_copy(update={"model": None})
         self.recipe_text = recipe_text(recipe, recipe.out.resolve())
         reasons = float_tensor_reasons(best.plan, best.encodings)
         self.contents |= model_files(network, folder.FLOAT_MODEL)
@@ -57,7 +60,7 @@ class RunFiles:
                 reasons,
             ),
         )
-        for name, path in source_copies(model_path(recipe), job.target).items():
+        for name, path in source_copies(model_path(job.recipe), job.target).items():
             self.contents[name] = [path.read_bytes()]
 
     def add_report(self, report: Report) -> None:

@@ -1,0 +1,126 @@
+"""Find what changed from one report to another: the metrics, the outputs and the layers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Protocol, TypeVar
+
+from quantkit.analysis.pairing import badness, paired_interval, same_metric, same_samples
+from quantkit.analysis.records.common import NodeState
+from quantkit.analysis.records.diff import LayerChange, MetricChange, OutputChange, PrecisionChange
+from quantkit.analysis.records.report import Report
+from quantkit.tasks.results import MetricLoss
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Row = TypeVar("Row", bound=_Named)
+
+
+def metric_changes(a: Report, b: Report) -> Iterator[MetricChange]:
+    is_same_metric = bool(a.task and b.task and same_metric(a.task, b.task))
+    metrics_a, metrics_b = (report.task.metrics if report.task else [] for report in (a, b))
+    for name, old, new in _matched(metrics_a, metrics_b):
+        row = MetricChange(
+            name=name,
+            float_a=old.float_value if old else None,
+            float_b=new.float_value if new else None,
+            a=old.quantized_value if old else None,
+            b=new.quantized_value if new else None,
+        )
+        if old and new and is_same_metric:
+            row = row.model_copy(update={"change": _change(row.a, row.b)})
+            if same_samples(a.samples, b.samples):
+                row = _with_interval(row, old, new)
+        yield row
+
+
+def _with_interval(row: MetricChange, old: MetricLoss, new: MetricLoss) -> MetricChange:
+    low, high = paired_interval(badness(new), badness(old))
+    if low is None or high is None or row.change is None:
+        return row
+    result = "worse" if low > 0 else "better" if high < 0 else "unclear"
+    low, high = (low, high) if new.lower_is_better else (0 - high, 0 - low)
+    return row.model_copy(update={"change_low": low, "change_high": high, "result": result})
+
+
+def output_changes(a: Report, b: Report) -> Iterator[OutputChange]:
+    for name, old, new in _matched(a.outputs, b.outputs):
+        a_db, b_db = (output.sqnr_db if output else None for output in (old, new))
+        yield OutputChange(
+            name=name,
+            a_db=a_db,
+            b_db=b_db,
+            change_db=_change(a_db, b_db),
+            worst_a_db=old.worst.sqnr_db if old else None,
+            worst_b_db=new.worst.sqnr_db if new else None,
+        )
+
+
+def precision_changes(a: Report, b: Report) -> Iterator[PrecisionChange]:
+    """Yield the layers whose precision differs, then other nodes that only one run has in float."""
+    for _, old, new in _matched(a.layers, b.layers):
+        if old and new and _precision(old) != _precision(new):
+            yield _precision_change(old, new)
+    layers = {layer.name for layer in (*a.layers, *b.layers)}
+    for name, before, after in _matched(a.float_nodes, b.float_nodes):
+        if name not in layers and not (before and after):
+            yield _precision_change(before, after)
+
+
+def _precision_change(old: NodeState | None, new: NodeState | None) -> PrecisionChange:
+    nodes = [node for node in (old, new) if node]
+    return PrecisionChange(
+        name=nodes[0].name,
+        op=nodes[0].op,
+        a=_precision(old),
+        b=_precision(new),
+        reason=nodes[0].float_reason or nodes[-1].float_reason,
+    )
+
+
+def _precision(node: NodeState | None) -> str:
+    if node is None:  # A report does not list it, so it is quantized or a rewrite removed it.
+        return "not float"
+    return "float" if node.float_reason else f"{node.bits} bits"
+
+
+def layer_changes(a: Report, b: Report) -> list[LayerChange]:
+    """Return the inputs and layers of both runs, ranked by the change in the error they cause."""
+    rows = [
+        LayerChange(
+            name=name,
+            effect_a_db=old.effect_db,
+            effect_b_db=new.effect_db,
+            change_db=_change(old.effect_db, new.effect_db),
+            share_a=old.share,
+            share_b=new.share,
+        )
+        for name, old, new in _matched([*a.inputs, *a.layers], [*b.inputs, *b.layers])
+        if old and new and old.effect_db != new.effect_db
+    ]
+    # Not by the change in dB: a layer that goes from 80 to 60 dB still costs nothing.
+    return sorted(rows, key=lambda row: -abs(_noise(row.effect_b_db) - _noise(row.effect_a_db)))
+
+
+def _noise(sqnr_db: float | None) -> float:
+    return 0 if sqnr_db is None else 10 ** (-sqnr_db / 10)
+
+
+def _change(old: float | None, new: float | None) -> float | None:
+    return None if old is None or new is None else new - old
+
+
+def _matched(a: Sequence[Row], b: Sequence[Row]) -> Iterator[tuple[str, Row | None, Row | None]]:
+    """Yield each name of either list, with its row in both."""
+    old, new = _by_name(a), _by_name(b)
+    return ((key[0], old.get(key), new.get(key)) for key in old | new)
+
+
+def _by_name(rows: Sequence[Row]) -> dict[tuple[str, int], Row]:
+    """Some exporters give several nodes one name, so repeats are numbered."""
+    repeats: defaultdict[str, Iterator[int]] = defaultdict(count)
+    return {(row.name, next(repeats[row.name])): row for row in rows}

@@ -1,0 +1,42 @@
+"""`quantkit diff`: set two stored runs side by side. It opens no model."""
+
+from pathlib import Path
+
+from quantkit.analysis import changes
+from quantkit.analysis.records.diff import RunDiff, RunSummary
+from quantkit.report.diff_sentences import notes, summary
+from quantkit.run.folder import QUANTIZED_WEIGHTS
+from quantkit.run.setting_changes import setting_changes
+from quantkit.run.stored import StoredRun, read_run
+
+
+def diff(folder_a: Path, folder_b: Path) -> RunDiff:
+    a, b = read_run(folder_a), read_run(folder_b)
+    reports = (a.report, b.report) if a.report and b.report else None
+    metrics = list(changes.metric_changes(*reports)) if reports else []
+    return RunDiff(
+        summary=summary(a, b, metrics),
+        notes=list(notes(a, b)),
+        runs=[_run_summary(a), _run_summary(b)],
+        settings=setting_changes(a, b),
+        metrics=metrics,
+        outputs=list(changes.output_changes(*reports)) if reports else [],
+        precision=list(changes.precision_changes(*reports)) if reports else [],
+        layers=changes.layer_changes(*reports) if reports else [],
+    )
+
+
+def _run_summary(run: StoredRun) -> RunSummary:
+    files = filter(Path.exists, (run.model_path, run.folder / QUANTIZED_WEIGHTS))
+    size = sum(file.stat().st_size for file in files)
+    if not (report := run.report):
+        return RunSummary(folder=str(run.folder), quantized_bytes=size)
+    return RunSummary(
+        folder=str(run.folder),
+        quantized_bytes=size,
+        grade=report.grade,
+        samples=report.samples.report,
+        float_layers=len(report.float_layers()),
+        share_in_8_bits=report.share_in_8_bits,
+        overhead=sum(rewrite.overhead for rewrite in report.priced_rewrites),
+    )

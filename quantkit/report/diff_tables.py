@@ -1,0 +1,117 @@
+"""The tables of a diff as text, for the terminal, Markdown and HTML alike."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quantkit.analysis.records.diff import PrecisionChange, RunDiff, RunSummary
+from quantkit.report.diff_sentences import interval_text, signed
+from quantkit.report.phrases import figure
+from quantkit.utils.units import size_text
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """A titled table whose cells are plain text."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    words: bool = False  # whether the cells are words, not figures
+
+
+def diff_tables(diff: RunDiff, most_layers: int | None = None) -> list[TextTable]:
+    """Return the tables that have rows, with only the `most_layers` largest changes of layers."""
+    tables = (
+        _settings(diff),
+        _metrics(diff),
+        _outputs(diff),
+        _precision(diff.precision),
+        _layers(diff, most_layers),
+        _totals(*diff.runs),
+    )
+    return [table for table in tables if table.rows]
+
+
+def _settings(diff: RunDiff) -> TextTable:
+    rows = [(each.name, each.a or "-", each.b or "-") for each in diff.settings]
+    return TextTable(
+        "Settings that differ", ("option", "A", "B"), rows or [("none", "", "")], words=True
+    )
+
+
+def _metrics(diff: RunDiff) -> TextTable:
+    rows = [
+        (
+            metric.name,
+            *(figure(x, ".2f") for x in (metric.float_a, metric.float_b, metric.a, metric.b)),
+            signed(metric.change),
+            interval_text(metric),
+        )
+        for metric in diff.metrics
+    ]
+    headers = ("metric", "float A", "float B", "A", "B", "change", "95% interval")
+    return TextTable("Task metrics", headers, rows)
+
+
+def _outputs(diff: RunDiff) -> TextTable:
+    rows = []
+    for out in diff.outputs:
+        rows.append((out.name, figure(out.a_db), figure(out.b_db), signed(out.change_db, 1)))
+        if (old := out.worst_a_db, new := out.worst_b_db) != (out.a_db, out.b_db):
+            change = None if old is None or new is None else new - old
+            rows.append((f"{out.name}, worst slice", figure(old), figure(new), signed(change, 1)))
+    return TextTable("SQNR of the outputs, in dB", ("output", "A", "B", "change"), rows)
+
+
+def _precision(changes: Sequence[PrecisionChange]) -> TextTable:
+    """Nodes that change alike share a row, since a transformer may have hundreds."""
+    groups = defaultdict(list)
+    for node in changes:
+        groups[node.op, node.a, node.b, node.reason or "-"].append(node.name)
+    rows = [
+        (f"{op} {first!r}" + f" and {len(others)} more" * bool(others), *cells)
+        for (op, *cells), (first, *others) in groups.items()
+    ]
+    return TextTable("Changes of precision", ("nodes", "A", "B", "why in float"), rows, words=True)
+
+
+def _layers(diff: RunDiff, most: int | None) -> TextTable:
+    rows = [
+        (
+            layer.name,
+            figure(layer.effect_a_db),
+            figure(layer.effect_b_db),
+            signed(layer.change_db, 1),
+            f"{layer.share_a:.0%}",
+            f"{layer.share_b:.0%}",
+        )
+        for layer in diff.layers[:most]
+    ]
+    part = f"the {len(rows)} largest changes of {len(diff.layers)}"
+    order = part if len(rows) < len(diff.layers) else "the largest change first"
+    headers = ("layer", "A", "B", "change", "share A", "share B")
+    return TextTable(f"Effect of each layer on the outputs, in dB: {order}", headers, rows)
+
+
+def _totals(a: RunSummary, b: RunSummary) -> TextTable:
+    def cells(run: RunSummary) -> Sequence[str]:
+        return (
+            size_text(run.quantized_bytes),
+            figure(run.float_layers, "d"),
+            figure(run.share_in_8_bits, ".1%"),
+            "-" if run.overhead is None else f"{run.overhead:+.1f}%",
+            figure(run.samples, "d"),
+            run.grade or "-",
+        )
+
+    names = (
+        "size",
+        "layers in float",
+        "multiply-adds in 8 bits",
+        "estimated time that rewrites add",
+        "samples of the report",
+        "verdict",
+    )
+    rows = list(zip(names, cells(a), cells(b), strict=True))
+    return TextTable("The runs as a whole", ("", "A", "B"), rows)
