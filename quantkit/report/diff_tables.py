@@ -18,6 +18,7 @@ class TextTable:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     words: bool = False  # whether the cells are words, not figures
+    sortable: bool = True  # on the HTML page
 
 
 def diff_tables(diff: RunDiff, most_layers: int | None = None) -> list[TextTable]:
@@ -114,4 +115,4 @@ def _totals(a: RunSummary, b: RunSummary) -> TextTable:
         "verdict",
     )
     rows = list(zip(names, cells(a), cells(b), strict=True))
-    return TextTable("The runs as a whole", ("", "A", "B"), rows)
+    return TextTable("The runs as a whole", ("", "A", "B"), rows, sortable=False)
