@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 
@@ -17,15 +17,14 @@ from quantkit.data.fields import (
     unquoted,
 )
 from quantkit.data.order import order_doubt
-from quantkit.data.paths import plain
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.tasks.shared_labels import check_not_shared
+from quantkit.tasks.shared_labels import NameIndex, check_not_shared
 from quantkit.utils.text_files import Line, TextFile, is_empty_row, read_text
 
 log = logging.getLogger(__name__)
 
-NamedLabel = tuple[tuple[str, ...], str]  # the parts of a file's path, and its label
+NamedLabel = tuple[str, str]  # a file's path, and its label
 
 
 def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] | None:
@@ -133,7 +132,7 @@ def _path_and_label(text: str, columns: Sequence[str]) -> NamedLabel | None:
     for fields in candidate_splits(text, len(columns)):
         for index, name in enumerate(fields):
             if is_sample_name(name):
-                return PureWindowsPath(plain(name)).parts, find_label(fields, columns, [index])
+                return name, find_label(fields, columns, [index])
     return None
 
 
@@ -141,31 +140,16 @@ def _by_file_name(
     file: TextFile, named: Sequence[NamedLabel], samples: Sequence[Sample]
 ) -> dict[str, str]:
     """Match labels to samples by file name. Among equal names, the longest common path wins."""
-    by_name: dict[str, list[NamedLabel]] = {}
-    for parts, label in named:
-        if parts and label:
-            by_name.setdefault(parts[-1], []).append((parts, label))
+    index = NameIndex((path, label) for path, label in named if label)
     labels, sources = {}, []
     for sample in samples:
-        sample_parts = Path(plain(str(sample.file.absolute()))).parts
-        lengths = {
-            (parts, label): _common_length(parts, sample_parts)
-            for parts, label in by_name.get(sample_parts[-1], ())
-        }
-        longest = max(lengths.values(), default=0)
-        best = {label: parts for (parts, label), length in lengths.items() if length == longest}
+        best = {label: path for path, label in index.closest(sample)}
         if len(best) != 1:
             raise QuantkitError(
                 f"{file.path}: has {len(best) or 'no'} labels for {sample.name}. Give it one. "
                 + file.encoding_note
             )
-        [(labels[sample.name], parts)] = best.items()
-        sources.append("/".join(parts))
+        [(labels[sample.name], path)] = best.items()
+        sources.append(path)
     check_not_shared(file.path, sources, samples)
     return labels
-
-
-def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
-    """Return the number of parts in which two paths end alike."""
-    agree = [a == b for a, b in zip(reversed(first), reversed(second), strict=False)]
-    return [*agree, False].index(False)

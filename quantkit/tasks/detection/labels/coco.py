@@ -1,0 +1,173 @@
+"""Read ground truth from a COCO JSON file."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.data.images import ImageSize
+from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError, located
+from quantkit.tasks.detection.labels.coco_categories import classes_of
+from quantkit.tasks.detection.labels.masks import Mask, Polygons, RunLengths, decompress
+from quantkit.tasks.detection.labels.objects import LabelKind, LabelSpec, Objects
+from quantkit.tasks.detection.labels.resizing import Labelled, declared_size, fit_to_images
+from quantkit.tasks.shared_labels import NameIndex, check_not_shared
+from quantkit.utils import capacity
+from quantkit.utils.arrays import Array
+from quantkit.utils.text_files import TextFile, read_text
+
+WRONG_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+Record = Mapping[str, Any]  # an image or an annotation
+
+
+def read_coco(path: Path, samples: Sequence[Sample], spec: LabelSpec) -> dict[str, Objects]:
+    try:
+        return fit_to_images(path, list(_labelled(read_text(path), samples, spec)))
+    except WRONG_JSON as error:
+        raise QuantkitError(
+            f"{path}: is not COCO JSON ({type(error).__name__}: {error}). Give such a file, a "
+            "data.yaml, or a folder of YOLO text files or of Pascal VOC files."
+        ) from error
+
+
+def _labelled(file: TextFile, samples: Sequence[Sample], spec: LabelSpec) -> Iterator[Labelled]:
+    truth = json.loads(file.text)
+    class_of = classes_of(
+        file.path,
+        {_integer(category["id"]): category for category in truth.get("categories") or ()},
+        {_integer(annotation["category_id"]) for annotation in truth["annotations"]},
+        spec,
+    )
+    by_image = defaultdict(list)
+    for annotation in truth["annotations"]:
+        if (class_id := class_of[_integer(annotation["category_id"])]) is not None:
+            by_image[_image_id(annotation["image_id"])].append((annotation, class_id))
+    for sample, image in zip(samples, _images(file, truth["images"], samples), strict=True):
+        pairs = by_image[_image_id(image["id"])]
+        annotations, name = [annotation for annotation, _ in pairs], sample.file.name
+        size = declared_size(sample, image.get("width"), image.get("height"))
+        with located(file.path):
+            objects = _objects(annotations, [class_id for _, class_id in pairs], name)
+        with located(f"{file.path}: an object of {name}"):
+            yield Labelled(sample, _with_details(objects, annotations, size, spec), size)
+
+
+def _images(file: TextFile, images: Sequence[Record], samples: Sequence[Sample]) -> list[Record]:
+    """Return each sample's entry in the file's list of images."""
+    index, found = NameIndex((image["file_name"], image) for image in images), []
+    for sample in samples:
+        if len(matches := index.closest(sample)) != 1:
+            raise QuantkitError(
+                f"{file.path}: has {len(matches) or 'no'} images named {sample.file.name}, for "
+                f"{sample.name}. Give the labels of --eval-dataset, or else of --dataset. "
+                + file.encoding_note
+            )
+        found.append(matches[0][1])
+    check_not_shared(file.path, (image["file_name"] for image in found), samples)
+    return found
+
+
+def _objects(annotations: Sequence[Record], classes: Sequence[int], image: str) -> Objects:
+    boxes = np.array([a["bbox"] for a in annotations], float).reshape(len(annotations), 4)
+    if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
+        raise QuantkitError(
+            f"a bbox of {image} is not [left, top, width, height]. "
+            "Give four numbers, with no negative size."
+        )
+    areas = [a.get("area") for a in annotations]
+    has_areas = all(isinstance(area, int | float) and 0 < area < np.inf for area in areas)
+    return Objects(
+        np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
+        np.array(classes, int),
+        np.array([_integer(a.get("iscrowd") or 0) for a in annotations], bool),
+        np.array(areas, float) if has_areas else None,
+    )
+
+
+def _with_details(
+    objects: Objects, annotations: Sequence[Record], size: ImageSize, spec: LabelSpec
+) -> Objects:
+    """Add what the task needs besides boxes."""
+    match spec.kind:
+        case LabelKind.MASKS:
+            return replace(objects, masks=[_mask(a.get("segmentation"), size) for a in annotations])
+        case LabelKind.KEYPOINTS:
+            count = spec.keypoint_shape[0] if spec.keypoint_shape else 0
+            count = count or max(
+                (len(a.get("keypoints") or ()) // 3 for a in annotations), default=0
+            )
+            keypoints = [_keypoints(a, count) for a in annotations]
+            return replace(objects, keypoints=np.reshape(keypoints, (len(annotations), count, 3)))
+        case LabelKind.ORIENTED_BOXES:
+            corners = [_corners(a.get("segmentation"), size) for a in annotations]
+            return replace(objects, corners=np.reshape(corners, (-1, 4, 2)))
+    return objects
+
+
+def _mask(segmentation: Any, size: ImageSize) -> Mask:
+    if not segmentation:
+        raise QuantkitError("it has no `segmentation`, but the task needs masks. Add them.")
+    if not isinstance(segmentation, dict):
+        return Polygons(_polygons(segmentation, size), size)
+    height, width = map(_integer, segmentation["size"])
+    capacity.IMAGE_PIXELS.check(width * height, "its mask")
+    counts = segmentation["counts"]
+    counts = decompress(counts) if isinstance(counts, str) else list(map(_integer, counts))
+    if min(width, height) < 1 or sum(counts) != width * height or min(counts) < 0:
+        raise QuantkitError(
+            f"the counts of its RLE do not add up to {width} x {height} pixels. Export it again."
+        )
+    return RunLengths(np.array(counts, np.int32), (width, height))
+
+
+def _polygons(segmentation: Sequence[Any], size: ImageSize) -> list[Array]:
+    lists = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    polygons = [np.array(values, float).reshape(-1, 2) for values in lists if values]
+    if not all((abs(points / size - 0.5) < 2).all() for points in polygons):
+        raise QuantkitError("its polygon lies far outside the image. Give x and y in pixels.")
+    return polygons
+
+
+def _corners(segmentation: Any, size: ImageSize) -> Array:
+    polygons = _polygons(segmentation, size) if segmentation and type(segmentation) is list else []
+    # Some tools close a polygon by repeating its first point.
+    if len(polygons) != 1 or polygons[0][4:].tolist() not in ([], polygons[0][:1].tolist()):
+        polygons = []
+    if not polygons or len(polygons[0]) < 4:
+        raise QuantkitError(
+            "it has no oriented box, which the task needs. Give four corners as its `segmentation`."
+        )
+    return polygons[0][:4]
+
+
+def _keypoints(annotation: Record, count: int) -> Array:
+    values = np.array(annotation.get("keypoints") or (), float)
+    if not values.size and (
+        _integer(annotation.get("iscrowd") or 0) or "num_keypoints" in annotation
+    ):
+        return np.zeros((count, 3))
+    if not values.size or values.size != 3 * count or not np.isfinite(values).all():
+        raise QuantkitError(
+            f"it has {values.size or 'no'} values in `keypoints`, but the task needs x, y and "
+            f"visibility for each of {count or 'the'} keypoints. Give a file with the model's "
+            "keypoints, such as person_keypoints_val2017.json."
+        )
+    return values.reshape(count, 3)
+
+
+def _integer(value: Any) -> int:
+    """Read a whole number, which some tools write as "7" or 7.0."""
+    if not float(value).is_integer():
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(float(value))
+
+
+def _image_id(value: Any) -> str:
+    """Return the same key for 7, 7.0 and "7". An image's id may also be any other text."""
+    return str(value if isinstance(value, str) or type(value) is int else _integer(value))
