@@ -22,8 +22,10 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     prepare_streams(for_json="--json" in sys.argv)
-    logging.basicConfig(format="warning: %(message)s", level=logging.ERROR)
-    logging.getLogger("quantkit").setLevel(logging.WARNING)
+    logging.addLevelName(logging.INFO, "note")
+    logging.addLevelName(logging.WARNING, "warning")
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.ERROR)
+    logging.getLogger("quantkit").setLevel(logging.INFO)
     # Pillow warns about large images that are still within quantkit's own limit.
     warnings.filterwarnings("ignore", module="PIL")
     try:

@@ -16,7 +16,7 @@ TASK, LIMITS = "Task metric", "Limits, as in `quantkit gate`"
 # the group of the field before it in `Recipe`, so a new option needs no entry here.
 GROUPS = {
     SAMPLES: ("model",),
-    "Preprocessing": ("mean",),
+    "Preprocessing": ("preset",),
     "Inputs and outputs of the graph": ("input_shape", "feedback"),
     "Chip and method": ("target",),
     TASK: ("task",),

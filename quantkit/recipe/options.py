@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError,
 from typing_extensions import Self
 
 from quantkit.errors import QuantkitError, suggestion
+from quantkit.recipe.presets import PRESETS
 from quantkit.recipe.registry import OBSERVERS, SKIPPABLE_STEPS, TASKS
 from quantkit.recipe.values import (
     ByteSize,
@@ -48,6 +49,9 @@ class Settings(BaseModel):
 class Preprocessing(Settings):
     """The options that convert a sample into the array of one model input."""
 
+    preset: Annotated[str, Word, one_of(tuple(PRESETS))] | None = _option(
+        None, "NAME", f"A usual preprocessing, which other options override: {either(PRESETS)}."
+    )
     mean: Numbers | None = _option(
         None, "A[,B,C]", "The mean of 0-255 pixels, in --color order. Give --std too."
     )

@@ -74,7 +74,9 @@ class Segmentation(Task):
         fractions = np.bincount(prediction.ravel()) / prediction.size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
         return Answer(
-            text=", ".join(f"{self.class_name(index)}: {fractions[index]:.1%}" for index in largest),
+            text=", ".join(
+                f"{self.class_name(index)}: {fractions[index]:.1%}" for index in largest
+            ),
             mask=encode_mask(prediction, placement),
             mask_classes=[int(index) for index in largest],
         )

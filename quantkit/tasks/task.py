@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
+from quantkit.graph.metadata import ModelMetadata
 from quantkit.tasks.results import Answer
 from quantkit.utils.arrays import Array, Feed
 
@@ -29,6 +30,7 @@ class Example:
     anchors: Sequence[float] = ()
     has_labels: bool = False
     ends_in_softmax: bool = False
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
 
 
 class Task(ABC):

@@ -1,17 +1,24 @@
 """The common start of `calibrate` and `observe`: the model, the samples and the prepared graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from quantkit.data.index import Dataset
 from quantkit.data.inputs import Input
+from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.errors import QuantkitError
 from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.load import is_quantized
+from quantkit.graph.metadata import ModelMetadata, read_metadata
 from quantkit.graph.network import Network
 from quantkit.graph.session import find_provider
+from quantkit.pipeline.stages.metadata import (
+    log_what_was_taken,
+    with_normalization,
+    with_size_and_resize,
+)
 from quantkit.pipeline.stages.model import describe_inputs, model_path, open_model
 from quantkit.pipeline.stages.preparation import (
     PreparedGraph,
@@ -44,6 +51,7 @@ class CalibrationJob:
     samples: DataSplit
     equivalence: EquivalenceCheck
     warnings: list[str]
+    metadata: ModelMetadata
 
     @cached_property
     def prepared_graph(self) -> PreparedGraph:
@@ -74,11 +82,24 @@ def open_job(
         raise QuantkitError(
             f"{model_path(recipe)} is already quantized. Give the float model instead."
         )
+    given, metadata = recipe, read_metadata(original, model_path(recipe))
+    recipe = with_size_and_resize(recipe, metadata, original)
     inputs = describe_inputs(original, recipe)
     samples = read_samples(original, inputs, datasets, recipe, scratch)
+    recipe = with_normalization(recipe, metadata, original, first := samples.calibration.items[0])
+    log_what_was_taken(given, recipe, metadata)
     all_samples = [*samples.calibration.items, *samples.report.items]
     original = preflight(original, all_samples, recipe, target.static_shapes)
     samples = samples.run_on(thread_count(original, recipe), cluster, recipe.provider)
-    warnings = warn_of_preprocessing(samples.calibration.items[0])
+    warnings = warn_of_preprocessing(_as_resolved(first) if metadata.task else first)
     equivalence = make_equivalence_check(original, samples.calibration, recipe)
-    return CalibrationJob(recipe, target, original, inputs, samples, equivalence, warnings)
+    return CalibrationJob(
+        recipe, target, original, inputs, samples, equivalence, warnings, metadata
+    )
+
+
+def _as_resolved(sample: Sample) -> Sample:
+    """Return the sample with the default mean and std stated, so that they are no assumption."""
+    inputs = with_resolved_defaults([part.model_input for part in sample.parts], [sample])
+    parts = zip(sample.parts, inputs, strict=True)
+    return replace(sample, parts=[replace(part, model_input=each) for part, each in parts])

@@ -1,5 +1,6 @@
 """Open the user's model as the recipe specifies, and describe its inputs to the `data` package."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from quantkit.backends.importing import read_model
@@ -9,7 +10,8 @@ from quantkit.graph.cut import cut
 from quantkit.graph.network import Network, Tensor
 from quantkit.graph.opsets import LOWEST_WRITTEN, newest_runnable
 from quantkit.graph.shapes import declared_shape
-from quantkit.recipe import Recipe
+from quantkit.recipe import Preprocessing, Recipe
+from quantkit.recipe.presets import PRESETS
 from quantkit.targets.target import PER_CHANNEL_OPSET, Target
 from quantkit.utils.arrays import Shape, fits
 from quantkit.utils.units import shape_text
@@ -75,7 +77,7 @@ def describe_inputs(network: Network, recipe: Recipe) -> list[Input]:
             # The general --layout applies only to inputs of the same rank.
             specific = recipe.inputs.get(name)
             options = options.model_copy(update={"layout": specific.layout if specific else None})
-        inputs.append(Input(name, dtype, shape, options))
+        inputs.append(_with_preset(Input(name, dtype, shape, options)))
         inputs[-1].check()
     normalized = [model_input for model_input in inputs if model_input.options.mean is not None]
     if normalized and not any(model_input.layout for model_input in normalized):
@@ -84,6 +86,16 @@ def describe_inputs(network: Network, recipe: Recipe) -> list[Input]:
             "Give --input-shape or --layout, or leave them out."
         )
     return inputs
+
+
+def _with_preset(model_input: Input) -> Input:
+    """Replace --preset by its options, of which one depends on the size of the input."""
+    given = model_input.options.given()
+    if not (name := given.pop("preset", None)):
+        return model_input
+    is_image = model_input.layout and len(model_input.layout) == len(model_input.shape or ())
+    side = min(model_input.axis(letter) or 0 for letter in "hw") if is_image else None
+    return replace(model_input, options=Preprocessing(**PRESETS[name].under(given, side)))
 
 
 def _check_name(option: str, name: str, network: Network) -> None:

@@ -158,9 +158,9 @@ def resume_or_start(
 def _preprocessing_fields(options: Preprocessing) -> dict[str, object]:
     """Return the options as a dict, of which statistics files store a digest.
 
-    Its keys and their order must therefore never change.
+    Its keys and their order must therefore never change. A preset is already resolved.
     """
-    return dict(options) | {
+    return {key: value for key, value in options if key != "preset"} | {
         "preprocess": options.function_name,
         "pad_value": float(options.pad_value),
     }

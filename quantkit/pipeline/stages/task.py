@@ -28,6 +28,8 @@ def choose_task(job: CalibrationJob) -> Task | None:
         if not (task and task.class_count):
             raise QuantkitError("--names needs a task that has classes. Give --task.")
         task.class_names = read_class_names(recipe.names, task.class_count)
+    elif task and task.class_count == len(job.metadata.names):
+        task.class_names = job.metadata.names
     return task
 
 
@@ -48,4 +50,5 @@ def _example(job: CalibrationJob) -> Example:
         anchors=job.recipe.anchors,
         has_labels=bool(job.recipe.labels) or any(s.label is not None for s in job.samples.listed),
         ends_in_softmax=any(node.op == "Softmax" for node in job.original.nodes[-3:]),
+        metadata=job.metadata,
     )

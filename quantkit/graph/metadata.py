@@ -1,0 +1,82 @@
+"""What an Ultralytics export says about itself: its task, class names and image size."""
+
+import ast
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from quantkit.errors import QuantkitError
+from quantkit.graph.network import Network
+from quantkit.utils.text_files import read_text
+
+SIDE_FILE = "metadata.yaml"  # Ultralytics writes it beside an ncnn or a Paddle model.
+
+
+def _literal(value: Any) -> Any:
+    """ONNX metadata holds only text, so Ultralytics stores each value as a Python literal."""
+    try:
+        return ast.literal_eval(value) if isinstance(value, str) else value
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError("it is not a Python literal") from error
+
+
+def _in_class_order(names: Any) -> Any:
+    if not isinstance(names := _literal(names), dict):
+        return names
+    if names.keys() != set(range(len(names))):
+        raise ValueError("the classes are not numbered from 0")
+    return [names[index] for index in range(len(names))]
+
+
+Pair = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_literal)]
+
+
+class ModelMetadata(BaseModel):
+    """The facts of one export. All are empty for a model that does not come from Ultralytics."""
+
+    model_config = ConfigDict(
+        frozen=True, populate_by_name=True, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    task: str | None = None  # detect, segment, pose, obb or classify
+    head: str | None = None  # the class of the last module, such as Detect or RTDETRDecoder
+    names: Annotated[tuple[str, ...], BeforeValidator(_in_class_order)] = ()
+    image_size: Pair | None = Field(None, alias="imgsz")  # height and width
+    keypoint_shape: Pair | None = Field(None, alias="kpt_shape")  # keypoints, and values of each
+    end2end: bool = False
+    export_options: Annotated[Mapping[str, Any], BeforeValidator(_literal)] = Field(
+        {}, alias="args"
+    )
+
+    @property
+    def is_end_to_end(self) -> bool:
+        """Whether the model itself selects the best detections."""
+        return self.end2end or bool(self.export_options.get("nms"))
+
+
+def read_metadata(network: Network, model: Path) -> ModelMetadata:
+    """Read the metadata of `network`, which was loaded from the file `model`."""
+    source, entries = model, {item.key: item.value for item in network.header.metadata_props}
+    if model.suffix.lower() != ".onnx" and (side_file := model.with_name(SIDE_FILE)).is_file():
+        source, entries = side_file, _read_yaml(side_file)
+    if entries.get("author") != "Ultralytics":
+        return ModelMetadata()
+    try:
+        return ModelMetadata.model_validate(entries)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise QuantkitError(
+            f"{source}: Ultralytics' metadata {problem['loc'][0]!r} is damaged: "
+            f"{problem['msg'].removeprefix('Value error, ')}. Export the model again."
+        ) from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(read_text(path).text)
+    except yaml.YAMLError as error:
+        raise QuantkitError(f"{path}: is not YAML: {error}. Fix it, or remove it.") from None
+    return content if isinstance(content, dict) else {}
