@@ -33,6 +33,16 @@ class Example:
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
 
 
+@dataclass(frozen=True)
+class OutputPart:
+    """The channels of an output that hold one kind of value, such as a detector's boxes."""
+
+    output: str
+    name: str
+    axis: int  # of the output, counted from 0
+    channels: Sequence[int]  # They may be interleaved with those of another part.
+
+
 class Task(ABC):
     """A way to score a model.
 
@@ -48,6 +58,10 @@ class Task(ABC):
     def may_be_guessed(example: Example) -> bool:
         """Return whether this task may be chosen without --task, if no other task fits."""
         return False
+
+    def output_parts(self) -> Sequence[OutputPart]:
+        """Return the parts of the outputs that pack several kinds of value into one tensor."""
+        return ()
 
     @abstractmethod
     def predict(self, outputs: Feed) -> Any:
