@@ -76,7 +76,7 @@ def _job(run: StoredRun, dataset: Dataset | None, samples: int, scratch: Path) -
     if dataset is None:
         raise QuantkitError("the run's samples were given in Python. Give them again as `dataset`.")
     recipe = run.recipe.model_copy(update=own)
-    job = open_job(recipe, run.encodings.target, (dataset, None), None, scratch)
+    job = open_job(recipe, run.encodings.target, (dataset, None), None, scratch, is_stored=True)
     report = job.samples.report
     few = report.first(samples) if recipe.feedback else report.split(samples)[0]
     return replace(job, samples=replace(job.samples, report=few))

@@ -65,6 +65,15 @@ def test_arrays_are_still_fed_unchanged():
     assert run.encodings.tensors["x"].scale == pytest.approx(2 / 255, rel=0.05)
 
 
+def test_what_if_keeps_the_preprocessing_of_a_run_that_ignored_the_metadata():
+    exported(task="detect")
+    run = quantkit.calibrate("model.onnx", "img", effort="fast", resize="stretch", task="embedding")
+    recipe = run.folder / "recipe.toml"  # Version 0.1.0 did not store the default.
+    recipe.write_text(recipe.read_text().replace('resize = "stretch"\n', ""))
+    before = quantkit.load(run.folder).what_if(keep_float="y").before
+    assert before.outputs[0].sqnr_db == pytest.approx(run.report.outputs[0].sqnr_db)
+
+
 def test_the_command_says_what_it_took():
     exported(classifier(), task="classify")
     done = command("calibrate", "--dataset", "img", "--effort", "fast", "--pad-value", 3)

@@ -72,10 +72,12 @@ def open_job(
     datasets: tuple[Dataset, Dataset | None],
     cluster: Executor | None,
     scratch: Path,
+    is_stored: bool = False,
 ) -> CalibrationJob:
     """Load and check the model and the samples.
 
     `datasets` are the calibration and the evaluation dataset. `scratch` is an empty folder.
+    `is_stored` says that the recipe is a finished run's, whose preprocessing must stay as it was.
     """
     find_provider(recipe.provider)
     if is_quantized(original := open_model(recipe)):
@@ -83,11 +85,12 @@ def open_job(
             f"{model_path(recipe)} is already quantized. Give the float model instead."
         )
     given, metadata = recipe, read_metadata(original, model_path(recipe))
-    recipe = with_size_and_resize(recipe, metadata, original)
+    defaults = ModelMetadata() if is_stored else metadata
+    recipe = with_size_and_resize(recipe, defaults, original)
     inputs = describe_inputs(original, recipe)
     samples = read_samples(original, inputs, datasets, recipe, scratch)
-    recipe = with_normalization(recipe, metadata, original, first := samples.calibration.items[0])
-    log_what_was_taken(given, recipe, metadata)
+    recipe = with_normalization(recipe, defaults, original, first := samples.calibration.items[0])
+    log_what_was_taken(given, recipe, defaults)
     all_samples = [*samples.calibration.items, *samples.report.items]
     original = preflight(original, all_samples, recipe, target.static_shapes)
     samples = samples.run_on(thread_count(original, recipe), cluster, recipe.provider)
