@@ -80,6 +80,10 @@ def test_a_detectors_page_shows_everything_and_loads_nothing(tab):
         assert min(boxes) > 5
         assert tab.each("#layer h3") == [run.report.ranking()[0].name]
         assert tab.each("table:not(.sortable)") == []
+        tab.click("#classes summary")
+        tab.click("#samples summary")
+        assert tab.each("#classes td:first-child") == [c.name for c in run.report.task.classes]
+        assert len(tab.each("#samples td:first-child")) == run.report.samples.report
         assert (tab.problems(), tab.scrolls_sideways()) == ([], False)
 
 
