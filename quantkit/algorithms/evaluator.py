@@ -1,8 +1,12 @@
 """Score a candidate against the float model, on samples that it was not fitted to."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from quantkit.data.samples import Samples
+from quantkit.graph.class_ids import id_outputs
+from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session
 from quantkit.quant.encoding import Encodings
@@ -13,6 +17,8 @@ from quantkit.utils.arrays import Array, Feed, digest
 from quantkit.utils.difference import Difference, mean_db
 
 MAX_CACHED_BYTES = 2**28  # for the float model's results
+# Among fewer class ids, too few change to rank two candidates, so their scores are compared.
+FEWEST_IDS = 4096
 
 
 class Evaluator:
@@ -20,14 +26,20 @@ class Evaluator:
 
     def __init__(self, network: Network, plan: Plan, samples: Samples) -> None:
         self._samples = samples
-        producers = {name: network.producer.get(name) for name in plan.results}
+        self._ids = {
+            name
+            for name in id_outputs(network)
+            if len(samples) * network.tensors[name].size >= FEWEST_IDS
+        }
+        results = _results(network, plan, self._ids)
+        producers = {name: network.producer.get(name) for name in results}
         self._softmaxes = {
             n: node for n, node in producers.items() if node and node.op == "Softmax"
         }
         # A confident Softmax's quantized output hides errors, so its logits are compared instead.
-        self._compared = {name: name for name in plan.results}
+        self._compared = {name: name for name in results}
         self._compared |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
-        exposed = [*plan.results, *self._compared.values()]
+        exposed = [*results, *self._compared.values()]
         self._reference = Session(network.with_outputs(exposed), provider=samples.provider)
         self._cache: dict[bytes, Feed] = {}
         self._uses_cache = (
@@ -54,10 +66,20 @@ class Evaluator:
 
     def _difference(self, name: str, expected: Feed, actual: Feed) -> Difference:
         exact, quantized = expected[self._compared[name]], actual[self._compared[name]]
+        if name in self._ids:
+            return Difference.between_ids(exact, quantized)
         if name not in self._softmaxes or exact.shape != quantized.shape:
             return Difference.between(exact, quantized)
         axis = self._softmaxes[name].attributes.get("axis", -1)
         return _logit_difference(softened(expected[name], axis), exact, quantized, axis)
+
+
+def _results(network: Network, plan: Plan, ids: set[str]) -> Sequence[str]:
+    """Return the plan's results, with the `ids` in place of those that lead only to them."""
+    if not ids:
+        return plan.results
+    others = without_dead_code(network.with_outputs(n for n in network.outputs if n not in ids))
+    return [*(name for name in plan.results if name in others.producer), *sorted(ids)]
 
 
 def _logit_difference(

@@ -49,6 +49,9 @@ def _with_interval(row: MetricChange, old: MetricLoss, new: MetricLoss) -> Metri
 
 def output_changes(a: Report, b: Report) -> Iterator[OutputChange]:
     for name, old, new in _matched(a.outputs, b.outputs):
+        shares = [output.equal_share if output else None for output in (old, new)]
+        if shares != [None, None]:
+            old = new = None
         a_db, b_db = (output.sqnr_db if output else None for output in (old, new))
         yield OutputChange(
             name=name,
@@ -57,6 +60,8 @@ def output_changes(a: Report, b: Report) -> Iterator[OutputChange]:
             change_db=_change(a_db, b_db),
             worst_a_db=old.worst.sqnr_db if old else None,
             worst_b_db=new.worst.sqnr_db if new else None,
+            equal_share_a=shares[0],
+            equal_share_b=shares[1],
         )
 
 

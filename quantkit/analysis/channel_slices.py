@@ -32,7 +32,11 @@ class ErrorSums:
     ends: dict[int, Array] = field(default_factory=dict)  # per channel: -minimum, maximum
 
     @classmethod
-    def of(cls, expected: Array, actual: Array, by_channel: bool = True) -> Self:
+    def of(
+        cls, expected: Array, actual: Array, by_channel: bool = True, are_ids: bool = False
+    ) -> Self:
+        if are_ids:
+            return cls(Difference.between_ids(expected, actual))
         result = cls(Difference.between(expected, actual))
         if by_channel and expected.size and np.isfinite(result.whole.noise):
             for axis in range(expected.ndim):
@@ -68,6 +72,8 @@ class ErrorSums:
             cosine=whole.cosine,
             worst_error=whole.worst,
             runs=slices,
+            equal_share=whole.cosine if whole.of_ids else None,
+            id_count=whole.count if whole.of_ids else 0,
         )
 
     def _slices(self, axis: int) -> list[ChannelSlice]:

@@ -7,6 +7,7 @@ from quantkit.analysis.findings.outputs import COLLAPSED_DB
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.comparison import Comparison, TensorGap
 from quantkit.data.samples import Samples
+from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators import Kind
 from quantkit.graph.queries import kind_of
@@ -26,13 +27,13 @@ def measure_gaps(
     `network` is the first model. `read_both` returns both models' tensors under its names.
     """
     concats = {node.output for node in network.nodes if node.op == "Concat"}
-    by_channel = concats | network.outputs.keys()
+    by_channel, ids = concats | network.outputs.keys(), id_outputs(network)
 
     def compare(feed: Feed) -> dict[str, ErrorSums]:
         first, second = read_both(feed)
         # Inner tensors with the same name but different shapes are unrelated.
         names = [n for n in second if n in network.outputs or first[n].shape == second[n].shape]
-        return {name: ErrorSums.of(first[name], second[name], name in by_channel) for name in names}
+        return {n: ErrorSums.of(first[n], second[n], n in by_channel, n in ids) for n in names}
 
     totals = merged(samples.spread(compare, "Comparing"))
     producers = {name: _producer(network, name) for name in network.producer if name in totals}
@@ -57,11 +58,11 @@ def conclude(
     if divergence:
         summary = (
             f"The models diverge at {divergence.worst_place}, "
-            f"made by {divergence.op} {divergence.node!r}: {divergence.worst_db:.1f} dB."
+            f"made by {divergence.op} {divergence.node!r}: {divergence.level_text}."
         )
     if outputs:
         worst = min(outputs, key=lambda gap: gap.worst_db)
-        summary += f" The worst output is {worst.worst_place}, with {worst.worst_db:.1f} dB."
+        summary += f" The worst output is {worst.worst_place}, with {worst.level_text}."
     return Comparison(
         first=names[0],
         second=names[1],
@@ -119,6 +120,6 @@ def _collapses(
             yield Finding(
                 kind="collapse",
                 cause=f"Output {output.worst_place} collapsed.",
-                evidence=f"Its SQNR is {output.worst_db:.1f} dB.",
+                evidence=f"It has {output.level_text}.",
                 mend=f"Look at {divergence.op} {divergence.node!r} first." if divergence else "",
             )

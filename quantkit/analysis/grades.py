@@ -38,12 +38,12 @@ def summarize(outputs: Sequence[OutputLoss], task: TaskLoss | None) -> tuple[Gra
         return "ruined", "The model has no numeric output to measure."
     for output in (output for output in outputs if not output.is_valid):
         return "ruined", f"The quantized model cannot be compared with float. {invalidity(output)}."
-    worst = min(outputs, key=lambda output: output.judged_db)
+    worst = min(outputs, key=_rank)
     drop = (task.metrics[0].drop or 0) if task and is_significant(task) else 0
     grade = next(
         name
         for name, bounds in GRADES.items()
-        if worst.judged_db >= bounds.sqnr_db and (not task or _allows(bounds, task, drop))
+        if _is_within(bounds, worst) and (not task or _allows(bounds, task, drop))
     )
     sentences = [GRADES[grade].sentence, _error_sentence(worst, len(outputs))]
     if task and task.against == "labels":
@@ -77,6 +77,17 @@ def invalidity(output: OutputLoss) -> str:
     return f"Output {output.name!r} changed its shape, or is no longer finite"
 
 
+def _rank(output: OutputLoss) -> tuple[int, float]:
+    """The output that decides the grade sorts first."""
+    return sum(_is_within(bounds, output) for bounds in GRADES.values()), output.judged_db
+
+
+def _is_within(bounds: Bounds, output: OutputLoss) -> bool:
+    if output.equal_share is not None:
+        return 100 * (1 - output.equal_share) <= bounds.disagreement + 1e-9
+    return output.judged_db >= bounds.sqnr_db
+
+
 def _allows(bounds: Bounds, task: TaskLoss, drop: float) -> bool:
     metric = task.metrics[0]
     score = abs(metric.float_value or 0)
@@ -92,6 +103,8 @@ def _error_sentence(output: OutputLoss, count: int) -> str:
     is_by_variation = output.judged_db < output.worst_db
     place = repr(output.name) if is_by_variation else output.worst_place
     location = f"its worst output, {place}," if count > 1 else place
+    if output.equal_share is not None:
+        return f"The ids in {location} are {output.equal_share:.1%} equal to the float model's."
     signal = "what differs between samples" if is_by_variation else "the signal"
     return f"The error in {location} is {10 ** (-output.judged_db / 20):.1%} of {signal}."
 

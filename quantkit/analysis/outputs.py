@@ -3,7 +3,7 @@
 import base64
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,7 @@ def measure_outputs(
     samples: Samples,
     scoring: Scoring | None,
     digests: Sequence[str] = (),
+    id_outputs: Collection[str] = (),
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
     task = scoring.task if scoring else None
@@ -51,7 +52,9 @@ def measure_outputs(
     def compare(feed: Feed) -> tuple[dict[str, _OutputResult], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         results = {
-            name: _OutputResult.of(array, actual[name], output_encodings.get(name))
+            name: _OutputResult.of(
+                array, actual[name], output_encodings.get(name), name in id_outputs
+            )
             for name, array in numeric(expected).items()
         }
         return results, [task.predict(outputs) for outputs in (expected, actual)] if task else []
@@ -100,9 +103,9 @@ class _OutputResult:
     non_finite: int
 
     @classmethod
-    def of(cls, expected: Array, actual: Array, encoding: Encoding | None) -> Self:
+    def of(cls, expected: Array, actual: Array, encoding: Encoding | None, are_ids: bool) -> Self:
         return cls(
-            ErrorSums.of(expected, actual),
+            ErrorSums.of(expected, actual, are_ids=are_ids),
             OutputSummary.of(expected, actual),
             encoding.clipped(expected) if encoding else 0,
             _non_finite(expected, actual),
@@ -125,16 +128,16 @@ class _OutputTotal:
         self.non_finite += result.non_finite
 
     def loss(self, name: str, encoding: Encoding | None) -> OutputLoss:
-        count = max(self.sums.whole.count, 1)
+        count, are_ids = max(self.sums.whole.count, 1), self.sums.whole.of_ids
         return OutputLoss(
             **dict(self.sums.loss(name)),
             clipped_share=self.clipped / count,
             scale=encoding.scale if encoding else None,
             zero_point=encoding.zero_point if encoding else None,
             non_finite_share=self.non_finite / count,
-            varying_db=self.variation.varying_db(self.sums.whole.sqnr_db),
+            varying_db=None if are_ids else self.variation.varying_db(self.sums.whole.sqnr_db),
             is_constant=self.variation.is_constant,
-            levels=self.variation.levels,
+            levels=None if are_ids else self.variation.levels,
         )
 
 

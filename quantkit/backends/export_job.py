@@ -1,6 +1,6 @@
 """The input of an exporter, and the helpers that exporters share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from quantkit.analysis.records.common import Check
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
+from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.cut import pin_shapes
 from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.external_data import model_files
@@ -92,7 +93,7 @@ class ExportJob:
         """Check that a runtime's outputs are about as close to float as our simulator's."""
         float_outputs = self.outputs(self.network)
         vendor_db, simulator_db = (
-            worst_db(float_outputs, outputs)
+            worst_db(float_outputs, outputs, id_outputs(self.network))
             for outputs in (vendor_outputs, self.outputs(self.quantized))
         )
         return Check(
@@ -106,11 +107,13 @@ class ExportJob:
 ExportResult = tuple[list[Check], list[str]]  # the checks, and notes for the user
 
 
-def worst_db(expected: Sequence[Feed], actual: Sequence[Feed]) -> float:
+def worst_db(expected: Sequence[Feed], actual: Sequence[Feed], ids: Collection[str] = ()) -> float:
     """Return the lowest SQNR among the outputs, each measured over all samples."""
     pairs = list(zip(expected, actual, strict=True))
+    measures = {n: Difference.between_ids if n in ids else Difference.between for n in expected[0]}
     differences = (
-        sum((Difference.between(a[n], b[n]) for a, b in pairs), Difference()) for n in expected[0]
+        sum((between(a[n], b[n]) for a, b in pairs), Difference())
+        for n, between in measures.items()
     )
     return float(
         np.nan_to_num([difference.sqnr_db for difference in differences], nan=-np.inf).min()

@@ -1,12 +1,13 @@
 """Check that a report is no worse than an earlier one, on the same samples."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from quantkit.analysis.pairing import badness, drops, paired_interval, same_metric, same_samples
 from quantkit.analysis.records.common import Check
-from quantkit.analysis.records.report import Report
+from quantkit.analysis.records.report import OutputLoss, Report
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import sqnr_check
 from quantkit.gating.metric import metric_fault, task_of
@@ -37,10 +38,27 @@ def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
             raise QuantkitError(
                 f"the baseline has no figure for {output.name!r}. Give a valid run."
             )
-        limit = f"the baseline's {old.worst_db:.1f} dB, minus {SLACK_DB}"
-        yield sqnr_check(output, old.worst_db - SLACK_DB, limit)
+        if output.id_count or old.id_count:
+            yield _ids_check(output, old)
+        else:
+            limit = f"the baseline's {old.worst_db:.1f} dB, minus {SLACK_DB}"
+            yield sqnr_check(output, old.worst_db - SLACK_DB, limit)
     if baseline.task:
         yield from _metric_checks(task_of(report), baseline.task)
+
+
+def _ids_check(output: OutputLoss, old: OutputLoss) -> Check:
+    """Allow for chance: a count of changed ids varies by its square root."""
+    if not (output.id_count and old.equal_share is not None):
+        raise QuantkitError(
+            f"only one of the runs compared {output.name!r} as class ids. Version 0.1.0 took them "
+            "for numbers. Calibrate the older run again."
+        )
+    changed = 1 - old.equal_share
+    by_chance = 2 * math.sqrt(2 * max(changed, 1 / old.id_count) / old.id_count)
+    slack = min(max(by_chance, SLACK_FRACTION * changed), MOST_POINTS / 100)
+    limit = f"the baseline's {old.equal_share:.2%}, minus {slack:.2%}"
+    return sqnr_check(output, -20 * math.log10(changed + slack + 1e-9), limit)
 
 
 def _metric_checks(task: TaskLoss, baseline: TaskLoss) -> Iterator[Check]:

@@ -59,10 +59,10 @@ def with_preconditions(report: Report, checks: list[Check]) -> list[Check]:
 
 
 def sqnr_check(output: OutputLoss, minimum: float, limit: str) -> Check:
-    found = f"{output.worst_db:.1f} dB" if output.is_valid else "not a number"
+    found = output.level_text if output.is_valid else "not a number"
     found += ", but it is the same for all samples" * output.is_constant
     return Check(
-        name=f"SQNR of {output.worst_place}",
+        name=f"{'ids' if output.id_count else 'SQNR'} of {output.worst_place}",
         passed=output.is_valid and not output.is_constant and output.worst_db >= minimum,
         found=found,
         limit=limit,
@@ -72,11 +72,15 @@ def sqnr_check(output: OutputLoss, minimum: float, limit: str) -> Check:
 def _output_checks(report: Report, limits: Limits) -> Iterator[Check]:
     for output in report.worse_outputs():
         if (minimum := limits.min_sqnr.get(output.name, limits.min_sqnr.get(""))) is not None:
-            yield sqnr_check(output, minimum, f"{minimum:g} dB or more")
+            limit = f"{minimum:g} dB or more"
+            if output.id_count:
+                limit = f"{1 - 10 ** (-max(minimum, 0) / 20):.2%} or more, for {minimum:g} dB"
+            yield sqnr_check(output, minimum - 1e-9, limit)
         if (minimum := limits.min_cosine.get(output.name, limits.min_cosine.get(""))) is not None:
             cosine = min(or_lowest(part.cosine) for part in output.parts)
-            name, limit = f"cosine of {output.name!r}", f"{minimum:g} or more"
-            passed = output.is_valid and not output.is_constant and cosine >= minimum
+            figure = "share of equal ids in" if output.id_count else "cosine of"
+            name, limit = f"{figure} {output.name!r}", f"{minimum:g} or more"
+            passed = output.is_valid and not output.is_constant and cosine >= minimum - 1e-12
             found = f"{cosine:.5f}" + ", but it is the same for all samples" * output.is_constant
             yield Check(name=name, passed=passed, found=found, limit=limit)
 

@@ -6,7 +6,6 @@ from quantkit.analysis.pairing import same_metric, same_samples
 from quantkit.analysis.records.diff import MetricChange
 from quantkit.analysis.records.report import Report
 from quantkit.gating.metric import metric_fault
-from quantkit.report.phrases import figure
 from quantkit.run.folder import model_digest
 from quantkit.run.stored import StoredRun, read_samples_file
 from quantkit.utils.units import count_text, listed
@@ -28,8 +27,8 @@ def summary(a: StoredRun, b: StoredRun, metrics: Sequence[MetricChange]) -> str:
         return "The two runs wrote the same quantized model."
     if not (a.report and b.report):
         return "The quantized models differ. Only the settings and the size can be compared."
-    old, new = (min(r.outputs, key=lambda out: out.worst_db).worst for r in (a.report, b.report))
-    outputs = f"The worst output has {figure(old.sqnr_db)} dB in A, and {figure(new.sqnr_db)} in B."
+    old, new = (min(r.outputs, key=lambda out: out.worst_db) for r in (a.report, b.report))
+    outputs = f"The worst output has {old.level_text} in A, and {new.level_text} in B."
     if not same_samples(a.report.samples, b.report.samples):
         return f"The runs were measured on different samples, so neither is shown better. {outputs}"
     if not metrics or (metric := metrics[0]).change is None:

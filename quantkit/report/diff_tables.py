@@ -58,6 +58,19 @@ def _metrics(diff: RunDiff) -> TextTable:
 def _outputs(diff: RunDiff) -> TextTable:
     rows = []
     for out in diff.outputs:
+        if (shares := (out.equal_share_a, out.equal_share_b)) != (None, None):
+            points = (
+                None if shares[0] is None or shares[1] is None else 100 * (shares[1] - shares[0])
+            )
+            rows.append(
+                (
+                    f"{out.name}, equal ids",
+                    figure(shares[0], ".2%"),
+                    figure(shares[1], ".2%"),
+                    signed(points),
+                )
+            )
+            continue
         rows.append((out.name, figure(out.a_db), figure(out.b_db), signed(out.change_db, 1)))
         if (old := out.worst_a_db, new := out.worst_b_db) != (out.a_db, out.b_db):
             change = None if old is None or new is None else new - old

@@ -22,6 +22,13 @@ def figure(value: float | None, style: str = ".1f") -> str:
     return "-" if value is None else format(value, style)
 
 
+def loss_figures(loss: TensorLoss) -> tuple[str, str, str]:
+    """Return the SQNR, the cosine and the worst error. Class ids have none of them."""
+    if loss.id_count:
+        return loss.level_text, "-", "-"
+    return figure(loss.sqnr_db), figure(loss.cosine, ".5f"), figure(loss.worst_error, ".3g")
+
+
 def samples(counts: SampleCounts) -> str:
     if counts.source == "calibration":
         return f"{counts.calibration} for both calibration and report, so figures are optimistic"
@@ -31,7 +38,7 @@ def samples(counts: SampleCounts) -> str:
 
 
 def fused(outputs: Sequence[TensorLoss]) -> str:
-    figures = ", ".join(f"{out.name!r} {figure(out.worst.sqnr_db)} dB" for out in outputs)
+    figures = ", ".join(f"{out.name!r} {out.level_text}" for out in outputs)
     return f"where the compiler fuses layers with what follows, and quantizes less often: {figures}"
 
 

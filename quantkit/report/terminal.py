@@ -157,13 +157,7 @@ def inspection_view(inspection: Inspection) -> RenderableType:
 
 def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
     """Yield a table row for the tensor, then one for each of its channel slices."""
-    yield (
-        loss.name,
-        figure(loss.sqnr_db),
-        figure(loss.cosine, ".5f"),
-        figure(loss.worst_error, ".3g"),
-        *more,
-    )
+    yield loss.name, *phrases.loss_figures(loss), *more
     for channels in loss.runs:
         yield f"  {channels}", figure(channels.sqnr_db), figure(channels.cosine, ".5f")
 

@@ -1,5 +1,6 @@
 """Show the result of `Run.what_if`."""
 
+from quantkit.analysis.records.common import TensorLoss
 from quantkit.analysis.records.what_if import Outcome, WhatIf
 from quantkit.report import layout, terminal
 from quantkit.report.phrases import figure
@@ -22,10 +23,16 @@ class NotebookWhatIf(WhatIf):
     __str__ = __repr__
 
 
+def _output_figure(output: TensorLoss) -> tuple[str, str]:
+    if output.id_count:
+        return f"equal ids in {output.name!r}", figure(output.equal_share, ".2%")
+    return f"SQNR of {output.name!r}, dB", figure(output.worst.sqnr_db)
+
+
 def _figures(outcome: Outcome) -> dict[str, str]:
     metrics = outcome.task.metrics if outcome.task else ()
     return {
-        **{f"SQNR of {out.name!r}, dB": figure(out.worst.sqnr_db) for out in outcome.outputs},
+        **dict(map(_output_figure, outcome.outputs)),
         **{metric.name: figure(metric.quantized_value) for metric in metrics},
         "multiply-adds in 8 bits": f"{outcome.share_in_8_bits:.1%}",
     }

@@ -24,6 +24,14 @@ class Difference:
     energy: float = 0.0  # sum of squares of the actual tensor
     worst: float = 0.0  # largest absolute error
     count: int = 0
+    of_ids: bool = False  # If so, each id has a signal of 1, and each changed id a noise of 1.
+
+    @classmethod
+    def between_ids(cls, expected: Array, actual: Array) -> Self:
+        """Compare class ids. Only whether they are equal counts, and not how far apart they are."""
+        count = expected.size
+        changed = np.count_nonzero(expected != actual) if expected.shape == actual.shape else np.nan
+        return cls(count, float(changed), count, float(np.sign(changed)), count, of_ids=True)
 
     @classmethod
     def between(cls, expected: Array, actual: Array) -> Self:
@@ -51,20 +59,26 @@ class Difference:
             self.energy + other.energy,
             float(np.maximum(self.worst, other.worst)),
             self.count + other.count,
+            self.of_ids or other.of_ids,
         )
 
     @property
     def sqnr_db(self) -> float:
+        """The relative error in dB: 20 dB is 10%. For ids, the error is the share that changed."""
         if self.noise == 0:
             return EXACT_DB
         if self.signal == 0:
             return -EXACT_DB
-        return float(np.clip(10 * math.log10(self.signal / self.noise), -EXACT_DB, EXACT_DB))
+        decibels = (20 if self.of_ids else 10) * math.log10(self.signal / self.noise)
+        return float(np.clip(decibels, -EXACT_DB, EXACT_DB))
 
     @property
     def cosine(self) -> float:
+        """For ids, this is the cosine of their one-hot vectors: the share that is equal."""
         if self.signal == 0 or self.energy == 0:
             return float(self.noise == 0)
+        if self.of_ids:
+            return 1 - self.noise / self.signal
         dot_product = (self.signal + self.energy - self.noise) / 2
         return float(np.clip(dot_product / math.sqrt(self.signal * self.energy), -1, 1))
 

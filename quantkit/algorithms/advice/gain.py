@@ -8,6 +8,7 @@ import numpy as np
 from quantkit.algorithms.candidates import Candidate
 from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.data.samples import Samples
+from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.simulate.lower import lower
 from quantkit.simulate.runner import runner
@@ -35,6 +36,7 @@ class GainMeasurement:
         samples, and without the one that was worst.
         """
         reference = runner(self.original, self.feedback, self.samples, is_float=True)
+        ids = id_outputs(self.original)
         runners = [
             runner(lower(each.network, each.encodings), self.feedback, self.samples)
             for each in (old, new)
@@ -43,7 +45,10 @@ class GainMeasurement:
         def compare(feed: Feed) -> list[Sums]:
             expected = numeric(reference.run(feed))
             results = (each.run(feed) for each in runners)
-            return [{n: ErrorSums.of(a, out[n]) for n, a in expected.items()} for out in results]
+            return [
+                {n: ErrorSums.of(a, out[n], are_ids=n in ids) for n, a in expected.items()}
+                for out in results
+            ]
 
         pairs = list(self.samples.map(compare, "Trying a fix"))
         noises = [sum(sums.whole.noise for sums in before.values()) for before, _ in pairs]

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.data.samples import Samples
+from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.recipe import Recipe
 from quantkit.simulate.runner import runner
@@ -53,11 +54,14 @@ class LimitEvaluator:
         quantized_runner = runner(quantized, self.recipe.feedback, samples)
         scoring = self.scoring() if self.scoring else None
 
-        task = scoring.task if scoring else None
+        task, ids = scoring.task if scoring else None, id_outputs(self.original)
 
         def compare(feed: Feed) -> tuple[dict[str, ErrorSums], list[object]]:
             pair = float_runner.run(feed), quantized_runner.run(feed)
-            sums = {name: ErrorSums.of(a, pair[1][name]) for name, a in numeric(pair[0]).items()}
+            sums = {
+                n: ErrorSums.of(a, pair[1][n], are_ids=n in ids)
+                for n, a in numeric(pair[0]).items()
+            }
             return sums, [task.predict(outputs) for outputs in pair] if task else []
 
         all_sums = []

@@ -90,6 +90,8 @@ def changed_answers(report: Report) -> Iterator[Finding]:
 
 
 def _sqnr(output: OutputLoss) -> str:
+    if output.id_count:
+        return f"It has {output.level_text}"
     varying = " on what differs between samples" * (output.judged_db < output.worst_db)
     return f"Its SQNR is {output.judged_db:.1f} dB{varying}"
 

@@ -44,6 +44,16 @@ class TensorLoss(Record):
     cosine: Measurement
     worst_error: Measurement
     runs: list[ChannelSlice]  # the channel slices; empty if all ranges are similar
+    # Class ids are only equal or not. Their `sqnr_db` and `cosine` follow from this share.
+    equal_share: Measurement = None
+    id_count: int = 0  # over all samples; 0 if the values are not ids
+
+    @property
+    def level_text(self) -> str:
+        """The figure of the worst part, with its unit."""
+        if self.worst.sqnr_db is None:
+            return "not a number"
+        return f"{self.equal_share:.2%} equal ids" if self.id_count else f"{self.worst_db:.1f} dB"
 
     @property
     def parts(self) -> "list[TensorLoss | ChannelSlice]":

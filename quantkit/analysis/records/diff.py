@@ -48,6 +48,8 @@ class OutputChange(Record):
     change_db: Measurement
     worst_a_db: Measurement
     worst_b_db: Measurement
+    equal_share_a: Measurement = None  # of class ids, which have none of the figures above
+    equal_share_b: Measurement = None
 
 
 class PrecisionChange(Record):

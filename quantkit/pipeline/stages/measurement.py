@@ -1,6 +1,7 @@
 """Measure a quantized model's outputs and task metric on the report's samples."""
 
 from quantkit.analysis.outputs import Measured, measure_outputs
+from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.task import choose_task, read_labels
@@ -37,5 +38,11 @@ class Measurement:
         quantized = runner(lower(network, encodings), feedback, samples)
         scoring = Scoring(self._task, self._labels) if self._task and with_task else None
         return measure_outputs(
-            reference, quantized, output_encodings, samples, scoring, report.digests
+            reference,
+            quantized,
+            output_encodings,
+            samples,
+            scoring,
+            report.digests,
+            id_outputs(self._original),
         )
