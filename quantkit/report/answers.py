@@ -1,8 +1,6 @@
 """Prepare a model's answer for the page: its best classes, and its mask in colours."""
 
-import re
 from colorsys import hsv_to_rgb
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +12,8 @@ DIFFERENT = (255, 255, 255, 255)
 GOLDEN_RATIO = 0.618  # As a step in hue, it keeps the colours of any number of classes apart.
 
 
-class RankedClass(NamedTuple):
-    label: str
-    score: str
-
-
-def ranked_classes(answer: Answer) -> list[RankedClass]:
-    """Split a text such as "cat: 0.9, dog: 0.1". Stored reports hold the classes only as text."""
-    pairs = re.findall(r"(.+?): (-?(?:\d[\d.e+-]*%?|nan|inf))(?:, |$)", answer.text)
-    return [RankedClass(*pair) for pair in pairs]
-
-
 def top_class(answer: Answer) -> str | None:
-    return next((each.label for each in ranked_classes(answer)), None)
+    return next((each.label for each in answer.classes), None)
 
 
 def colour(class_id: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from quantkit.run.encodings_file import EncodingsFile
 from quantkit.run.folder import ENCODINGS, QUANTIZED_MODEL, RECIPE, REPORT, SAMPLES
 from quantkit.run.samples_file import SamplesFile
 from quantkit.utils.paths import check_path
-from quantkit.utils.records import Record
+from quantkit.utils.records import STORED, Record
 
 StoredRecord = TypeVar("StoredRecord", bound=Record)
 
@@ -58,6 +58,6 @@ def _read_record(path: Path, record_type: type[StoredRecord]) -> StoredRecord:
         content = json.loads(path.read_bytes())
         if content["version"] > record_type.model_fields["version"].default:
             raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
-        return record_type.model_validate(content)
+        return record_type.model_validate(content, context=STORED)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise QuantkitError(f"{path} is damaged. Calibrate again.") from error

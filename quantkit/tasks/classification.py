@@ -77,6 +77,4 @@ class Classification(Task):
 
     def show(self, prediction: tuple[Array, Array], placement: Placement | None) -> Answer:
         pairs = zip(prediction[0][0, :3], prediction[1][0], strict=False)
-        return Answer(
-            text=", ".join(f"{self.class_name(index)}: {score:.3g}" for index, score in pairs)
-        )
+        return Answer.ranking((self.class_name(index), f"{score:.3g}") for index, score in pairs)

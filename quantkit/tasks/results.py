@@ -1,10 +1,14 @@
 """The results of a task: its metrics, and its prediction for one sample."""
 
-from collections.abc import Sequence
-from typing import Literal
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from pydantic import ValidationInfo, model_validator
+from typing_extensions import Self
 
 from quantkit.recipe.registry import TASKS
-from quantkit.utils.records import Measurement, Record
+from quantkit.utils.records import STORED, Measurement, Record
 
 
 class MetricLoss(Record):
@@ -60,19 +64,46 @@ class TaskLoss(Record):
         return self.name in TASKS
 
 
-class Box(Record):
-    """A detected box, as the report draws it."""
+Point = tuple[float, float]  # x and y, as fractions of the image
 
-    corners: tuple[
-        float, float, float, float
-    ]  # left, top, right, bottom, as fractions of the image
+
+class Box(Record):
+    """A detected object, as the report draws it."""
+
+    corners: tuple[float, float, float, float]  # left, top, right, bottom, as in a `Point`
     label: str
+    outline: Sequence[Point] = ()  # of an oriented box; `corners` then only encloses it
+    keypoints: Sequence[Point | None] = ()  # None is one that the model does not see
+
+
+class RankedClass(Record):
+    """A class with its score, or with its share of the pixels."""
+
+    label: str
+    score: str
 
 
 class Answer(Record):
     """A model's prediction for one sample, as the report shows it."""
 
     text: str = ""
+    classes: Sequence[RankedClass] = ()  # the best first
     boxes: Sequence[Box] = ()
     mask: str | None = None  # the class of each pixel; see `mask_pictures.py`
-    mask_classes: Sequence[int] = ()  # the classes that `text` names, in its order
+    mask_classes: Sequence[int] = ()  # the index of each of `classes` in the mask
+
+    @classmethod
+    def ranking(cls, scores: Iterable[tuple[str, str]], **fields: Any) -> Self:
+        """Return the answer that lists these labels, each with its score."""
+        classes = [RankedClass(label=label, score=score) for label, score in scores]
+        text = ", ".join(f"{each.label}: {each.score}" for each in classes)
+        return cls(text=text, classes=classes, **fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _classes_from_text(cls, fields: Any, info: ValidationInfo) -> Any:
+        """Older reports hold the classes only as a text, such as "cat: 0.9, dog: 0.1"."""
+        if info.context != STORED or not isinstance(fields, dict) or "classes" in fields:
+            return fields
+        pairs = re.findall(r"(.+?): (-?(?:\d[\d.e+-]*%?|nan|inf))(?:, |$)", fields.get("text", ""))
+        return fields | {"classes": [{"label": label, "score": score} for label, score in pairs]}

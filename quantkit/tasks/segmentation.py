@@ -73,10 +73,8 @@ class Segmentation(Task):
     def show(self, prediction: Array, placement: Placement | None) -> Answer:
         fractions = np.bincount(prediction.ravel()) / prediction.size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
-        return Answer(
-            text=", ".join(
-                f"{self.class_name(index)}: {fractions[index]:.1%}" for index in largest
-            ),
+        return Answer.ranking(
+            ((self.class_name(index), f"{fractions[index]:.1%}") for index in largest),
             mask=encode_mask(prediction, placement),
             mask_classes=[int(index) for index in largest],
         )

@@ -150,7 +150,7 @@ def test_names_stay_text(tab):
     net = Net()
     net.conv(net.x, 3, 2, out=HOSTILE)
     run = net.calibrate(tensors={HOSTILE: {"range": [0, 999]}}, min_sqnr={HOSTILE: 5})
-    answer = Answer(text=f"{HOSTILE}: 0.5", boxes=[Box(corners=(0, 0, 1, 1), label=HOSTILE)])
+    answer = Answer.ranking([(HOSTILE, "0.5")], boxes=[Box(corners=(0, 0, 1, 1), label=HOSTILE)])
     hostile = with_answers(run.report, answer, answer, name=HOSTILE, thumbnail="AAAA")
     tab.open(report_page(hostile), PHONE)
     assert tab.each("#layer h3, .node:last-child span") == [f"{HOSTILE}_node"] * 2
@@ -217,7 +217,10 @@ def test_no_edge_runs_through_a_layer(report):
 
 
 def test_a_changed_top_class_is_marked(tab, report):
-    answers = Answer(text="cat, tabby: 0.9, dog: 1e-05"), Answer(text="dog: 0.6, cat, tabby: -3")
+    answers = (
+        Answer.ranking([("cat, tabby", "0.9"), ("dog", "1e-05")]),
+        Answer.ranking([("dog", "0.6"), ("cat, tabby", "-3")]),
+    )
     tab.open(report_page(with_answers(report, *answers, thumbnail="AAAA")))
     assert tab.each(".tag") == ["cat, tabby", "dog"]
     assert tab.each(".tag.changed") == ["dog"]
