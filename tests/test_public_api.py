@@ -51,4 +51,12 @@ def test_a_run():
     public = {
         name for name in (*dir(quantkit.Run), *quantkit.Run.__annotations__) if name[0] != "_"
     }
-    assert public == {"encodings", "folder", "model_path", "recipe", "report", "what_if"}
+    assert public == {
+        "decode_path",
+        "encodings",
+        "folder",
+        "model_path",
+        "recipe",
+        "report",
+        "what_if",
+    }

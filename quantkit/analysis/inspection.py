@@ -19,6 +19,7 @@ def describe(
     layers: list[NodeState],
     float_nodes: list[NodeState],
     refusals: list[str],
+    chip_outputs: Sequence[Port] = (),
 ) -> Inspection:
     """Build the result of `inspect`. `target` is None if the model is already quantized."""
     sizes = {name: network.tensors[name].nbytes for name in (*network.inputs, *network.producer)}
@@ -30,7 +31,8 @@ def describe(
         quantized=is_quantized(network),
         target=target,
         inputs=[_port(network, name, _quantizer_after(network, name)) for name in network.inputs],
-        outputs=[_port(network, name, quantizer_before(network, name)) for name in network.outputs],
+        outputs=output_ports(network),
+        chip_outputs=list(chip_outputs),
         operators=dict(Counter(node.op for node in network.nodes).most_common()),
         layers=layers,
         float_nodes=float_nodes,
@@ -38,6 +40,10 @@ def describe(
         largest_tensor=largest,
         largest_tensor_bytes=sizes[largest] if largest else None,
     )
+
+
+def output_ports(network: Network) -> list[Port]:
+    return [_port(network, name, quantizer_before(network, name)) for name in network.outputs]
 
 
 def _port(network: Network, name: str, quantizer: Node | None) -> Port:

@@ -45,6 +45,7 @@ class ExportJob:
     python: Path | None  # the Python that has the vendor's package
     folder: Path  # where the exporter writes its files
     scratch: Path
+    decode: Network | None = None  # if there is one, `network` is only the chip's half
 
     @cached_property
     def quantized(self) -> Network:
@@ -91,9 +92,9 @@ class ExportJob:
 
     def check_accuracy(self, vendor_outputs: Sequence[Feed], runtime: str) -> Check:
         """Check that a runtime's outputs are about as close to float as our simulator's."""
-        float_outputs = self.outputs(self.network)
+        float_outputs = self._decoded(self.outputs(self.network))
         vendor_db, simulator_db = (
-            worst_db(float_outputs, outputs, id_outputs(self.network))
+            worst_db(float_outputs, self._decoded(outputs), id_outputs(self.decode or self.network))
             for outputs in (vendor_outputs, self.outputs(self.quantized))
         )
         return Check(
@@ -102,6 +103,13 @@ class ExportJob:
             found=f"{vendor_db:.1f} dB",
             limit=f"our simulator's {simulator_db:.1f} dB, minus {TOLERANCE_DB}",
         )
+
+    def _decoded(self, outputs: Sequence[Feed]) -> Sequence[Feed]:
+        if not self.decode:
+            return outputs
+        session = Session(self.decode, optimize=False)
+        pairs = zip(self.feeds, outputs, strict=True)
+        return [numeric(session.run(feed | each)) for feed, each in pairs]
 
 
 ExportResult = tuple[list[Check], list[str]]  # the checks, and notes for the user

@@ -10,6 +10,7 @@ from quantkit.gating import doubts
 from quantkit.gating.baseline import check_baseline
 from quantkit.gating.checks import check_limits, with_preconditions
 from quantkit.recipe import Limits
+from quantkit.run.decode_file import verified_decode
 from quantkit.run.folder import model_digest
 from quantkit.run.stored import StoredRun
 from quantkit.utils.records import Record
@@ -65,4 +66,6 @@ def verified_report(run: StoredRun, allow_calibration_samples: bool) -> Report:
                 "samples in --eval-dataset, or with --holdout and no repeats in --dataset; or give "
                 "--allow-calibration-samples."
             )
+    if run.report.decode:
+        verified_decode(run.folder, run.report.decode)
     return run.report

@@ -1,5 +1,7 @@
 """Queries about a network's nodes and tensors, based on the operator table."""
 
+from collections.abc import Collection
+
 from quantkit.graph.network import Network, Node
 from quantkit.graph.norms import find_norms
 from quantkit.graph.operators import AXIS_PRESERVING_MOVES, OPERATORS, InputRole, Kind
@@ -65,10 +67,11 @@ def channel_axes(network: Network) -> dict[str, int]:
     return axes
 
 
-def feeding_layers(network: Network) -> set[str]:
-    """Return the tensors that a layer reads, directly or indirectly."""
+def feeding_layers(network: Network, only: Collection[Node] | None = None) -> set[str]:
+    """Return the tensors that a layer reads, directly or indirectly. `only` limits the layers."""
     feeding: set[str] = set()
     for node in reversed(network.nodes):
-        if kind_of(node) is Kind.LAYER or feeding.intersection(node.outputs):
+        is_layer = kind_of(node) is Kind.LAYER if only is None else node in only
+        if is_layer or feeding.intersection(node.outputs):
             feeding.update(node.reads)
     return feeding

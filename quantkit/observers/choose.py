@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quantkit.graph.evaluate import function_of
 from quantkit.graph.network import Network
 from quantkit.observers.align import MOST_ALIGNED_BITS, align_levels
@@ -100,6 +102,9 @@ class _Chooser:
                     self.statistics[consumer.tensor].high,
                 ]
             return group.spec.encoding(min(ends), max(ends), cover=True)
+        elif limit := group.logit_limit:
+            seen = [self.statistics[name] for name in group.sources]
+            ends += [np.clip(end, -limit, limit) for s in seen for end in (s.low, s.high)]
         elif group.consumers:
             consumer_inputs = self.consumer_inputs(list(group.consumers))
             ends += least_consumer_error(consumer_inputs, options.clip_penalty, group.spec)

@@ -1,10 +1,12 @@
 """`quantkit calibrate`: quantize the model of a recipe, and write the run folder."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from quantkit.algorithms.mixed_precision.promoter import check_promotion
 from quantkit.algorithms.restructuring.unit_scales import without_unit_scales
+from quantkit.analysis.findings.decode import floats_on_chip
 from quantkit.data.index import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.stages.advice import advised
@@ -14,10 +16,13 @@ from quantkit.pipeline.stages.quantization import quantize
 from quantkit.pipeline.stages.run_files import RunFiles
 from quantkit.pipeline.stages.statistics import checkpoint_path
 from quantkit.recipe import Limits, Recipe
+from quantkit.report.node_states import float_states
 from quantkit.run import folder
 from quantkit.targets.target import Target, load_target
 from quantkit.utils.atomic_folder import prepare_destination
 from quantkit.utils.parallel import Executor
+
+log = logging.getLogger(__name__)
 
 
 def calibrate(
@@ -43,8 +48,11 @@ def calibrate(
     shipped = replace(quantization, best=without_unit_scales(quantization.best))
     files = RunFiles(job, shipped, scratch)
     if reporter:
-        report = reporter.report(shipped, files.model_size, files.model_digest, files.recipe_text)
+        report = reporter.report(shipped, files)
         files.add_report(advised(report, job, quantization.best))
+    elif not target.float_operators:
+        for finding in floats_on_chip(float_states(shipped.best.network, shipped.best.plan)):
+            log.warning("%s", finding)
     folder.write_folder(recipe.out, files.contents)
     checkpoint_path(recipe).unlink(missing_ok=True)
 

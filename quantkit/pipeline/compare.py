@@ -14,11 +14,14 @@ from quantkit.analysis.tensor_probe import (
     encoding_of,
     float_tensors,
 )
+from quantkit.backends.backend import InputShapes
 from quantkit.backends.importing import read_model
 from quantkit.data.dumps import find_dumps, read_dump
 from quantkit.data.index import Dataset
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError, located
+from quantkit.graph.halves import joined
+from quantkit.graph.load import load_network
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import with_parts_joined
 from quantkit.graph.shapes import trace
@@ -31,6 +34,9 @@ from quantkit.pipeline.stages.samples import (
     warn_of_preprocessing,
 )
 from quantkit.recipe import Recipe
+from quantkit.run.decode_file import verified_decode
+from quantkit.run.folder import QUANTIZED_MODEL, is_run
+from quantkit.run.stored import read_run
 from quantkit.simulate.runner import StateLoop
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.parallel import Executor
@@ -49,7 +55,7 @@ def compare(
 ) -> Comparison:
     """Compare the recipe's model, which is the first of the two, with `second`."""
     first = model_path(recipe)
-    network = read_model(first, recipe.input_shape)
+    network = _read_with_decode(first, recipe.input_shape)
     inputs, no_holdout = describe_inputs(network, recipe), recipe.model_copy(update={"holdout": 0})
     items = read_samples(network, inputs, (dataset, None), no_holdout, scratch).listed
     items = items[:1] if second.is_dir() else items
@@ -69,10 +75,19 @@ def compare(
     return conclude(network, gaps, names, len(samples), min_sqnr_db)
 
 
+def _read_with_decode(path: Path, shapes: InputShapes) -> Network:
+    """Read a model. If it is the chip's half of a run, continue it with that run's decode."""
+    network, folder = read_model(path, shapes), path.parent
+    is_of_run = path.name == QUANTIZED_MODEL and is_run(folder)
+    if is_of_run and (decode := read_run(folder).encodings.decode):
+        return joined(network, load_network(verified_decode(folder, decode)[0]))
+    return network
+
+
 def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples) -> PairReader:
     """Read both models' tensors. With feedback, each model runs on its own state."""
     shapes = [network.tensors[name].sizes for name in network.inputs]
-    other = read_model(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
+    other = _read_with_decode(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
     if len(other.inputs) != len(network.inputs):
         raise QuantkitError(
             f"{path}: has the inputs {list(other.inputs)}, not {list(network.inputs)}. "

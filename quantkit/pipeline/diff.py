@@ -29,6 +29,7 @@ def diff(folder_a: Path, folder_b: Path) -> RunDiff:
 def _run_summary(run: StoredRun) -> RunSummary:
     files = filter(Path.exists, (run.model_path, run.folder / QUANTIZED_WEIGHTS))
     size = sum(file.stat().st_size for file in files)
+    size += run.encodings.decode.float_bytes if run.encodings.decode else 0
     if not (report := run.report):
         return RunSummary(folder=str(run.folder), quantized_bytes=size)
     return RunSummary(

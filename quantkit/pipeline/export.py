@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from quantkit.backends.backend import Backend
-from quantkit.backends.export_job import ExportJob
+from quantkit.backends.export_job import ExportJob, save_model
 from quantkit.errors import QuantkitError, suggestion
+from quantkit.graph.halves import first_half
 from quantkit.graph.load import load_network
 from quantkit.graph.opsets import with_ir_at_most
 from quantkit.graph.shapes import trace
@@ -26,6 +27,11 @@ def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: P
     inputs, feeds = inputs_and_feeds(run, network, scratch)
     network = trace(network, {key: array.shape for key, array in feeds[0].items()})
     network = with_ir_at_most(network, run.encodings.target.max_ir)
+    decode = None
+    if run.encodings.decode:
+        network = first_half(network, [port.name for port in run.encodings.decode.chip_outputs])
+        inputs = [each for each in inputs if each.name in network.inputs]
+        decode = load_network(run.folder / folder.DECODE)
     backend: Backend = resolve_entry(BACKENDS[name])
     with replacing(out) as staging:
         job = ExportJob(
@@ -38,8 +44,12 @@ def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: P
             python,
             staging,
             scratch,
+            decode,
         )
         checks, notes = backend.export(job)
+        if decode:
+            save_model(decode, staging / folder.DECODE)
+            notes.append(f"Run {folder.DECODE} in float on the chip's outputs, dequantized.")
         files = sorted(path.name for path in staging.iterdir())
         result = Export(
             format=name,

@@ -1,9 +1,10 @@
 """`quantkit inspect`: check a model's shapes, and show how a target would run it."""
 
-from quantkit.analysis.inspection import describe
+from quantkit.analysis.inspection import describe, output_ports
 from quantkit.analysis.records.inspection import Inspection
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.equivalence import EquivalenceCheck
+from quantkit.graph.halves import halves
 from quantkit.graph.load import is_quantized
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
@@ -28,9 +29,9 @@ def inspect(recipe: Recipe) -> Inspection:
     prepared_network, refused = _prepared_or_refused(network, recipe, target)
     plan = make_plan(prepared_network, target, PlanOptions())
     layers, floats = layer_states(prepared_network, plan), float_states(prepared_network, plan)
-    return describe(
-        name, network, target.name, layers, floats, [*refused, *refusals(prepared_network, target)]
-    )
+    refused += refusals(prepared_network, target)
+    cut = output_ports(halves(prepared_network, plan.decoded)[0]) if plan.decoded else []
+    return describe(name, network, target.name, layers, floats, refused, cut)
 
 
 def _prepared_or_refused(

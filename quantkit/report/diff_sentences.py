@@ -23,7 +23,8 @@ def interval_text(metric: MetricChange) -> str:
 
 
 def summary(a: StoredRun, b: StoredRun, metrics: Sequence[MetricChange]) -> str:
-    if a.encodings.model_sha256 == b.encodings.model_sha256:
+    same_decode = a.encodings.decode == b.encodings.decode
+    if same_decode and a.encodings.model_sha256 == b.encodings.model_sha256:
         return "The two runs wrote the same quantized model."
     if not (a.report and b.report):
         return "The quantized models differ. Only the settings and the size can be compared."

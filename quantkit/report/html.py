@@ -19,7 +19,7 @@ from quantkit.analysis.records.report import Report
 from quantkit.report import answers, phrases, plots
 from quantkit.report.diff_tables import diff_tables
 from quantkit.report.layer_graph import LayerGraph
-from quantkit.utils.units import size_text
+from quantkit.utils.units import shape_text, size_text
 
 
 @cache
@@ -31,7 +31,8 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": phrases.figure, "size": size_text, "sha256": _sha256}
+    templates.filters |= {"figure": phrases.figure, "sha256": _sha256}
+    templates.filters |= {"size": size_text, "shape": shape_text}
     templates.globals |= {"answers": answers, "phrases": phrases, "plots": plots}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates

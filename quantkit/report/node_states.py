@@ -69,4 +69,5 @@ def _planned_state(
         float_kind=fused_op.float_reason,
         bits=bits,
         feeds_layers=feeds_layers,
+        in_decode=fused_op.in_decode,
     )

@@ -14,7 +14,7 @@ from quantkit.analysis.records.report import (
 )
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.utils.difference import EXACT_DB
-from quantkit.utils.units import count_text, listed
+from quantkit.utils.units import count_text, listed, tally
 
 
 def figure(value: float | None, style: str = ".1f") -> str:
@@ -49,7 +49,9 @@ def skipped(reasons: Sequence[str], most: int = 3) -> list[str]:
 
 def layers(states: Sequence[NodeState]) -> str:
     bits = Counter(state.bits for state in states if not state.float_reason)
-    return f"{bits[8]} of {len(states)} in 8 bits" + f", {bits[16]} in 16" * bool(bits[16])
+    others = {"in 16": bits[16], "in the decode": sum(state.in_decode for state in states)}
+    more = "".join(f", {count} {place}" for place, count in others.items() if count)
+    return f"{bits[8]} of {len(states)} in 8 bits{more}"
 
 
 def trade_off(report: Report) -> str:
@@ -71,12 +73,18 @@ def over_time(time_slices: Sequence[TimeSlice]) -> Iterator[str]:
 
 
 def floats(states: Sequence[NodeState]) -> Iterator[str]:
+    """Yield a line for each reason why nodes outside the decode run in float."""
     by_reason = defaultdict(list)
-    for state in states:
+    for state in (state for state in states if not state.in_decode):
         by_reason[state.float_reason].append(state)
     for reason, nodes in by_reason.items():
-        ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in nodes).most_common())
+        ops = tally(node.op for node in nodes)
         yield f"{ops} ({nodes[0].name!r}{', ...' * (len(nodes) > 1)}): {reason}"
+
+
+def decode(states: Sequence[NodeState]) -> Iterator[str]:
+    if ops := tally(state.op for state in states if state.in_decode):
+        yield f"the chip has no float operators, so decode.onnx runs on the CPU after it: {ops}"
 
 
 def metric(task: TaskLoss, loss: MetricLoss) -> str:

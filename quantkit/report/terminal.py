@@ -9,10 +9,11 @@ from rich.text import Text
 
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
 from quantkit.analysis.records.comparison import Comparison
-from quantkit.analysis.records.inspection import Inspection
+from quantkit.analysis.records.inspection import Inspection, Port
 from quantkit.analysis.records.report import Report
 from quantkit.report import layout, phrases
 from quantkit.report.phrases import figure
+from quantkit.run.folder import DECODE, QUANTIZED_MODEL, REPORT_PAGE
 from quantkit.utils.units import count_text, shape_text, size_text
 
 COLOURS = {"close": "green", "fair": "yellow", "damaged": "red", "ruined": "bold red"}
@@ -49,6 +50,7 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
         f"{layer.name!r} {layer.share:.0%}" for layer in report.ranking()[:3]
     )
     sizes, task = report.sizes, report.task
+    written = [QUANTIZED_MODEL, *([DECODE] if report.decode else []), REPORT_PAGE]
     facts = [
         *(
             ("Task", phrases.metric(task, loss))
@@ -70,17 +72,14 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
         *(("Step", phrases.step(step)) for step in report.steps),
         *(("Price", text) for text in phrases.priced_rewrites(report.priced_rewrites)),
         ("Size", f"{size_text(sizes.float_bytes)} to {size_text(sizes.quantized_bytes)}"),
-        *(
-            [("Wrote", f"{folder / 'model.quant.onnx'}, {folder / 'report.html'}")]
-            if folder
-            else []
-        ),
+        *([("Wrote", ", ".join(str(folder / name) for name in written))] if folder else []),
     ]
     headers = ("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale")
     return layout.paragraphs(
         Text(report.summary, COLOURS[report.grade]),
         *_findings(report.findings),
         layout.table(headers, outputs),
+        *([_chip_outputs(report.decode.chip_outputs)] if report.decode else []),
         layout.facts(facts),
         *([checks_view(report.checks)] if report.checks else []),
     )
@@ -151,8 +150,17 @@ def inspection_view(inspection: Inspection) -> RenderableType:
     return layout.paragraphs(
         Text(f"{inspection.model}: {kind}, opset {inspection.opset}"),
         layout.table(("tensor", "shape", "layout", "type", "on chip", "zp", "scale"), ports),
+        *([_chip_outputs(inspection.chip_outputs)] if inspection.chip_outputs else []),
         layout.facts(facts),
     )
+
+
+def _chip_outputs(ports: Sequence[Port]) -> RenderableType:
+    rows = [
+        (port.name, shape_text(port.shape), figure(port.zero_point, "d"), figure(port.scale, ".6g"))
+        for port in ports
+    ]
+    return layout.table(("output of the chip", "shape", "zp", "scale"), rows)
 
 
 def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
@@ -174,4 +182,5 @@ def _layer_facts(layers: Sequence[NodeState], floats: Sequence[NodeState]) -> li
     return [
         ("Layers", phrases.layers(layers)),
         *(("In float", text) for text in phrases.floats(floats)),
+        *(("Decode", text) for text in phrases.decode(floats)),
     ]

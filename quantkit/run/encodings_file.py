@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from quantkit.analysis.records.decode import Decode
 from quantkit.graph.factors import Scaling, scalings, stored_factors
 from quantkit.graph.network import Network
 from quantkit.quant.encoding import Encodings
@@ -38,6 +39,7 @@ class EncodingsFile(Record):
     tensors: dict[str, TensorEncoding]
     float_tensors: dict[str, str]  # tensor name -> why it stays in float
     equalization: list[Scaling]
+    decode: Decode | None = None
 
 
 def encodings_file(
@@ -48,6 +50,7 @@ def encodings_file(
     target: Target,
     digest: str,
     float_tensors: dict[str, str],
+    decode: Decode | None,
 ) -> EncodingsFile:
     roles: dict[str, TensorRole] = {layer.weight: "weight" for layer in plan.layers}
     roles |= {layer.bias: "bias" for layer in plan.layers if layer.bias}
@@ -79,4 +82,5 @@ def encodings_file(
         tensors=tensors,
         float_tensors=float_tensors,
         equalization=scalings(stored_factors(network)),
+        decode=decode,
     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
@@ -12,6 +13,7 @@ from quantkit.utils.paths import check_path, file_errors, real_path
 
 QUANTIZED_MODEL = "model.quant.onnx"
 FLOAT_MODEL = "model.float.onnx"
+DECODE = "decode.onnx"
 ENCODINGS = "encodings.json"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
@@ -20,6 +22,7 @@ SAMPLES = "samples.json"
 EXPORT = "export.json"
 RKNN_MODEL = "model.rknn"  # an export's build.py may write this later
 QUANTIZED_WEIGHTS, FLOAT_WEIGHTS = QUANTIZED_MODEL + SUFFIX, FLOAT_MODEL + SUFFIX
+DECODE_WEIGHTS = DECODE + SUFFIX
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE, SAMPLES}
 FLOAT_PARAM, FLOAT_BIN = "model.float.param", "model.float.bin"
 # A run with any other file is not replaced, so each backend's `source_copies` must be listed here.
@@ -44,7 +47,7 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
     clear_leftovers_in(folder)
     names = {path.name for path in folder.iterdir()} - IGNORED_FILES
     if is_run(folder):
-        names = {name for name in names - RUN_FILES if not _is_export(folder / name)}
+        names = {name for name in names - _own_files(folder) if not _is_export(folder / name)}
     if others := sorted(names):
         listed = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
         raise QuantkitError(f"--out {folder} holds other files ({listed}). {fix}")
@@ -67,6 +70,14 @@ def check_export_destination(folder: Path) -> None:
         raise QuantkitError(
             f"{folder} is the current folder, and would be replaced. Leave it first."
         )
+
+
+def _own_files(run: Path) -> set[str]:
+    """Return the files that this run may have. If it wrote no decode.onnx, that is the user's."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        if json.loads((run / ENCODINGS).read_bytes()).get("decode"):
+            return RUN_FILES | {DECODE, DECODE_WEIGHTS}
+    return RUN_FILES
 
 
 def _is_export(folder: Path) -> bool:

@@ -10,7 +10,7 @@ from quantkit.errors import QuantkitError
 from quantkit.recipe import Recipe
 from quantkit.recipe.toml_file import read_recipe
 from quantkit.run.encodings_file import EncodingsFile
-from quantkit.run.folder import ENCODINGS, QUANTIZED_MODEL, RECIPE, REPORT, SAMPLES
+from quantkit.run.folder import DECODE, ENCODINGS, QUANTIZED_MODEL, RECIPE, REPORT, SAMPLES
 from quantkit.run.samples_file import SamplesFile
 from quantkit.utils.paths import check_path
 from quantkit.utils.records import STORED, Record
@@ -31,6 +31,11 @@ class StoredRun:
     def model_path(self) -> Path:
         """The path of the quantized model."""
         return self.folder / QUANTIZED_MODEL
+
+    @property
+    def decode_path(self) -> Path | None:
+        """The path of the float model that runs after the quantized one, if the run has one."""
+        return self.folder / DECODE if self.encodings.decode else None
 
 
 def read_run(folder: Path) -> StoredRun:

@@ -41,6 +41,7 @@ class FusedOp:
     layer: Layer | None = None
     float_reason: FloatReason | None = None
     float_subject: str = ""  # the operator or type that the reason is about
+    in_decode: bool = False  # whether the host runs it, because the chip has no float operators
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -82,6 +83,7 @@ class EncodingGroup:
     constants: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None  # known range of a result, such as a probability
     spec: QuantSpec = UINT8
+    logit_limit: float | None = None  # for logits: only values beyond it may be clipped
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,12 @@ class Plan:
     def layers(self) -> list[Layer]:
         """The layers that are quantized."""
         return [fused.layer for fused in self.fused_ops if fused.layer and not fused.float_reason]
+
+    @property
+    def decoded(self) -> set[str]:
+        """The tensors that the decode computes. Empty if the target has float operators."""
+        nodes = (node for fused in self.fused_ops if fused.in_decode for node in fused.nodes)
+        return {name for node in nodes for name in node.outputs}
 
     @property
     def sources(self) -> list[str]:

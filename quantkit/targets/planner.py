@@ -8,9 +8,11 @@ import numpy as np
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import SHAPE_READERS, Network
 from quantkit.graph.queries import feeding_layers
+from quantkit.targets.decode import with_decode
 from quantkit.targets.float_fallback import mark_floats
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.fusion import fuse
+from quantkit.targets.logits import with_logit_limits
 from quantkit.targets.plan import FusedOp, Plan, PlanOptions
 from quantkit.targets.sharing import group_encodings
 from quantkit.targets.states import float_states, with_whole_states
@@ -27,7 +29,11 @@ def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Pl
     fused_ops = [_with_promoted_weight(fused, plan_options) for fused in fused_ops]
     results = _results(network, fused_ops)
     before_results = without_dead_code(network.with_outputs(results)).producer
+    # The results are found first, so that an error still counts after a Sigmoid, not before it.
+    if not target.float_operators:
+        fused_ops = with_decode(network, fused_ops)
     groups = group_encodings(network, fused_ops, target, plan_options)
+    groups = with_logit_limits(network, fused_ops, groups)
     skipped = _skipped(network, fused_ops, target)
     return Plan(fused_ops, groups, results, before_results, target.rounds == "all", skipped)
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 
 from quantkit.graph.network import Network
+from quantkit.targets.plan import PlanOptions
+from quantkit.targets.planner import make_plan
 from quantkit.targets.target import Target
 from quantkit.utils.units import shape_text
 
 
 def refusals(network: Network, target: Target) -> Iterator[str]:
     """Yield one message for each operator or input shape that the target rejects."""
-    for node in (node for node in network.nodes if node.op in target.refused):
+    on_host = () if target.float_operators else make_plan(network, target, PlanOptions()).decoded
+    for node in (n for n in network.nodes if n.op in target.refused and n.output not in on_host):
         yield f"{target.name} cannot run {node}. Cut the model before it with --outputs."
     for name in network.inputs if target.static_shapes else ():
         if (tensor := network.tensors[name]).sizes is None:

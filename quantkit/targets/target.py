@@ -53,6 +53,7 @@ class Target(BaseModel):
     unsupported: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()
     skips_rounding_before: tuple[str, ...] = ()  # operators the compiler may fuse into a layer
+    float_operators: bool = True
     float_results: bool = True
     promotions: tuple[Literal["float", "int16"], ...] = ("float", "int16")
     channel_alignment: int = Field(8, ge=1)
@@ -89,11 +90,18 @@ class Target(BaseModel):
             )
         if self.avoid_middle_zero_point and "symmetric" in self.activations + self.weights:
             raise ValueError("symmetric quantization cannot avoid the middle zero point")
+        if not self.float_operators and self.rounds != "all":
+            raise ValueError('a chip without float operators needs rounds = "all"')
         spec = self.activation_spec
         for op, (_, zero_point) in self.fixed_encodings.items():
             if not spec.qmin <= zero_point <= spec.qmax:
                 raise ValueError(f"the zero point for {op} does not fit {self.activations}")
         return self
+
+    @property
+    def usable_promotions(self) -> list[str]:
+        """The precisions in which the chip can run what 8 bits cannot hold."""
+        return [name for name in self.promotions if self.float_operators or name != "float"]
 
     @property
     def activation_spec(self) -> QuantSpec:

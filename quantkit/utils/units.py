@@ -1,5 +1,6 @@
 """Format shapes, sizes, counts and lists for messages."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 
@@ -33,6 +34,11 @@ def listed(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - MOST_NAMED} more" if len(quoted) > MOST_NAMED else ""
     return ", ".join(quoted[:MOST_NAMED]) + more
+
+
+def tally(names: Iterable[str]) -> str:
+    """Count equal names, the most frequent first, in the form `2 Mul, 1 Add`."""
+    return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common())
 
 
 def either(choices: Iterable[str]) -> str:

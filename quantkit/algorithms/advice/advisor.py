@@ -37,7 +37,7 @@ class Advisor:
 
     def advise(self, suspects: Sequence[str]) -> Advice:
         """`suspects` are tensors that are known to need more than one 8-bit scale."""
-        can_use_float = "float" in self.best.model.context.target.promotions
+        can_use_float = "float" in self.best.model.context.target.usable_promotions
         outcome = NoFix.NOTHING_TO_FREE if can_use_float else NoFix.NO_FLOAT
         for observer, names in self._options(suspects, can_use_float):
             candidate = self._changed(observer, names)

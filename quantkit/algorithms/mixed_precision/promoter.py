@@ -22,10 +22,15 @@ def check_promotion(recipe: Recipe, target: Target) -> None:
     if not recipe.mixed_precision:
         if recipe.promoted:
             raise QuantkitError("the recipe has a `promoted` list. Give --mixed-precision too.")
-    elif recipe.mixed_precision not in target.promotions:
+    elif recipe.mixed_precision not in target.usable_promotions:
+        others = " or ".join(target.usable_promotions)
+        fix = (
+            f"Give --mixed-precision {others}, or"
+            if others
+            else "Remove --mixed-precision, or give"
+        )
         raise QuantkitError(
-            f"{target.name} cannot promote to {recipe.mixed_precision}. "
-            f"Give --mixed-precision {' or '.join(target.promotions)}, or another target."
+            f"{target.name} cannot promote to {recipe.mixed_precision}. {fix} another target."
         )
     elif recipe.promoted is None and not (
         recipe.min_sqnr or recipe.min_cosine or recipe.max_drop is not None

@@ -12,7 +12,7 @@ from quantkit.algorithms.trials import RewritePrice, Trial, TrialNote
 def try_float_residuals(selection: Selection) -> None:
     model, context = selection.unequalized, selection.context
     sums = residual_sums(model.network, model.plan, context.frozen)
-    if sums and "float" in context.target.promotions and not selection.is_close:
+    if sums and "float" in context.target.usable_promotions and not selection.is_close:
         _offer(selection, "residual", with_float_sums(model.network, sums), len(sums))
 
 

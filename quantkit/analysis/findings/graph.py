@@ -1,13 +1,12 @@
 """Findings about the model and its encodings. `advice.py` adds the fix to most of them."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from quantkit.analysis.grades import is_healthy
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Report
 from quantkit.targets.float_reasons import BY_DESIGN
-from quantkit.utils.units import listed
+from quantkit.utils.units import listed, tally
 
 HARMFUL_DB = 25  # a layer whose effect is under this SQNR gets a finding
 UNEVEN_SPREAD = 8  # the widest channel's range divided by the median channel's
@@ -63,7 +62,7 @@ def left_in_float(report: Report) -> Iterator[Finding]:
     """Find operators in front of a layer that run in float, other than by design."""
     causes = [n for n in report.float_nodes if n.feeds_layers and n.float_kind not in BY_DESIGN]
     if causes:
-        ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in causes).most_common())
+        ops = tally(node.op for node in causes)
         yield Finding(
             kind="float-operators",
             cause=f"Some operators stay in float, so the NPU must hand them to the CPU: {ops}.",

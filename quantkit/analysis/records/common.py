@@ -14,6 +14,7 @@ class NodeState(Record):
     float_kind: FloatReason | None = None  # the same reason, as a fixed value for programs
     bits: int = 8  # the bit width of its inputs, if it is not in float
     feeds_layers: bool = True  # False after the last layer
+    in_decode: bool = False  # whether it is in decode.onnx
 
 
 class ChannelSlice(Record):

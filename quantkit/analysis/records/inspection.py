@@ -25,6 +25,7 @@ class Inspection(Record):
     target: str | None  # the target of `layers` and `float_nodes`; None for a quantized model
     inputs: list[Port]
     outputs: list[Port]
+    chip_outputs: list[Port]  # where the target cuts off a decode; empty if it cuts none
     operators: dict[str, int]
     layers: list[NodeState]
     float_nodes: list[NodeState]

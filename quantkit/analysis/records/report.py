@@ -5,7 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
+from quantkit.analysis.records.decode import Decode
 from quantkit.graph.operators import LAYER_OPERATORS
+from quantkit.targets.float_reasons import FloatReason
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.utils.difference import EXACT_DB
 from quantkit.utils.records import Measurement, Record, or_lowest
@@ -209,7 +211,7 @@ class Sizes(Record):
     """The file sizes of the float model and the quantized model."""
 
     float_bytes: int
-    quantized_bytes: int
+    quantized_bytes: int  # with the decode, if there is one
 
 
 class Report(Record):
@@ -218,6 +220,7 @@ class Report(Record):
     version: Literal[1] = 1
     model: str
     model_sha256: str  # of model.quant.onnx
+    decode: Decode | None = None  # if there is one, all figures are of both models together
     # Of each file of the float model, by its path from the model's folder. Empty in version 0.1.0.
     source_sha256: dict[str, str] = Field(default_factory=dict)
     target: str
@@ -254,7 +257,7 @@ class Report(Record):
         return [min(pair, key=lambda out: (out.is_valid, out.worst_db)) for pair in pairs]
 
     def float_layers(self) -> list[NodeState]:
-        """Return the layers that run in float."""
+        """Return the layers that run in float. The expected value in a decode is not one."""
         # In version 0.1.0, `layers` has only the operators that can be quantized, and it is not
         # known whether the body of a node holds a layer.
         listed = {layer.output for layer in self.layers}
@@ -265,7 +268,13 @@ class Report(Record):
             and node.op in (*LAYER_OPERATORS, "If", "Loop", "Scan")
             and node.output not in listed
         ]
-        return [*(layer for layer in self.layers if layer.float_reason), *unlisted]
+        layers = [
+            layer
+            for layer in self.layers
+            if layer.float_reason
+            and not (layer.in_decode and layer.float_kind is FloatReason.DECODING)
+        ]
+        return [*layers, *unlisted]
 
     def ranking(self) -> list[LayerLoss]:
         """Return the layers and inputs that affect the outputs, the most sensitive first."""

@@ -19,6 +19,7 @@ from quantkit.pipeline.stages.leaks import sample_counts
 from quantkit.pipeline.stages.measurement import Measurement
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import Quantization
+from quantkit.pipeline.stages.run_files import RunFiles
 from quantkit.report.node_states import float_states, layer_states
 from quantkit.report.sentences import priced_rewrite, step_trial
 from quantkit.targets.multiply_adds import share_in_8_bits
@@ -38,10 +39,7 @@ class Reporter:
         self._job, self.measurement = job, Measurement(job)
         self._source_sha256 = _source_digests(model_path(job.recipe))
 
-    def report(
-        self, quantization: Quantization, size: int, sha256: str, recipe_text: str
-    ) -> Report:
-        """Build the report. `size` and `sha256` are those of the quantized model's file."""
+    def report(self, quantization: Quantization, files: RunFiles) -> Report:
         recipe, samples = self._job.recipe, self._job.samples
         best, plan = quantization.best, quantization.best.plan
         measured, fused = self.measurement.measure(best.network, best.encodings), []
@@ -66,7 +64,8 @@ class Reporter:
         grade, summary = summarize(measured.outputs, measured.task)
         report = Report(
             model=model_path(recipe).name,
-            model_sha256=sha256,
+            model_sha256=files.model_digest,
+            decode=files.decode,
             source_sha256=self._source_sha256,
             target=self._job.target.name,
             observer=recipe.observer,
@@ -89,7 +88,8 @@ class Reporter:
             over_time=measured.over_time,
             sizes=Sizes(
                 float_bytes=sum(file.stat().st_size for file in source_files(model_path(recipe))),
-                quantized_bytes=size,
+                quantized_bytes=files.model_size
+                + (files.decode.float_bytes if files.decode else 0),
             ),
             rewrites=[
                 RewriteResult(**asdict(rewrite))
@@ -99,9 +99,10 @@ class Reporter:
             priced_rewrites=[priced_rewrite(price, prepared) for price in quantization.prices],
             warnings=self._job.warnings,
             skipped_samples=list(samples.skipped),
-            recipe=recipe_text,
+            recipe=files.recipe_text,
         )
-        findings = find(report, check_samples(best.network, plan, samples.calibration))
+        health = check_samples(best.network, plan, samples.calibration)
+        findings = find(report, health, self._job.target.float_operators)
         checks = with_preconditions(report, check_limits(report, recipe))
         for warning in (doubts := list(about_drop(report, recipe))):
             log.warning("%s", warning)

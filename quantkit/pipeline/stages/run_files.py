@@ -6,16 +6,24 @@ from pathlib import Path
 
 import onnx
 
+from quantkit.analysis.inspection import output_ports
+from quantkit.analysis.records.decode import Decode
 from quantkit.analysis.records.report import Report
 from quantkit.backends.importing import source_copies
 from quantkit.data.sample import with_resolved_defaults
 from quantkit.graph.external_data import model_files
 from quantkit.graph.factors import with_factors
+from quantkit.graph.network import Network
+from quantkit.graph.shapes import trace
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.model_in_memory import is_in_memory
 from quantkit.pipeline.stages.quantization import Quantization
-from quantkit.pipeline.stages.written_model import check_in_onnxruntime, written_model
+from quantkit.pipeline.stages.written_model import (
+    check_in_onnxruntime,
+    cut_off_decode,
+    written_model,
+)
 from quantkit.recipe.toml_file import recipe_text
 from quantkit.report.sentences import float_tensor_reasons
 from quantkit.run import folder
@@ -30,15 +38,17 @@ class RunFiles:
     def __init__(self, job: CalibrationJob, quantization: Quantization, scratch: Path) -> None:
         recipe, best = job.recipe, quantization.best
         network = with_factors(best.network, best.model.factors)
-        model = written_model(network, best.encodings, job.target)
-        onnx.checker.check_model(model.to_proto(apart=model.large_constants), full_check=True)
-        self.contents = model_files(model, folder.QUANTIZED_MODEL)
+        whole = written_model(network, best.encodings, job.target)
+        model, decode = cut_off_decode(whole, best.plan)
+        self.contents: dict[str, list[bytes | memoryview]] = {}
+        self.model_size, self.model_digest = self._add_model(folder.QUANTIZED_MODEL, model)
         if job.target.runs_in_onnxruntime:
             check_in_onnxruntime(job, model, self.contents, scratch)
-        pieces, digest = list(chain(*self.contents.values())), hashlib.sha256()
-        for piece in pieces:
-            digest.update(piece)
-        self.model_size, self.model_digest = sum(map(len, pieces)), digest.hexdigest()
+        self.decode = None
+        if decode:
+            size, digest = self._add_model(folder.DECODE, decode)
+            ports = output_ports(trace(model, {}))
+            self.decode = Decode(sha256=digest, float_bytes=size, chip_outputs=ports)
         if recipe.mixed_precision:
             recipe = recipe.model_copy(update={"promoted": quantization.promoted})
         if is_in_memory(model_path(recipe), scratch):
@@ -58,6 +68,7 @@ class RunFiles:
                 job.target,
                 self.model_digest,
                 reasons,
+                self.decode,
             ),
         )
         for name, path in source_copies(model_path(job.recipe), job.target).items():
@@ -68,6 +79,15 @@ class RunFiles:
 
         self._add_json(folder.REPORT, report)
         self.contents[folder.REPORT_PAGE] = [report_page(report).encode()]
+
+    def _add_model(self, name: str, model: Network) -> tuple[int, str]:
+        """Check a model and add its files. Return their size and their SHA-256."""
+        onnx.checker.check_model(model.to_proto(apart=model.large_constants), full_check=True)
+        self.contents |= (files := model_files(model, name))
+        pieces, digest = list(chain(*files.values())), hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        return sum(map(len, pieces)), digest.hexdigest()
 
     def _add_json(self, name: str, record: Record) -> None:
         self.contents[name] = [record.model_dump_json(indent=1).encode() + b"\n"]

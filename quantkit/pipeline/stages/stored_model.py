@@ -4,6 +4,7 @@ from quantkit.errors import QuantkitError
 from quantkit.graph.load import load_network
 from quantkit.graph.suffixes import SCALE, ZERO_POINT
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.run.decode_file import verified_decode
 from quantkit.run.folder import model_digest
 from quantkit.run.stored import StoredRun
 
@@ -11,6 +12,8 @@ from quantkit.run.stored import StoredRun
 def check_unchanged(run: StoredRun) -> None:
     if model_digest(run.folder) != run.encodings.model_sha256:
         raise QuantkitError(f"{run.model_path} was changed after the run. Calibrate again.")
+    if run.encodings.decode:
+        verified_decode(run.folder, run.encodings.decode)
 
 
 def stored_encodings(run: StoredRun) -> Encodings:

@@ -7,8 +7,10 @@ from pathlib import Path
 from quantkit.backends.export_job import CLOSE_DB, worst_db
 from quantkit.errors import QuantkitError
 from quantkit.graph.default_session import run_with_defaults
+from quantkit.graph.halves import halves
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session
+from quantkit.graph.suffixes import AFTER_QUANTIZE, INTEGERS
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.quant.encoding import Encodings
 from quantkit.run.folder import QUANTIZED_MODEL
@@ -16,6 +18,7 @@ from quantkit.simulate.barriers import with_barriers
 from quantkit.simulate.lower import lower
 from quantkit.simulate.shared_weights import with_shared_weights
 from quantkit.targets.operator_forms import forms_of
+from quantkit.targets.plan import Plan
 from quantkit.targets.target import Target
 from quantkit.utils.atomic_folder import Pieces, write_files
 
@@ -35,6 +38,15 @@ def written_model(network: Network, encodings: Encodings, target: Target) -> Net
     )
 
 
+def cut_off_decode(model: Network, plan: Plan) -> tuple[Network, Network | None]:
+    """Return the chip's part of a QDQ graph, and the decode if the plan has one."""
+    if not (decoded := plan.decoded):
+        return model, None
+    # A decode that reads a quantized input rounds it too, so that the chip need not pass it on.
+    rounded = {name + suffix for name in model.inputs for suffix in (INTEGERS, AFTER_QUANTIZE)}
+    return halves(model, decoded | rounded)
+
+
 def check_in_onnxruntime(
     job: CalibrationJob, model: Network, files: Mapping[str, Pieces], scratch: Path
 ) -> None:
@@ -43,9 +55,10 @@ def check_in_onnxruntime(
     Other results are only a warning, because integer kernels differ from CPU to CPU.
     """
     feeds, expected = job.prepared_graph.equivalence.feeds, job.prepared_graph.equivalence.expected
+    chip_feeds = [{name: feed[name] for name in model.inputs} for feed in feeds]
     write_files(scratch, files)
     try:
-        optimized = run_with_defaults(scratch / QUANTIZED_MODEL, feeds)
+        optimized = run_with_defaults(scratch / QUANTIZED_MODEL, chip_feeds)
     except QuantkitError as error:
         raise QuantkitError(
             f"{job.recipe.model}: the quantized model fails in onnxruntime with its default "
