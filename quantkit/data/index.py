@@ -16,13 +16,16 @@ from quantkit.data.functions import load_function
 from quantkit.data.inputs import Input
 from quantkit.data.listing import Entry, read_entries
 from quantkit.data.sample import InputSource, Sample
+from quantkit.data.sampling import shuffled_indices
+from quantkit.data.subsets import Dataset, Subset
 from quantkit.errors import QuantkitError, located
 from quantkit.utils import capacity
 from quantkit.utils.arrays import Array, Feed, fits
 from quantkit.utils.parallel import progress
 from quantkit.utils.scratch import spill
 
-Dataset = Path | Iterable[Any]
+__all__ = ["Dataset", "Indexer"]
+
 Reader = Callable[[], Iterable[Sample]]
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,8 @@ class Indexer:
         }
         self.skipped: list[str] = []
 
-    def index(self, dataset: Dataset) -> list[Sample]:
+    def index(self, dataset: Dataset, limit: int | None = None) -> list[Sample]:
+        """Return the samples in list order. Of more than `limit`, a seeded shuffle picks some."""
         results: list[Sample | str] = []
         for read in progress(self._readers(dataset), "Reading the list", None, "line"):
             try:
@@ -57,13 +61,16 @@ class Indexer:
                     raise
                 results.append(str(error))
             capacity.SAMPLES.check(len(results), "the dataset")
+        total = len(results)
+        positions = sorted(shuffled_indices(total)[:limit])
+        results = [results[position] for position in positions]
         if self._screen:
             results = list(
                 map(self._screened, progress(results, "Checking samples", len(results), "sample"))
             )
         samples = [
-            replace(sample, position=(index, len(results)))
-            for index, sample in enumerate(results)
+            replace(sample, position=(position, total))
+            for position, sample in zip(positions, results, strict=True)
             if isinstance(sample, Sample)
         ]
         errors = [message for message in results if isinstance(message, str)]
@@ -89,6 +96,8 @@ class Indexer:
         return sample
 
     def _readers(self, dataset: Dataset) -> Iterator[Reader]:
+        if isinstance(dataset, Subset):
+            return (partial(self._from_files, entry) for entry in dataset.entries)
         if isinstance(dataset, Path):
             entries = read_entries(dataset, [i.name for i in self._inputs], bool(self._functions))
             return (partial(self._from_files, entry) for entry in entries)

@@ -19,11 +19,13 @@ from quantkit.data.fields import (
     is_sample_name,
     unquoted,
 )
-from quantkit.data.paths import FileFinder
+from quantkit.data.paths import FileFinder, plain
 from quantkit.errors import QuantkitError, located
 from quantkit.utils import capacity
 from quantkit.utils.paths import check_path
 from quantkit.utils.text_files import TextFile, read_text
+
+VOC_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +41,17 @@ class Entry:
     found_in: str = ""  # the folder or glob, if the file is not listed by its own name
 
 
-def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) -> Iterator[Entry]:
+def read_entries(
+    source: Path, inputs: Sequence[str], any_suffix: bool = False, roots: Sequence[Path] = ()
+) -> Iterator[Entry]:
     """Yield the entries of a list file, a folder, a glob pattern or a single sample file.
 
     With `any_suffix`, files of every type count as samples, because the user's function reads them.
+    A list's paths may also be relative to one of `roots`.
     """
     suffixes, count = () if any_suffix else SUFFIXES, 0
     if os.path.isfile(source) and not is_sample_name(source.name):  # noqa: PTH113
-        entries = _ListReader(read_text(source), suffixes, inputs).read()
+        entries = _ListReader(read_text(source), suffixes, inputs, roots).read()
     else:
         finder, name = FileFinder([Path()], suffixes), str(source)
         with located(source):
@@ -63,10 +68,17 @@ def read_entries(source: Path, inputs: Sequence[str], any_suffix: bool = False) 
 
 
 class _ListReader:
-    def __init__(self, file: TextFile, suffixes: Collection[str], inputs: Sequence[str]) -> None:
+    def __init__(
+        self,
+        file: TextFile,
+        suffixes: Collection[str],
+        inputs: Sequence[str],
+        roots: Sequence[Path],
+    ) -> None:
         self._file, self._inputs = file, inputs
-        self._finder = FileFinder([file.path.parent, Path()], suffixes, file.encoding)
+        self._finder = FileFinder([file.path.parent, *roots, Path()], suffixes, file.encoding)
         self._columns: list[str] = []
+        self._is_image_set = plain(file.path.absolute().parent.parent.name) == "imagesets"
 
     def read(self) -> Iterator[Entry]:
         source, lines, has_begun = self._file.path, self._file.rows(), False
@@ -97,6 +109,8 @@ class _ListReader:
     def _entries(self, text: str, location: str) -> list[Entry]:
         if file := self._finder.file(name := unquoted(text.strip())):
             return [Entry((file,), location)]
+        if file := self._voc_image(name):
+            return [Entry((file,), location)]
         if (files := self._finder.search(name)) is not None:
             if not files:
                 raise QuantkitError(f"{name} holds no images or arrays. Check the path.")
@@ -106,6 +120,13 @@ class _ListReader:
                 label = find_label(fields, self._columns, files_by_index)
                 return [Entry(tuple(files_by_index.values()), location, label or None)]
         return []
+
+    def _voc_image(self, name: str) -> Path | None:
+        """A list such as Pascal VOC's ImageSets/Main/val.txt names images without their suffix."""
+        if not self._is_image_set:
+            return None
+        paths = (f"../../JPEGImages/{name}{suffix}" for suffix in VOC_SUFFIXES)
+        return next(filter(None, map(self._finder.file, paths)), None)
 
     def _files_among(self, fields: Sequence[str]) -> dict[int, Path] | None:
         """Return the line's files by field index, in the order of the model's inputs."""

@@ -32,9 +32,12 @@ class FileFinder:
         # Unlike Path.is_file, os.path.isfile returns False for a name that is too long.
         return next(filter(os.path.isfile, self._paths(name)), None)
 
+    def folder(self, name: str) -> Path | None:
+        return next(filter(os.path.isdir, self._paths(name)), None)
+
     def search(self, name: str) -> list[Path] | None:
         """Return the sorted files of a folder or a glob; None if `name` is neither."""
-        if folder := next(filter(os.path.isdir, self._paths(name)), None):
+        if folder := self.folder(name):
             return self._filter_files(_walk(folder))
         for root, pattern in self._spellings(name) if glob.has_magic(name) else ():
             with suppress(ValueError, OSError):  # The name is not a valid pattern.

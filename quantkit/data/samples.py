@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-import numpy as np
 from typing_extensions import Self
 
 from quantkit.data.sample import Sample
+from quantkit.data.sampling import shuffled_indices
 from quantkit.errors import located
 from quantkit.utils.arrays import Feed
 from quantkit.utils.parallel import Executor, in_parallel, progress
@@ -67,7 +67,7 @@ class Samples:
 
     def split(self, count: int) -> tuple[Self, Self]:
         """Return `count` samples picked by a seeded shuffle, and the rest, both in list order."""
-        picked = set(self._shuffle()[:count])
+        picked = set(shuffled_indices(len(self))[:count])
         return (
             replace(self, items=[item for i, item in enumerate(self.items) if i in picked]),
             replace(self, items=[item for i, item in enumerate(self.items) if i not in picked]),
@@ -75,7 +75,7 @@ class Samples:
 
     def shuffled(self) -> Self:
         """Shuffle the samples, so that the first few are representative even of a sorted list."""
-        return replace(self, items=[self.items[i] for i in self._shuffle()])
+        return replace(self, items=[self.items[i] for i in shuffled_indices(len(self))])
 
     def augmented(self, count: int) -> Self:
         """Return the samples, followed by `count` augmented copies of each image sample."""
@@ -85,10 +85,6 @@ class Samples:
 
     def first(self, count: int) -> Self:
         return replace(self, items=self.items[:count])
-
-    def _shuffle(self) -> list[int]:
-        # RandomState's stream, unlike Generator's, is the same in every numpy release.
-        return [int(i) for i in np.random.RandomState(0).permutation(len(self))]
 
     def pixel_ranges(self) -> dict[str, tuple[float, float]]:
         """Return the possible range of values of each input that receives only images."""

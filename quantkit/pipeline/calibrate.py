@@ -63,6 +63,8 @@ def _check_before_work(recipe: Recipe, target: Target) -> None:
     prepare_destination(recipe.out)
     if recipe.no_report and recipe.given().keys() & Limits.model_fields:
         raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")
+    if recipe.no_labels and recipe.labels:
+        raise QuantkitError("--no-labels contradicts --labels. Remove one of them.")
     if recipe.lower_is_better and not (callable(recipe.task) or ":" in (recipe.task or "")):
         raise QuantkitError(
             "--lower-is-better is for your own metric. Give --task module:function."

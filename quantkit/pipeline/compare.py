@@ -1,6 +1,6 @@
 """`quantkit compare`: compare a model with another model, or with a folder of dumped tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,9 @@ from quantkit.backends.backend import InputShapes
 from quantkit.backends.importing import read_model
 from quantkit.data.dumps import find_dumps, read_dump
 from quantkit.data.index import Dataset
+from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
+from quantkit.data.subsets import for_evaluation
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.halves import joined
 from quantkit.graph.load import load_network
@@ -38,6 +40,7 @@ from quantkit.run.decode_file import verified_decode
 from quantkit.run.folder import QUANTIZED_MODEL, is_run
 from quantkit.run.stored import read_run
 from quantkit.simulate.runner import StateLoop
+from quantkit.utils import capacity
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.parallel import Executor
 
@@ -56,9 +59,7 @@ def compare(
     """Compare the recipe's model, which is the first of the two, with `second`."""
     first = model_path(recipe)
     network = _read_with_decode(first, recipe.input_shape)
-    inputs, no_holdout = describe_inputs(network, recipe), recipe.model_copy(update={"holdout": 0})
-    items = read_samples(network, inputs, (dataset, None), no_holdout, scratch).listed
-    items = items[:1] if second.is_dir() else items
+    items = _compared_samples(network, recipe, dataset, second.is_dir(), scratch)
     network = preflight(network, items, recipe)
     warn_of_preprocessing(items[0])
     samples = Samples(items, thread_count(network, recipe), cluster)
@@ -82,6 +83,18 @@ def _read_with_decode(path: Path, shapes: InputShapes) -> Network:
     if is_of_run and (decode := read_run(folder).encodings.decode):
         return joined(network, load_network(verified_decode(folder, decode)[0]))
     return network
+
+
+def _compared_samples(
+    network: Network, recipe: Recipe, dataset: Dataset, with_dumps: bool, scratch: Path
+) -> Sequence[Sample]:
+    """Dumps belong to the first sample of the whole list, so it is not sampled for them."""
+    options = {"holdout": 0}
+    if with_dumps and not recipe.feedback:
+        options["max_samples"] = capacity.SAMPLES.maximum
+    inputs, datasets = describe_inputs(network, recipe), (for_evaluation(dataset), None)
+    split = read_samples(network, inputs, datasets, recipe.model_copy(update=options), scratch)
+    return split.listed[:1] if with_dumps else split.listed
 
 
 def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples) -> PairReader:

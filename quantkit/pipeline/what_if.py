@@ -8,6 +8,7 @@ from quantkit.algorithms.rewriting import carried_over
 from quantkit.algorithms.rewritten import Lineage
 from quantkit.analysis.records.what_if import Outcome, WhatIf
 from quantkit.data.index import Dataset
+from quantkit.data.subsets import for_evaluation
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.factors import stored_factors
 from quantkit.graph.network import Network, Node
@@ -15,6 +16,7 @@ from quantkit.graph.provenance import stored_provenance
 from quantkit.graph.shapes import trace_with_ranks
 from quantkit.pipeline.stages.job import CalibrationJob, open_job
 from quantkit.pipeline.stages.measurement import Measurement
+from quantkit.pipeline.stages.sampling import sample_limits
 from quantkit.pipeline.stages.stored_model import check_unchanged, stored_encodings
 from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.recipe import Recipe
@@ -68,11 +70,15 @@ def _job(run: StoredRun, dataset: Dataset | None, samples: int, scratch: Path) -
     own: dict[str, Any] = {"model": run.folder / FLOAT_MODEL, "outputs": (), "max_drop": None}
     if dataset is None:
         assert run.report
-        is_separate = run.report.samples.source == "eval-dataset"
-        dataset = run.recipe.eval_dataset if is_separate else run.recipe.dataset
-        own["holdout"] = run.report.samples.report * (run.report.samples.source == "held-out")
+        counts, dataset = run.report.samples, run.recipe.dataset
+        own["holdout"] = counts.report * (counts.source == "held-out")
+        if counts.source == "eval-dataset":
+            given = run.recipe.eval_dataset or (dataset if counts.subset else None)
+            dataset = given and for_evaluation(given)
+            own["max_samples"] = sample_limits((), dataset, run.recipe)[1]
     else:  # The run's labels are those of other samples.
         own |= {"holdout": 0, "labels": None}
+        dataset = for_evaluation(dataset)
     if dataset is None:
         raise QuantkitError("the run's samples were given in Python. Give them again as `dataset`.")
     recipe = run.recipe.model_copy(update=own)

@@ -144,12 +144,20 @@ class Recipe(Limits, Preprocessing):
     model: Path | None = _option(
         None, "FILE", "The float model: ONNX, ncnn .param, or Paddle. Default: the only .onnx here."
     )
-    dataset: Path | None = _option(None, "LIST", "The samples: a list file or a folder.")
+    dataset: Path | None = _option(
+        None, "LIST", "The samples: a list file, a folder or a data.yaml."
+    )
     eval_dataset: Path | None = _option(
-        None, "LIST", "Samples used only for the report. Default: the held-out samples."
+        None, "LIST", "Samples used only for the report. Default: val, or the held-out samples."
     )
     holdout: int | None = _option(
         None, "N", "Samples kept for the report. Default: an eighth of 40 or more, up to 64.", ge=0
+    )
+    max_samples: int | None = _option(
+        None, "N", "The most samples to take. Default: 256 of a data.yaml, all of a list.", gt=0
+    )
+    max_eval_samples: int | None = _option(
+        None, "N", "The most to take for the report. Default: 1000 of val, all of a list.", gt=0
     )
     skip_bad_samples: bool = _option(False, "", "Skip bad samples, and list them in the report.")
     out: Path = _option(Path("quantkit-out"), "DIR", "The run folder: new, empty, or a past run.")
@@ -198,9 +206,12 @@ class Recipe(Limits, Preprocessing):
     )
     lower_is_better: bool = _option(False, "", "Your own --task function measures an error.")
     labels: Path | None = _option(
-        None, "PATH", "The task's ground truth. Default: the float model's predictions."
+        None, "PATH", "The task's ground truth. Default: the dataset's, or float's predictions."
     )
-    names: Path | None = _option(None, "FILE", "The names of the classes, one on each line.")
+    no_labels: bool = _option(False, "", "Compare with the float model, even if there are labels.")
+    names: Path | None = _option(
+        None, "FILE", "The names of the classes, one on each line, or a data.yaml."
+    )
     anchors: Numbers = _option(
         (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: YOLOv5's."
     )
@@ -239,6 +250,7 @@ FEEDING_OPTIONS = (
     "inputs",
     "input_shape",
     "feedback",
+    "max_samples",
     "max_memory",
     "threads",
     "provider",

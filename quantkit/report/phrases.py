@@ -30,11 +30,19 @@ def loss_figures(loss: TensorLoss) -> tuple[str, str, str]:
 
 
 def samples(counts: SampleCounts) -> str:
+    calibration = _taken(counts.calibration, counts.calibration_available)
     if counts.source == "calibration":
-        return f"{counts.calibration} for both calibration and report, so figures are optimistic"
+        return f"{calibration} for both calibration and report, so figures are optimistic"
     others = "held out" if counts.source == "held-out" else "of --eval-dataset"
+    others = f"of {counts.subset}" if counts.subset else others
+    if counts.report_available:
+        others = f"of the {counts.report_available} {others}"
     shared = f"; {counts.shared} of them are calibration samples too" if counts.shared else ""
-    return f"{counts.calibration} for calibration, {counts.report} {others} for this report{shared}"
+    return f"{calibration} for calibration, {counts.report} {others} for this report{shared}"
+
+
+def _taken(count: int, available: int | None) -> str:
+    return f"{count} of {available}" if available else str(count)
 
 
 def fused(outputs: Sequence[TensorLoss]) -> str:

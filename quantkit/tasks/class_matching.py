@@ -9,6 +9,8 @@ from pathlib import Path
 from quantkit.data.paths import plain
 from quantkit.errors import QuantkitError, suggestion
 
+SINGLE_CLASS = "item"  # Ultralytics' name for the one class of a model trained with `single_cls`
+
 log = logging.getLogger(__name__)
 
 
@@ -29,17 +31,21 @@ def find_names(names: Sequence[str], model_names: Sequence[str]) -> list[int | N
 
 
 def match_classes(
-    source: Path, names: Sequence[str], model_names: Sequence[str]
+    source: Path, names: Sequence[str], model_names: Sequence[str], is_ordered: bool = True
 ) -> list[int | None]:
     """Return the model's class for each of the dataset's names. None leaves a class out.
 
-    Names decide. Where they differ but are as many, as in a translation, the order decides.
+    Names decide. Where they differ but are as many, as in a translation, the order decides,
+    if it means something.
     """
     found = find_names(names, model_names)
     unknown = [name for name, index in zip(names, found, strict=True) if index is None]
     if not unknown:
         return found
-    if len(names) == len(model_names) and all(i in (None, n) for n, i in enumerate(found)):
+    if list(model_names) == [SINGLE_CLASS]:
+        return [0] * len(names)
+    may_pair = is_ordered and len(names) == len(model_names)
+    if may_pair and all(i in (None, n) for n, i in enumerate(found)):
         pairs = zip(names, model_names, strict=True)
         if other := next((pair for pair in pairs if name_key(pair[0]) != name_key(pair[1])), None):
             log.warning(

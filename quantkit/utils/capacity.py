@@ -25,6 +25,7 @@ NPZ_BYTES = Capacity(4 * 2**30, "bytes when unpacked", "Split it, or save .npy f
 NPZ_ARRAYS = Capacity(10_000, "arrays", "Save one array for each input.")
 SAMPLES = Capacity(1_000_000, "samples", "A few hundred varied ones are enough.")
 TEXT_BYTES = Capacity(512 * 2**20, "bytes", "Check the path, or shorten the file.")
+YAML_CHARACTERS = Capacity(1_000_000, "characters", "List the images in a .txt file.")
 LINES = Capacity(2 * SAMPLES.maximum, "lines", "Shorten it.")
 GRAPH_NESTING = Capacity(24, "levels of If, Loop or functions", "Export a flatter graph.")
 GRAPH_NODES = Capacity(200_000, "nodes", "Split the model, or keep its loops as Loop.")

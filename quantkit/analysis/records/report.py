@@ -200,6 +200,10 @@ class SampleCounts(Record):
     distinct: int | None = None  # report samples that differ in content
     skipped: int = 0  # samples of --eval-dataset that could not be read
     compared_by_content: bool = False  # whether `shared` rests on contents, not only on names
+    # How many there were to take from, if --max-samples or --max-eval-samples left some out.
+    calibration_available: int | None = None
+    report_available: int | None = None
+    subset: str | None = None  # such as val, if the report's samples come from a split dataset
 
     @property
     def different(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample, with_resolved_defaults
+from quantkit.data.subsets import Subset, for_evaluation
 from quantkit.errors import QuantkitError
 from quantkit.graph.network import Network
 from quantkit.pipeline.stages.model import describe_inputs
@@ -49,11 +50,13 @@ def inputs_and_feeds(
 def _listed_samples(
     recipe: Recipe, network: Network, inputs: Sequence[Input], scratch: Path
 ) -> list[Sample]:
-    if (dataset := recipe.eval_dataset or recipe.dataset) is None:
+    if (path := recipe.eval_dataset or recipe.dataset) is None:
         raise QuantkitError("they were given in Python, not as files.")
     screen = (lambda feed: None) if recipe.skip_bad_samples else None
     sample_inputs = [spec for spec in inputs if spec.name not in recipe.feedback]
-    samples = Indexer(sample_inputs, scratch, screen).index(dataset)[:CHECKED_SAMPLES]
+    dataset = for_evaluation(path)
+    limit = CHECKED_SAMPLES if isinstance(dataset, Subset) else None
+    samples = Indexer(sample_inputs, scratch, screen).index(dataset, limit)[:CHECKED_SAMPLES]
     if states := [spec for spec in inputs if spec.name in recipe.feedback]:
         return with_states(samples, network, states, recipe.feedback, scratch)
     return samples

@@ -25,7 +25,6 @@ def sample_counts(job: CalibrationJob) -> SampleCounts:
             "be compared with the report's samples."
         )
     is_seen = [True] * len(digests) if split.source == "calibration" else _seen(job, files)
-    listed = split.listed[0].position[1]
     return SampleCounts(
         calibration=len(split.calibration),
         report=len(split.report),
@@ -34,8 +33,11 @@ def sample_counts(job: CalibrationJob) -> SampleCounts:
         fingerprint=_fingerprint(sample.short_name for sample in split.report.items),
         content_fingerprint=_fingerprint(digests),
         distinct=len(digests if job.recipe.feedback else set(digests)),
-        skipped=listed - len(split.listed) if split.source == "eval-dataset" else 0,
+        skipped=split.report_skipped,
         compared_by_content=by_content,
+        calibration_available=split.calibration_available,
+        report_available=split.report_available,
+        subset=split.subset,
     )
 
 

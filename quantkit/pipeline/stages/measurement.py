@@ -4,7 +4,8 @@ from quantkit.analysis.outputs import Measured, measure_outputs
 from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.pipeline.stages.job import CalibrationJob
-from quantkit.pipeline.stages.task import choose_task, read_labels
+from quantkit.pipeline.stages.labels import read_labels
+from quantkit.pipeline.stages.task import choose_task
 from quantkit.quant.encoding import Encodings
 from quantkit.simulate.lower import lower
 from quantkit.simulate.runner import runner

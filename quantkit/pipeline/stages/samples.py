@@ -14,17 +14,23 @@ from quantkit.data.index import Dataset, Indexer
 from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
+from quantkit.data.subsets import Subset, choose_subsets, for_evaluation
 from quantkit.data.warnings import preprocessing_warnings
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session
 from quantkit.graph.shapes import trace
-from quantkit.pipeline.stages.sequences import check_feedback, split_sequences, with_states
+from quantkit.pipeline.stages.sampling import (
+    MOST_HELD_OUT,
+    Taken,
+    hold_out,
+    log_sampling,
+    sample_limits,
+)
+from quantkit.pipeline.stages.sequences import check_feedback, with_states
 from quantkit.recipe import Recipe
 from quantkit.utils.parallel import Executor
 
-FEWEST_TO_HOLD_OUT = 40
-MOST_HELD_OUT = 64
 # Copies of one sample's tensors at worst: float, quantized, gradients, and allocator overhead.
 TENSOR_COPIES = 5
 
@@ -38,9 +44,15 @@ class DataSplit:
     calibration: Samples
     report: Samples
     source: Literal["held-out", "eval-dataset", "calibration"]
-    listed: Sequence[Sample]  # the whole list from which the report's samples come
-    dataset: Sequence[Sample]  # the whole list from which the calibration samples come
+    listed: Sequence[Sample]  # all that is used of the list of the report's samples
+    dataset: Sequence[Sample]  # all that is used of the list of the calibration samples
     skipped: Sequence[str] = ()
+    report_path: Path | None = None  # the list, folder or data.yaml of the report's samples
+    report_skipped: int = 0
+    # `SampleCounts` explains these.
+    calibration_available: int | None = None
+    report_available: int | None = None
+    subset: str | None = None
 
     def run_on(self, threads: int, cluster: Executor | None, provider: str) -> Self:
         """Return a copy whose samples run on these threads, this cluster and this provider."""
@@ -69,35 +81,61 @@ def read_samples(
     )
     states = [model_input for model_input in inputs if model_input.name in feedback]
 
-    def read(dataset: Dataset) -> Samples:
-        items = indexer.index(dataset)
-        return Samples(with_states(items, network, states, feedback, scratch) if states else items)
+    def read(dataset: Dataset, limit: int | None) -> tuple[list[Sample], int]:
+        """Return the samples that are taken, and the size of the dataset without bad samples."""
+        skipped, items = len(indexer.skipped), indexer.index(dataset, limit)
+        size = items[0].position[1] - (len(indexer.skipped) - skipped)
+        return with_states(items, network, states, feedback, scratch) if states else items, size
 
-    samples, eval_dataset, count = read(datasets[0]), datasets[1], recipe.holdout
-    if count is None:
-        holds_out = (
-            len(samples) >= FEWEST_TO_HOLD_OUT and eval_dataset is None and not recipe.no_report
-        )
-        count = (
-            min(len(samples) // 8, len(samples) if states else MOST_HELD_OUT) if holds_out else 0
-        )
-    if count >= len(samples):
-        raise QuantkitError(
-            f"--holdout {count} leaves none of {len(samples)} samples to calibrate on. Lower it."
-        )
-    held_out, calibration = split_sequences(samples, count) if states else samples.split(count)
-    if eval_dataset is not None and not recipe.no_report:
-        listed = read(eval_dataset)
-        return DataSplit(
-            calibration, listed, "eval-dataset", listed.items, samples.items, indexer.skipped
-        )
-    if count:
-        return DataSplit(
-            calibration, held_out, "held-out", samples.items, samples.items, indexer.skipped
-        )
-    return DataSplit(
-        calibration, calibration, "calibration", samples.items, samples.items, indexer.skipped
+    dataset, evaluation = _assign_roles(datasets, recipe)
+    limit, eval_limit = sample_limits(dataset, evaluation, recipe)
+    holds_out = evaluation is None and not recipe.no_report
+    count = recipe.holdout if holds_out else recipe.holdout or 0
+    samples, size = read(dataset, limit and limit + (MOST_HELD_OUT if count is None else count))
+    held_out, calibration = hold_out(samples, size, count, limit, bool(states))
+    log_sampling(calibration, dataset, "--max-samples")
+    positions = {sample.position for sample in (*held_out.items, *calibration.samples.items)}
+    used = [sample for sample in samples if sample.position in positions]
+    split = DataSplit(
+        calibration.samples,
+        held_out or calibration.samples,
+        "held-out" if held_out else "calibration",
+        listed=used,
+        dataset=used,
+        skipped=indexer.skipped,
+        report_path=_path_of(dataset),
+        calibration_available=calibration.available,
     )
+    if evaluation is None:
+        return split
+    listed, size = read(evaluation, eval_limit)
+    report = Taken(Samples(listed), size if size > len(listed) else None)
+    log_sampling(report, evaluation, "--max-eval-samples")
+    return replace(
+        split,
+        report=report.samples,
+        source="eval-dataset",
+        listed=listed,
+        report_path=_path_of(evaluation),
+        report_available=report.available,
+        report_skipped=listed[0].position[1] - size,
+        subset=evaluation.name if isinstance(evaluation, Subset) else None,
+    )
+
+
+def _assign_roles(
+    datasets: tuple[Dataset, Dataset | None], recipe: Recipe
+) -> tuple[Dataset, Dataset | None]:
+    """Return what calibrates and what evaluates. `val` does, unless the user chose otherwise."""
+    dataset, evaluation = datasets
+    with_val = evaluation is None and not recipe.no_report and not recipe.holdout
+    dataset, val = choose_subsets(dataset, with_val)
+    return dataset, val if evaluation is None or recipe.no_report else for_evaluation(evaluation)
+
+
+def _path_of(dataset: Dataset) -> Path | None:
+    path = dataset.source if isinstance(dataset, Subset) else dataset
+    return path if isinstance(path, Path) else None
 
 
 def warn_of_preprocessing(sample: Sample) -> list[str]:

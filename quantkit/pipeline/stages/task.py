@@ -1,12 +1,15 @@
-"""Choose the task of a job, give it the names of the classes, and read its labels."""
+"""Choose the task of a job, and give it the names of the classes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
+from quantkit.data.class_folders import train_and_val
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.pipeline.stages.labels import data_yaml_of
 from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.class_names import read_class_names
+from quantkit.tasks.classification import Classification
+from quantkit.tasks.folder_labels import folder_names, names_in_class_order
 from quantkit.tasks.task import Example, Task
 
 
@@ -28,14 +31,30 @@ def choose_task(job: CalibrationJob) -> Task | None:
         if not (task and task.class_count):
             raise QuantkitError("--names needs a task that has classes. Give --task.")
         task.class_names = read_class_names(recipe.names, task.class_count)
-    elif task and task.class_count == len(job.metadata.names):
-        task.class_names = job.metadata.names
+    elif task and task.class_count:
+        task.class_names = _known_names(job, task) or task.class_names
     return task
 
 
-def read_labels(job: CalibrationJob, task: Task) -> Mapping[str, Any] | None:
-    """Return the ground truth of the report's samples by name, or None if there is none."""
-    return task.read_labels(job.recipe.labels, job.samples.listed)
+def _known_names(job: CalibrationJob, task: Task) -> Sequence[str]:
+    """Return the names in the model's metadata, or else the dataset's if they are as many."""
+    if len(job.metadata.names) == task.class_count:
+        return job.metadata.names
+    if job.recipe.no_labels:
+        return ()
+    if data := data_yaml_of(job.recipe):
+        return data.names if len(data.names) == task.class_count else ()
+    folder = job.recipe.labels or job.samples.report_path
+    if folder and isinstance(task, Classification):
+        return names_in_class_order(folder, task.class_count)
+    return ()
+
+
+def _has_labels(job: CalibrationJob) -> bool:
+    path, samples = job.samples.report_path, job.samples.listed
+    sizes = {array.size for array in job.equivalence.expected[0].values()}
+    is_by_class = path and train_and_val(path) and len(folder_names(path)) in sizes
+    return bool(job.recipe.labels or is_by_class) or any(s.label is not None for s in samples)
 
 
 def _example(job: CalibrationJob) -> Example:
@@ -48,7 +67,7 @@ def _example(job: CalibrationJob) -> Example:
         layout=layout,
         image_size=(sizes["w"], sizes["h"]) if sizes else None,
         anchors=job.recipe.anchors,
-        has_labels=bool(job.recipe.labels) or any(s.label is not None for s in job.samples.listed),
+        has_labels=_has_labels(job),
         ends_in_softmax=any(node.op == "Softmax" for node in job.original.nodes[-3:]),
         metadata=job.metadata,
     )

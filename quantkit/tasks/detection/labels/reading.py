@@ -1,15 +1,22 @@
 """Recognize the format of a detector's labels, and read them."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from quantkit.data.data_yaml import DataYaml, is_yaml, read_data_yaml
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
+from quantkit.tasks.class_matching import match_classes
 from quantkit.tasks.detection.labels.coco import read_coco
-from quantkit.tasks.detection.labels.files import find_in_folder
+from quantkit.tasks.detection.labels.files import find_beside, find_in_folder
 from quantkit.tasks.detection.labels.objects import LabelKind, LabelSpec, Objects
+from quantkit.tasks.detection.labels.voc import read_voc
 from quantkit.tasks.detection.labels.yolo import read_yolo
 from quantkit.utils.paths import check_path, file_errors
+
+log = logging.getLogger(__name__)
 
 
 @file_errors()
@@ -31,11 +38,58 @@ def read_objects(
         )
     check_path(path)
     spec = LabelSpec(classes, names, kind, keypoint_shape)
+    if is_yaml(path):
+        return _read_by_yaml(read_data_yaml(path), samples, spec)
     if not path.is_dir():
         return read_coco(path, samples, spec)
     if any(files := find_in_folder(path, samples, ".txt")):
+        _warn_of_missing(files, samples)
         return read_yolo(files, samples, spec, range(classes))
+    if any(files := find_in_folder(path, samples, ".xml")):
+        _warn_of_missing(files, samples)
+        return read_voc(path, files, samples, spec)
     raise QuantkitError(
         f"{path}: holds no labels of these samples, such as {samples[0].file.stem}.txt. "
-        "Give the folder with a text file for each image."
+        "Give the folder with a YOLO text file or a Pascal VOC file for each image."
     )
+
+
+def _read_by_yaml(data: DataYaml, samples: Sequence[Sample], spec: LabelSpec) -> dict[str, Objects]:
+    if not any(files := find_beside(samples)):
+        raise QuantkitError(
+            f"{data.file}: no sample has a label file. The labels of images/val/1.jpg belong in "
+            "labels/val/1.txt. If they are elsewhere, give --labels their folder."
+        )
+    _warn_of_missing(files, samples)
+    if any(file and file.suffix.lower() == ".xml" for file in files):
+        return read_voc(data.file, files, samples, spec)
+    own, given = spec.keypoint_shape, data.keypoint_shape
+    if spec.kind is LabelKind.KEYPOINTS and own and given and own[0] != given[0]:
+        raise QuantkitError(
+            f"{data.file}: `kpt_shape` has {given[0]} keypoints, but the model has {own[0]}. "
+            "Give a dataset with the model's keypoints."
+        )
+    spec = replace(spec, keypoint_shape=given or own)
+    return read_yolo(files, samples, spec, _classes_of(data, spec))
+
+
+def _classes_of(data: DataYaml, spec: LabelSpec) -> Sequence[int | None]:
+    """Return the model's class for each class of the dataset."""
+    if data.names and spec.names and list(data.names) != list(spec.names):
+        return match_classes(data.file, data.names, spec.names)
+    if data.classes not in (0, spec.classes):
+        fix = "Give --names to match them by name" if data.names else "Give them `names`"
+        raise QuantkitError(
+            f"{data.file}: has {data.classes} classes, but the model has {spec.classes}, so it is "
+            f"unclear which is which. {fix}."
+        )
+    return range(spec.classes)
+
+
+def _warn_of_missing(files: Sequence[Path | None], samples: Sequence[Sample]) -> None:
+    """A few images without a file are background. If most are, the labels are likely lost."""
+    if 2 * (missing := files.count(None)) > len(files):
+        log.warning(
+            "%d of %d images, such as %s, have no label file, and count as showing no object.",
+            *(missing, len(files), samples[files.index(None)].name),
+        )

@@ -1,6 +1,5 @@
 """Read YOLO labels: a text file for each image, with a row for each object."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,8 +25,6 @@ ROW_FORMATS = {
 # How far a value may lie outside the image. The corners of a rotated box may stick out.
 BOX_MARGIN, POINT_MARGIN = 0.1, 0.5
 
-log = logging.getLogger(__name__)
-
 
 class Row(NamedTuple):
     """One line of a label file. A line that is not a class and some numbers has no values."""
@@ -52,11 +49,6 @@ def read_yolo(
     shape = _keypoint_shape(every_row, spec)
     for row in every_row:
         _check(row, spec.kind, shape, len(class_of))
-    if 2 * (missing := files.count(None)) > len(files):
-        log.warning(
-            "%d of %d images, such as %s, have no label file, and count as showing no object.",
-            *(missing, len(files), samples[files.index(None)].name),
-        )
     objects = {}
     for sample, image_rows in zip(samples, rows, strict=True):
         known = [row for row in image_rows if class_of[row.class_id] is not None]

@@ -1,0 +1,127 @@
+"""Read Pascal VOC labels: an XML file for each image."""
+
+import logging
+import math
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError, located
+from quantkit.tasks.class_matching import match_classes
+from quantkit.tasks.detection.labels.objects import LabelKind, LabelSpec, Objects
+from quantkit.tasks.detection.labels.resizing import Labelled, declared_size, fit_to_images
+from quantkit.utils.text_files import read_text
+
+SIDES = ("xmin", "ymin", "xmax", "ymax")
+FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
+
+log = logging.getLogger(__name__)
+
+
+def read_voc(
+    source: Path, files: Sequence[Path | None], samples: Sequence[Sample], spec: LabelSpec
+) -> dict[str, Objects]:
+    """Read each sample's file. An image without one has no objects."""
+    if spec.kind is not LabelKind.BOXES:
+        raise QuantkitError(
+            f"{source}: Pascal VOC files hold boxes, but the task needs {spec.kind.value}. "
+            "Give YOLO or COCO labels."
+        )
+    roots = [_parse(file) if file else Element("annotation") for file in files]
+    names = {_text(item, "name") for root in roots for item in root.findall("object")}
+    class_of = _classes_of(source, names, spec)
+    images = []
+    for file, root, sample in zip(files, roots, samples, strict=True):
+        size = declared_size(sample, _text(root, "size/width"), _text(root, "size/height"))
+        with located(file):
+            images.append(Labelled(sample, _objects(root, class_of, size), size))
+    return fit_to_images(source, images)
+
+
+def _parse(file: Path) -> Element:
+    text = read_text(file).text.lstrip()
+    if "<!ENTITY" in text:  # An entity can expand without end, or name another file.
+        raise QuantkitError(f"{file}: declares XML entities, which are not read. Remove them.")
+    try:
+        root = ElementTree.fromstring(text or "<annotation/>")
+    except ElementTree.ParseError as error:
+        raise QuantkitError(f"{file}: is not XML: {error}. Fix that line.") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()  # without its namespace
+    if root.tag != "annotation" or len(root.findall("object")) != len(root.findall(".//object")):
+        raise QuantkitError(
+            f"{file}: is not Pascal VOC, which has each <object> directly in an <annotation>. "
+            "Export the labels as Pascal VOC, YOLO or COCO."
+        )
+    if not all(_text(item, "name") for item in root.findall("object")):
+        raise QuantkitError(f"{file}: an object has no <name>. Give it the name of its class.")
+    return root
+
+
+def _classes_of(source: Path, found: Collection[str], spec: LabelSpec) -> dict[str, int | None]:
+    names = sorted(found)
+    if spec.names:
+        return dict(
+            zip(names, match_classes(source, names, spec.names, is_ordered=False), strict=True)
+        )
+    if names and len(names) != spec.classes:
+        raise QuantkitError(
+            f"{source}: names {len(names)} classes, but the model has {spec.classes}, so it is "
+            "unclear which is which. Give --names with the model's classes in order."
+        )
+    if len(names) > 1:
+        log.warning(
+            "%s: Pascal VOC does not number its classes, so they were sorted by name: class 0 is "
+            "%r. Give --names if the model has another order.",
+            *(source, names[0]),
+        )
+    return {name: index for index, name in enumerate(names)}
+
+
+def _objects(root: Element, class_of: dict[str, int | None], size: tuple[int, int]) -> Objects:
+    items = [item for item in root.findall("object") if class_of[_text(item, "name")] is not None]
+    boxes = np.reshape([_box(item, size) for item in items], (-1, 4))
+    # The challenge's own files count pixels from 1. Labelling tools give the edges of a box.
+    if re.search(r"VOC ?20\d\d", _text(root, "source/database")):
+        boxes = boxes - (1, 1, 0, 0)
+    return Objects(
+        boxes,
+        np.array([class_of[_text(item, "name")] for item in items], int),
+        crowds=np.array([_is_difficult(item) for item in items], bool),
+    )
+
+
+def _box(item: Element, size: tuple[int, int]) -> list[float]:
+    box = [_number(_text(item, f"bndbox/{side}")) for side in SIDES]
+    left, top, right, bottom = box
+    if not all(map(math.isfinite, box)) or len(item.findall("bndbox")) != 1:
+        cause = "does not have one <bndbox> with numbers in xmin, ymin, xmax and ymax"
+    elif right < left or bottom < top:
+        cause = "has a box that ends before it starts"
+    elif max(box) <= 1 < min(size) and any(value % 1 for value in box):
+        cause = "has a box in fractions of the image"
+    else:
+        return box
+    raise QuantkitError(f"an object {_text(item, 'name')!r} {cause}. Give its edges in pixels.")
+
+
+def _is_difficult(item: Element) -> bool:
+    if (flag := _text(item, "difficult").lower()) not in FLAGS:
+        raise QuantkitError(f"<difficult> is {flag!r}. Give 0 or 1.")
+    return FLAGS[flag]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _text(element: Element, path: str) -> str:
+    return element.findtext(path, "").strip()
