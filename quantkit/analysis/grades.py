@@ -96,7 +96,9 @@ def _allows(bounds: Bounds, task: TaskLoss, drop: float) -> bool:
     fraction = drop / score if score else 0
     if task.against == "float":
         return 100 * fraction <= bounds.disagreement
-    return fraction <= bounds.relative_drop and (drop <= bounds.drop or not task.is_in_points)
+    return fraction <= bounds.relative_drop and (
+        drop <= bounds.drop * metric.point or not task.is_in_points
+    )
 
 
 def _error_sentence(output: OutputLoss, count: int) -> str:
@@ -112,7 +114,7 @@ def _error_sentence(output: OutputLoss, count: int) -> str:
 def _drop_sentences(task: TaskLoss, bounds: Bounds) -> list[str]:
     metric = task.metrics[0]
     if is_significant(task):
-        unit = " points" * task.is_in_points
+        unit = f" {metric.unit}" * task.is_in_points
         return [
             f"Its {metric.name} drops by {metric.drop:.3g}{unit}, from {metric.float_value:.3g}."
         ]

@@ -85,17 +85,18 @@ def _paired_check(
 ) -> Check:
     """Fail if `new` is significantly higher than `old`, or higher by `MOST_POINTS`."""
     worse_by, drop = new[0] - old[0], baseline.drop or 0
+    most, most_slack = (baseline.point * points for points in (MOST_POINTS, SLACK_POINTS))
     found = f"{abs(worse_by):.2f} {'worse' if worse_by > 0 else 'better'} than the baseline"
     low, high = paired_interval(new, old)
     if low is None or high is None:  # A report of version 0.1.0 has no resamples.
         is_significant = worse_by > (baseline.drop_high or 0) - drop + 1e-9
     else:
-        slack = min(SLACK_FRACTION * abs(drop), SLACK_POINTS if is_in_points else np.inf)
+        slack = min(SLACK_FRACTION * abs(drop), most_slack if is_in_points else np.inf)
         is_significant = low > 0 and worse_by > slack
         found += f" (95% interval of the loss: {low + 0.0:.2f} to {high + 0.0:.2f})"
     return Check(
         name=name,
-        passed=not (is_significant or (is_in_points and worse_by > MOST_POINTS + 1e-9)),
+        passed=not (is_significant or (is_in_points and worse_by > most + 1e-9)),
         found=found,
-        limit="no significant loss" + f", and {MOST_POINTS} points at most" * is_in_points,
+        limit="no significant loss" + f", and {most:g} {baseline.unit} at most" * is_in_points,
     )

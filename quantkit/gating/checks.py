@@ -92,7 +92,7 @@ def _drop_check(report: Report, maximum: float) -> Check:
         name=f"drop in {metric.name}",
         passed=not fault and metric.drop is not None and metric.drop <= maximum + 1e-9,
         found=fault or metric.drop_text,
-        limit=f"{maximum:g} points at most",
+        limit=f"{maximum:g} {metric.unit} at most",
     )
 
 

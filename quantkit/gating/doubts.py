@@ -35,7 +35,7 @@ def about_drop(report: Report, limits: Limits) -> Iterator[str]:
         return
     high = metric.drop_high
     if report.task.is_in_points and metric.drop_low == high:
-        high += UNSEEN_POINTS / count
+        high += UNSEEN_POINTS * metric.point / count
     if high > limit:
         needed = ""
         if limit > metric.drop:  # An interval shrinks with the square root of the count, at worst.

@@ -116,7 +116,9 @@ class Limits(Settings):
     min_cosine: PerOutput = _option(
         {}, "[OUTPUT=]X", "The minimum cosine similarity of every output, or of one."
     )
-    max_drop: FiniteFloat | None = _option(None, "POINTS", "The maximum drop of the task metric.")
+    max_drop: FiniteFloat | None = _option(
+        None, "POINTS", "The maximum drop of the task metric; in dB for PSNR."
+    )
     max_size: ByteSize | None = _option(None, "SIZE", "The maximum size of the quantized file.")
     max_float_layers: int | None = _option(None, "N", "The maximum number of float layers.", ge=0)
     min_samples: int | None = _option(
@@ -210,10 +212,13 @@ class Recipe(Limits, Preprocessing):
     )
     no_labels: bool = _option(False, "", "Compare with the float model, even if there are labels.")
     names: Path | None = _option(
-        None, "FILE", "The names of the classes, one on each line, or a data.yaml."
+        None, "FILE", "The class names or CTC characters, one on each line, or a data.yaml."
     )
     anchors: Numbers = _option(
         (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: YOLOv5's."
+    )
+    output_range: Numbers = _option(
+        (), "BLACK,WHITE", "The range of a restored image. Default: found from the first sample."
     )
     max_memory: ByteSize = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
     threads: int | None = _option(

@@ -50,6 +50,9 @@ TASKS = {
     "nanodet": "tasks.detection.nanodet:NanoDet",
     "segmentation": "tasks.segmentation:Segmentation",
     "embedding": "tasks.embedding:Embedding",
+    "retrieval": "tasks.retrieval:Retrieval",
+    "ctc": "tasks.text_recognition.task:TextRecognition",
+    "restoration": "tasks.restoration.task:Restoration",
 }
 
 # Each entry is a `Backend`. Its name is the `--format` of `quantkit export`.

@@ -96,11 +96,24 @@ def decode(states: Sequence[NodeState]) -> Iterator[str]:
 
 
 def metric(task: TaskLoss, loss: MetricLoss) -> str:
+    if task.against == "float" and loss.is_in_db:  # It drops from infinity.
+        return f"{loss.name}: {figure(loss.quantized_value)} dB against the float model"
     if task.against == "float":
         change = f"{figure(loss.quantized_value)} against the float model"
     else:
-        change = f"{figure(loss.float_value)} to {figure(loss.quantized_value)}"
-    return f"{loss.name}: {change}, a drop of {loss.drop_text}"
+        style = ".2f" if loss.is_in_db else ".1f"
+        change = f"{figure(loss.float_value, style)} to {figure(loss.quantized_value, style)}"
+    return (
+        f"{loss.name}: {change}, a {'rise' if loss.lower_is_better else 'drop'} of {loss.drop_text}"
+    )
+
+
+def main_metrics(task: TaskLoss) -> list[str]:
+    """Describe the first metric of each kind. Others, such as top-5, say nearly the same."""
+    firsts: dict[tuple[str, bool], MetricLoss] = {}
+    for loss in task.metrics:
+        firsts.setdefault((loss.unit, loss.lower_is_better), loss)
+    return [metric(task, loss) for loss in firsts.values()]
 
 
 def rewrite(result: RewriteResult) -> str:

@@ -52,11 +52,7 @@ def run_view(report: Report | None, folder: Path | None) -> RenderableType:
     sizes, task = report.sizes, report.task
     written = [QUANTIZED_MODEL, *([DECODE] if report.decode else []), REPORT_PAGE]
     facts = [
-        *(
-            ("Task", phrases.metric(task, loss))
-            for loss in (task.metrics[:1] if task else ())
-            if task
-        ),
+        *(("Task", text) for text in (phrases.main_metrics(task) if task else ())),
         *([("Fused", phrases.fused(report.fused_outputs))] if report.fused_outputs else []),
         ("Samples", phrases.samples(report.samples)),
         *(("Skipped", text) for text in phrases.skipped(report.skipped_samples)),

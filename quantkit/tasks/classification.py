@@ -9,13 +9,14 @@ import numpy as np
 
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
+from quantkit.tasks.batches import batch_size
 from quantkit.tasks.folder_labels import read_folder_classes
 from quantkit.tasks.results import Answer
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError, only_output
 from quantkit.tasks.text_labels import read_classes
 from quantkit.utils.arrays import Array, Feed
 
-EXPECTED_OUTPUTS = "one output of [batch, classes]"
+EXPECTED_OUTPUTS = "one output of [batch, classes], or the class ids of its ArgMax"
 
 
 class Hits(NamedTuple):
@@ -27,24 +28,33 @@ class Hits(NamedTuple):
 
 
 class Classification(Task):
-    """Top-1 and top-5 accuracy of a model with one output of class scores."""
+    """Top-1 and top-5 accuracy of a model with one output of class scores, or of class ids."""
 
     name = "classification"
 
     def __init__(self, example: Example) -> None:
         self._output, scores = only_output(example.outputs, EXPECTED_OUTPUTS)
         axes = [size for size in scores.shape[scores.ndim > 1 :] if size > 1]
-        if len(axes) != 1:
+        self._has_ids = self._output in example.class_counts
+        if self._has_ids:
+            self.class_count = example.class_counts[self._output]
+            if self.class_count < 2 or scores.size != batch_size(example):
+                raise UnsupportedOutputsError(EXPECTED_OUTPUTS)
+        elif len(axes) == 1:
+            self.class_count = axes[0]
+        else:
             raise UnsupportedOutputsError(EXPECTED_OUTPUTS)
-        self.class_count = axes[0]
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:
-        # Without labels or a Softmax, the output may be an embedding.
-        return example.has_labels or example.ends_in_softmax
+        # Without labels, a Softmax or an ArgMax, the output may be an embedding.
+        return example.has_labels or example.ends_in_softmax or bool(example.class_counts)
 
     def predict(self, outputs: Feed) -> tuple[Array, Array]:
         """Return each row's five best classes and their scores. The lower index wins a tie."""
+        if self._has_ids:
+            ids = outputs[self._output].reshape(-1, 1).astype(int)
+            return ids, np.ones(ids.shape)
         scores = outputs[self._output].reshape(-1, self.class_count)
         best = np.argsort(-scores.astype(float), axis=1, kind="stable")[:, :5]
         return best, np.take_along_axis(scores, best, axis=1)
@@ -64,9 +74,10 @@ class Classification(Task):
         return Hits(np.broadcast_to(np.ravel(truth), len(hits)), hits[:, 0], hits.any(axis=1))
 
     def metrics(self, sample_scores: Sequence[Hits], repeats: Array) -> dict[str, Array]:
+        has_top5 = self.class_count > 5 and not self._has_ids
         points = [
             {"top-1": 100 * hits.top1.mean()}
-            | ({"top-5": 100 * hits.top5.mean()} if self.class_count > 5 else {})
+            | ({"top-5": 100 * hits.top5.mean()} if has_top5 else {})
             for hits in sample_scores
         ]
         return super().metrics(points, repeats)
@@ -80,5 +91,7 @@ class Classification(Task):
         return 100 * (5 if metric == "top-5" else 1) / self.class_count
 
     def show(self, prediction: tuple[Array, Array], placement: Placement | None) -> Answer:
+        if self._has_ids:
+            return Answer(text=self.class_name(prediction[0][0, 0]))
         pairs = zip(prediction[0][0, :3], prediction[1][0], strict=False)
         return Answer.ranking((self.class_name(index), f"{score:.3g}") for index, score in pairs)

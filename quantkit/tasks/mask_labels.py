@@ -1,7 +1,9 @@
 """Ground truth for segmentation: for each sample, a PNG of class numbers with the same stem."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ImageOps
@@ -10,34 +12,49 @@ from quantkit.data.decoding import open_image
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.tasks.shared_labels import check_not_shared
+from quantkit.tasks.label_images import find_label_images
 from quantkit.utils.arrays import Array
-from quantkit.utils.paths import check_path
 
 IGNORED = -1
-UNLABELLED = 255  # the pixel value of "no label" in a mask of several classes
+WHITE = 255
+
+log = logging.getLogger(__name__)
 
 
-def find_masks(folder: Path, samples: Sequence[Sample], classes: int) -> dict[str, Path]:
-    """Return the mask file of each sample, keyed by the sample's name."""
-    check_path(folder)
-    files = {file.stem: file for file in folder.glob("*") if file.suffix.lower() == ".png"}
-    for sample in samples:
-        if sample.file.stem not in files:
-            raise QuantkitError(
-                f"{folder}: holds no mask {sample.file.stem}.png, for {sample.name}. "
-                "Give the folder with a PNG for each sample."
-            )
-    check_not_shared(folder, (sample.file.stem for sample in samples), samples)
-    _read_class_map(files[samples[0].file.stem], classes)  # Fail before calibration.
-    return {sample.name: files[sample.file.stem] for sample in samples}
+class MaskFile(NamedTuple):
+    """A mask, and the class that the pixel value 255 stands for in its dataset."""
+
+    path: Path
+    white_class: int
+
+
+def find_masks(folder: Path, samples: Sequence[Sample], classes: int) -> dict[str, MaskFile]:
+    """Return the mask of each sample, keyed by the sample's name."""
+    files = find_label_images(folder, samples, {".png"}, "mask")
+    white_class = _white_class(files.values(), classes)
+    masks = {name: MaskFile(path, white_class) for name, path in files.items()}
+    _read_class_map(masks[samples[0].name], classes)  # Fail before calibration.
+    return masks
+
+
+def _white_class(files: Iterable[Path], classes: int) -> int:
+    """Decide what 255 means. One mask cannot show it, because it may lack class 1."""
+    if classes != 2:
+        return WHITE if classes > WHITE else IGNORED
+    for path in files:
+        pixels = _read_pixels(path)
+        if pixels.dtype != bool and (pixels == 1).any():  # A 1-bit PNG is black and white.
+            log.info("%s holds class 1, so 255 marks ignored pixels in all masks.", path)
+            return IGNORED
+    log.info("No mask holds class 1, so all are read as black and white: 255 is class 1.")
+    return 1
 
 
 def read_mask(
-    path: Path, classes: int, shape: tuple[int, ...], placement: Placement | None
+    file: MaskFile, classes: int, shape: tuple[int, ...], placement: Placement | None
 ) -> Array:
     """Return the class at the centre of each output cell, or IGNORED in the padding."""
-    mask, indices = _read_class_map(path, classes), []
+    mask, indices = _read_class_map(file, classes), []
     for axis, cells in enumerate(shape):
         fractions = (np.arange(cells) + 0.5) / cells
         if placement:
@@ -50,15 +67,17 @@ def read_mask(
     return np.pad(mask, 1, constant_values=IGNORED)[np.ix_(*indices)]
 
 
-def _read_class_map(path: Path, classes: int) -> Array:
-    with located(path), open_image(path) as image:
-        mask = np.asarray(ImageOps.exif_transpose(image)).astype(int)
-    if classes <= UNLABELLED:  # Two classes are usually saved as black and white.
-        is_binary = classes == 2 and not (mask == 1).any()
-        mask[mask == UNLABELLED] = 1 if is_binary else IGNORED
+def _read_class_map(file: MaskFile, classes: int) -> Array:
+    mask = _read_pixels(file.path).astype(int)
+    mask[mask == WHITE] = file.white_class
     if mask.ndim != 2 or mask.min() < IGNORED or mask.max() >= classes:
         raise QuantkitError(
-            f"{path}: is not a mask of {classes} classes. "
+            f"{file.path}: is not a mask of {classes} classes. "
             "Save the class numbers in a greyscale PNG."
         )
     return mask
+
+
+def _read_pixels(path: Path) -> Array:
+    with located(path), open_image(path) as image:
+        return np.asarray(ImageOps.exif_transpose(image))

@@ -10,6 +10,8 @@ from typing_extensions import Self
 from quantkit.recipe.registry import TASKS
 from quantkit.utils.records import STORED, Measurement, Record
 
+DB_PER_POINT = 0.2  # Papers on restoration count a few tenths of a dB as a clear difference.
+
 
 class MetricLoss(Record):
     """One metric of both models, and its drop with a 95% paired bootstrap interval, in points."""
@@ -21,6 +23,7 @@ class MetricLoss(Record):
     drop_low: Measurement
     drop_high: Measurement
     lower_is_better: bool = False  # if so, a rise of the value counts as a drop
+    is_in_db: bool = False  # as PSNR is
     # What a model that knows nothing scores, and whether the float model is clearly better. They
     # are None in reports of version 0.1.0.
     chance_value: Measurement = None
@@ -31,12 +34,21 @@ class MetricLoss(Record):
     resampled_drop: Sequence[Measurement] = ()
 
     @property
+    def point(self) -> float:
+        """The drop that is as serious as one point of accuracy."""
+        return DB_PER_POINT if self.is_in_db else 1
+
+    @property
+    def unit(self) -> str:
+        return "dB" if self.is_in_db else "points"
+
+    @property
     def drop_text(self) -> str:
         if self.drop is None or self.drop_low is None or self.drop_high is None:
             return "not a number"
         # Adding zero turns -0.0 into 0.0.
         drop, low, high = (round(x, 2) + 0.0 for x in (self.drop, self.drop_low, self.drop_high))
-        return f"{drop:.2f} (95% interval {low:.2f} to {high:.2f})"
+        return f"{drop:.2f}{' dB' * self.is_in_db} (95% interval {low:.2f} to {high:.2f})"
 
 
 class ClassLoss(Record):
@@ -60,7 +72,7 @@ class TaskLoss(Record):
 
     @property
     def is_in_points(self) -> bool:
-        """Whether the metrics run from 0 to 100. The user's own metric may have any unit."""
+        """Whether the metrics have a known scale: 0 to 100, or dB. The user's own may have any."""
         return self.name in TASKS
 
 

@@ -1,11 +1,11 @@
 """Score both models on a task, with a paired bootstrap interval for the drop."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.tasks.results import ClassLoss, MetricLoss, TaskLoss
@@ -27,22 +27,25 @@ class Scoring:
     def add(self, sample: Sample, float_answer: Any, quantized_answer: Any) -> dict[str, float]:
         """Score one sample. Return both models' values of the first metric on it alone."""
         task, placement = self.task, sample.placement()
+        float_answer = task.for_sample(float_answer, sample)
+        quantized_answer = task.for_sample(quantized_answer, sample)
         truth = self._labels[sample.name] if self._labels else task.as_truth(float_answer)
         with located(sample.name):
             self._float_scores.append(task.score_sample(float_answer, truth, placement))
             self._quantized_scores.append(task.score_sample(quantized_answer, truth, placement))
         if (useless := task.useless_prediction(float_answer)) is not None:
-            score = dict.fromkeys(self._float_scores[-1], np.nan)
-            with (
-                suppress(QuantkitError),
-                np.errstate(all="ignore"),
-            ):  # A metric may reject nonsense.
-                score = task.score_sample(useless, truth, placement)
-            self._useless_scores.append(score)
+            self._useless_scores.append(self._useless_score(useless, truth, placement))
         return {
             "float_value": self._first_metric(self._float_scores[-1]),
             "quantized_value": self._first_metric(self._quantized_scores[-1]),
         }
+
+    def _useless_score(self, useless: Any, truth: Any, placement: Placement | None) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return self.task.score_sample(useless, truth, placement)
+        except QuantkitError:  # The user's own metric may reject nonsense.
+            return dict.fromkeys(self._float_scores[-1], np.nan)
 
     def _first_metric(self, score: Any) -> float:
         with np.errstate(invalid="ignore"):  # A sample without ground truth has no value.
@@ -85,7 +88,8 @@ class Scoring:
 
     def _loss(self, name: str, before: Array, after: Array, chance: Array) -> MetricLoss:
         """Each array holds the value on the samples, and then one for each resample."""
-        sign = -1 if self.task.lower_is_better else 1
+        lower_is_better = self.task.lower_is_better or name in self.task.error_metrics
+        sign = -1 if lower_is_better else 1
         drops = sign * (before - after)
         low, high = interval(drops[1:])
         return MetricLoss(
@@ -95,7 +99,8 @@ class Scoring:
             drop=drops[0],
             drop_low=low,
             drop_high=high,
-            lower_is_better=self.task.lower_is_better,
+            lower_is_better=lower_is_better,
+            is_in_db=name in self.task.decibel_metrics,
             chance_value=chance[0],
             beats_chance=self._beats_chance(sign * (before - chance), chance[0]),
             resampled_float=_stored(before[1:]),

@@ -7,43 +7,67 @@ import numpy as np
 
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
-from quantkit.tasks.mask_labels import IGNORED, find_masks, read_mask
+from quantkit.tasks.batches import batch_size, check_one_item
+from quantkit.tasks.mask_labels import IGNORED, MaskFile, find_masks, read_mask
 from quantkit.tasks.mask_pictures import encode_mask
 from quantkit.tasks.results import Answer
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError, only_output
 from quantkit.utils.arrays import Array, Feed
 
-EXPECTED_OUTPUTS = "one output of [batch, classes, height, width], or with the classes last"
+EXPECTED_OUTPUTS = (
+    "one output of [batch, classes, height, width], with the classes first or last, "
+    "or the class ids of its ArgMax"
+)
 
 
 class Segmentation(Task):
+    """A prediction is the class of each cell, as [batch, height, width]."""
+
     name = "segmentation"
 
     def __init__(self, example: Example) -> None:
         self._output, scores = only_output(example.outputs, EXPECTED_OUTPUTS)
-        channels_last = example.layout.endswith("c")
-        self._axis = -1 if channels_last else 0
-        if scores.ndim != 4 or min(scores.shape[1:3] if channels_last else scores.shape[2:]) < 2:
+        self._axis = -1 if example.layout.endswith("c") else 1
+        self._has_ids = self._output in example.class_counts
+        if self._has_ids:
+            self.class_count = example.class_counts[self._output]
+        elif scores.ndim == 4:
+            self.class_count = max(scores.shape[self._axis], 2)
+        if self.class_count < 2:
             raise UnsupportedOutputsError(EXPECTED_OUTPUTS)
-        self.class_count = max(scores[0].shape[self._axis], 2)
         # An output with a single channel holds either probabilities or logits.
         self._threshold = 0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0
+        self._batch = batch_size(example)
+        sides = self.predict(example.outputs).shape[1:]
+        if len(sides) != 2 or min(sides) < 2:
+            raise UnsupportedOutputsError(EXPECTED_OUTPUTS)
+
+    @staticmethod
+    def may_be_guessed(example: Example) -> bool:
+        return bool(example.class_counts and example.layout and example.has_labels)
 
     def predict(self, outputs: Feed) -> Array:
-        scores = np.moveaxis(outputs[self._output][0], self._axis, 0)
+        if self._has_ids:
+            ids = np.squeeze(outputs[self._output]).astype(int)
+            return ids if self._batch > 1 else ids[None]
+        scores = np.moveaxis(outputs[self._output], self._axis, 0)
         return np.asarray(
             scores[0] > self._threshold if len(scores) == 1 else scores.argmax(0), int
         )
 
     def read_labels(
         self, path: Path | None, samples: Sequence[Sample]
-    ) -> Mapping[str, Path] | None:
-        return find_masks(path, samples, self.class_count) if path else None
+    ) -> Mapping[str, MaskFile] | None:
+        if not path:
+            return None
+        check_one_item(samples, self._batch)
+        return find_masks(path, samples, self.class_count)
 
     def score_sample(
-        self, prediction: Array, truth: Array | Path, placement: Placement | None
+        self, prediction: Array, truth: Array | MaskFile, placement: Placement | None
     ) -> Array:
-        if isinstance(truth, Path):
+        if isinstance(truth, MaskFile):
+            prediction = prediction[0]  # The rest of a labelled batch are copies.
             truth = read_mask(truth, self.class_count, prediction.shape, placement)
         counted = truth != IGNORED
         predicted, true = prediction[counted], truth[counted]
@@ -71,10 +95,10 @@ class Segmentation(Task):
         return 100 / (2 * self.class_count - 1)
 
     def show(self, prediction: Array, placement: Placement | None) -> Answer:
-        fractions = np.bincount(prediction.ravel()) / prediction.size
+        fractions = np.bincount(prediction[0].ravel()) / prediction[0].size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
         return Answer.ranking(
             ((self.class_name(index), f"{fractions[index]:.1%}") for index in largest),
-            mask=encode_mask(prediction, placement),
+            mask=encode_mask(prediction[0], placement),
             mask_classes=[int(index) for index in largest],
         )

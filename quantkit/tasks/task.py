@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.data.images import Placement
+from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.graph.metadata import ModelMetadata
@@ -31,6 +32,13 @@ class Example:
     has_labels: bool = False
     ends_in_softmax: bool = False
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    inputs: Feed = field(default_factory=dict)  # from which the outputs were computed
+    image_input: Input | None = None  # the first one, with its resolved preprocessing
+    # The outputs that hold class ids, each with its number of classes, or 0 if that is unknown.
+    class_counts: Mapping[str, int] = field(default_factory=dict)
+    properties: Mapping[str, str] = field(default_factory=dict)  # the model's metadata, as text
+    names: Path | None = None  # the file of --names
+    output_range: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,9 @@ class Task(ABC):
 
     name: str
     lower_is_better = False
+    error_metrics: Sequence[str] = ()  # those for which lower is better, if it is not for all
+    decibel_metrics: Sequence[str] = ()  # those that are in dB, and not in points
+    reads_names = False  # whether the task itself reads --names, as something else than classes
     class_count = 0  # if the task has classes
     class_names: Sequence[str] = ()
 
@@ -66,6 +77,10 @@ class Task(ABC):
     @abstractmethod
     def predict(self, outputs: Feed) -> Any:
         """Decode one sample's outputs into a prediction."""
+
+    def for_sample(self, prediction: Any, sample: Sample) -> Any:
+        """Remove what only the sample shows not to count, such as padding."""
+        return prediction
 
     def as_truth(self, prediction: Any) -> Any:
         """Turn the float model's prediction into ground truth, for use without labels."""

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from quantkit.data.class_folders import train_and_val
+from quantkit.data.sample import with_resolved_defaults
 from quantkit.errors import QuantkitError
+from quantkit.graph.class_ids import class_counts
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.labels import data_yaml_of
 from quantkit.tasks.choose import guessed_task, named_task
@@ -27,6 +29,10 @@ def choose_task(job: CalibrationJob) -> Task | None:
         raise QuantkitError(
             f"{option} needs a task, which the outputs do not identify. Give --task."
         )
+    if recipe.output_range and not (task and task.decibel_metrics):
+        raise QuantkitError("--output-range is only for --task restoration. Remove it.")
+    if task and task.reads_names:
+        return task
     if recipe.names:
         if not (task and task.class_count):
             raise QuantkitError("--names needs a task that has classes. Give --task.")
@@ -59,7 +65,8 @@ def _has_labels(job: CalibrationJob) -> bool:
 
 def _example(job: CalibrationJob) -> Example:
     feed, results = job.equivalence.feeds[0], job.equivalence.expected[0]
-    image = next((model_input for model_input in job.inputs if model_input.layout), None)
+    inputs = with_resolved_defaults(job.inputs, job.samples.listed[:1])
+    image = next((model_input for model_input in inputs if model_input.layout), None)
     layout = (image.layout or "") if image else ""
     sizes = dict(zip(layout, feed[image.name].shape, strict=True)) if image else {}
     return Example(
@@ -70,4 +77,10 @@ def _example(job: CalibrationJob) -> Example:
         has_labels=_has_labels(job),
         ends_in_softmax=any(node.op == "Softmax" for node in job.original.nodes[-3:]),
         metadata=job.metadata,
+        inputs=feed,
+        image_input=image,
+        class_counts=class_counts(job.original),
+        properties={item.key: item.value for item in job.original.header.metadata_props},
+        names=job.recipe.names,
+        output_range=job.recipe.output_range,
     )

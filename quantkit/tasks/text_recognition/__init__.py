@@ -1,0 +1,1 @@
+"""Text recognition with a CTC head: its decoder, dictionary, transcripts and metrics."""

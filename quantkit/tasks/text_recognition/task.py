@@ -1,0 +1,156 @@
+"""Text recognition, measured by line accuracy and by the character error rate (CER)."""
+
+import logging
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.data.images import Placement
+from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError
+from quantkit.tasks.batches import batch_size, check_one_item
+from quantkit.tasks.results import Answer
+from quantkit.tasks.task import Example, Task, UnsupportedOutputsError, only_output
+from quantkit.tasks.text_recognition.ctc import EXPECTED_OUTPUTS, Axes, collapse, find_blank
+from quantkit.tasks.text_recognition.dictionary import Dictionary
+from quantkit.tasks.text_recognition.transcripts import read_transcripts
+from quantkit.utils.arrays import Array, Feed
+from quantkit.utils.units import listed
+
+METADATA_KEY = "character"  # RapidOCR stores the dictionary's lines under it.
+
+log = logging.getLogger(__name__)
+
+
+class TextRecognition(Task):
+    """A prediction has the classes that remain after CTC decoding, for each item of the batch."""
+
+    name = "ctc"
+    error_metrics = ("character error rate",)
+    reads_names = True
+
+    def __init__(self, example: Example) -> None:
+        self._output, output = only_output(example.outputs, EXPECTED_OUTPUTS)
+        self._batch, self._ignores_case = batch_size(example), False
+        dictionary = _find_dictionary(example)
+        counts = dictionary.class_counts if dictionary else ()
+        if classes := example.class_counts.get(self._output):
+            self._axes = Axes.of_ids(output, self._batch)
+        else:
+            self._axes = Axes.of_scores(output, self._batch, counts)
+            classes = output.shape[self._axes.classes or 0]
+        if dictionary and classes not in counts:
+            raise _misfit(dictionary, classes, example)
+        blank = dictionary.blank_class(classes) if dictionary else None
+        self._blank = find_blank(self._axes.best_paths(output), classes) if blank is None else blank
+        self._characters = dictionary.characters(classes, self._blank) if dictionary else []
+        source = f", with the characters of {dictionary.source}" if dictionary else ""
+        log.info("CTC decoding: class %d of %d is the blank%s.", self._blank, classes, source)
+
+    @staticmethod
+    def may_be_guessed(example: Example) -> bool:
+        return METADATA_KEY in example.properties
+
+    def predict(self, outputs: Feed) -> list[Array]:
+        paths = self._axes.best_paths(outputs[self._output])
+        return [collapse(path, self._blank) for path in paths]
+
+    def useless_prediction(self, prediction: list[Array]) -> list[Array]:
+        """Read nothing. That is right on empty lines, which thus cannot show a loss."""
+        return [line[:0] for line in prediction]
+
+    def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, str] | None:
+        if not (texts := read_transcripts(path, samples)):
+            return None
+        if not self._characters:
+            raise QuantkitError(
+                f"{path or 'the list'}: its texts cannot be compared with the model's classes "
+                "without the character dictionary. Give it with --names."
+            )
+        check_one_item(samples, self._batch)
+        wanted, known = "".join(texts.values()), "".join(self._characters)
+        self._ignores_case = _has_one_case(wanted) or _has_one_case(known)
+        if self._ignores_case:
+            owner = "the labels have" if _has_one_case(wanted) else "the dictionary has"
+            log.info("Letter case is ignored, because %s only one case.", owner)
+        self._warn_of_unknown(set(self._compared(wanted)) - set(self._compared(known)))
+        return texts
+
+    @staticmethod
+    def _warn_of_unknown(characters: Collection[int]) -> None:
+        if characters:
+            log.warning(
+                "The dictionary lacks %s of the labels, so lines with these count as wrong.",
+                listed(map(chr, sorted(characters))),
+            )
+
+    def score_sample(
+        self, prediction: list[Array], truth: list[Array] | str, placement: Placement | None
+    ) -> Array:
+        """Return the numbers of right lines, of lines, of edits and of true characters."""
+        wanted = [self._compared(line) for line in ([truth] if isinstance(truth, str) else truth)]
+        edits = [
+            edit_distance(self._compared(line), true_line)
+            for line, true_line in zip(prediction, wanted, strict=False)
+        ]
+        return np.array([edits.count(0), len(edits), sum(edits), sum(map(len, wanted))])
+
+    def _compared(self, line: Array | str) -> list[int]:
+        """Return the code points that count, or the classes if there is no dictionary."""
+        if not isinstance(line, str):
+            if not self._characters:
+                return list(line)
+            line = self._text(line)
+        line = line.lower() if self._ignores_case else line
+        # PaddleOCR's own evaluation leaves out spaces too.
+        return [ord(char) for char in unicodedata.normalize("NFC", line) if not char.isspace()]
+
+    def _text(self, line: Array) -> str:
+        if not self._characters:
+            return " ".join(map(str, line))
+        return "".join(self._characters[index] for index in line)
+
+    def metrics(self, sample_scores: Sequence[Array], repeats: Array) -> dict[str, Array]:
+        right, lines, edits, characters = (repeats @ np.stack(sample_scores)).T
+        return {
+            "line accuracy": 100 * right / lines,
+            "character error rate": 100 * edits / characters.clip(1),
+        }
+
+    def show(self, prediction: list[Array], placement: Placement | None) -> Answer:
+        return Answer(text=f"“{self._text(prediction[0])}”")
+
+
+def _find_dictionary(example: Example) -> Dictionary | None:
+    if example.names:
+        return Dictionary.read(example.names)
+    if text := example.properties.get(METADATA_KEY):
+        lines = text.replace("\r\n", "\n").split("\n")
+        return Dictionary.of_lines("the model's metadata", lines)
+    return None
+
+
+def _misfit(dictionary: Dictionary, classes: int, example: Example) -> Exception:
+    count = len(dictionary.entries)
+    if not example.names:  # A task that was only guessed must not stop the run.
+        return UnsupportedOutputsError(f"--names, or a class for each of {count} in the metadata")
+    return QuantkitError(
+        f"{dictionary.source}: has {count} characters, but the model has {classes} classes. Give "
+        "the dictionary that it was trained with. Only the blank and a last space may be left out."
+    )
+
+
+def _has_one_case(text: str) -> bool:
+    return text.isupper() or text.islower()
+
+
+def edit_distance(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the Levenshtein distance: the fewest insertions, deletions and substitutions."""
+    row = positions = np.arange(len(second) + 1)
+    others = np.array(second)
+    for index, item in enumerate(first, 1):
+        row = np.concatenate([[index], np.minimum(row[1:] + 1, row[:-1] + (others != item))])
+        row = np.minimum.accumulate(row - positions) + positions  # insertions
+    return int(row[-1])
