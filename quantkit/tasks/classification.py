@@ -1,6 +1,5 @@
 """Classification, measured by top-1 and top-5 accuracy."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,6 @@ import numpy as np
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.tasks.batches import batch_size
-from quantkit.tasks.folder_labels import read_folder_classes
 from quantkit.tasks.results import Answer
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError, only_output
 from quantkit.tasks.text_labels import read_classes
@@ -63,9 +61,7 @@ class Classification(Task):
         return prediction[0][:, :1]
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, int] | None:
-        if path and os.path.isdir(path):  # noqa: PTH112
-            return read_folder_classes(path, samples, self.class_count, self.class_names)
-        return read_classes(path, samples, self.class_count)
+        return read_classes(path, samples, self.class_count, self.class_names)
 
     def score_sample(
         self, prediction: tuple[Array, Array], truth: Array | int, placement: Placement | None

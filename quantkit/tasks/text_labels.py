@@ -1,6 +1,7 @@
-"""Text labels, one for each sample, from a labels file or from a column of the sample list."""
+"""Text labels, one for each sample, from a labels file, a column of the list, or class folders."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from quantkit.data.fields import (
 from quantkit.data.order import order_doubt
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
+from quantkit.tasks.class_matching import find_names
+from quantkit.tasks.folder_labels import read_folder_classes, read_folder_texts
 from quantkit.tasks.shared_labels import NameIndex, check_not_shared
 from quantkit.utils.text_files import Line, TextFile, is_empty_row, read_text
 
@@ -40,6 +43,8 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
                 f"{missing.name}: has no label, though others do. Give all or none."
             )
         return labels or None
+    if os.path.isdir(path):  # noqa: PTH112
+        return read_folder_texts(path, samples)
     if path.suffix.lower() == ".npy":
         with located(path):
             values = np.ravel(np.asarray(open_arrays(path)))
@@ -103,11 +108,18 @@ def _without_preamble(rows: Sequence[Line]) -> list[Line]:
 
 
 def read_classes(
-    path: Path | None, samples: Sequence[Sample], classes: int
+    path: Path | None, samples: Sequence[Sample], classes: int, names: Sequence[str] = ()
 ) -> dict[str, int] | None:
-    """Return each sample's class number by sample name, or None if there are none."""
+    """Return each sample's class number by sample name, or None if there are none.
+
+    A label is a class number, or one of the model's class `names`.
+    """
+    if path and os.path.isdir(path):  # noqa: PTH112
+        return read_folder_classes(path, samples, classes, names)
     texts = read_texts(path, samples) or {}
     numbers = {name: _whole_number(text) for name, text in texts.items()}
+    if names and None in numbers.values():
+        numbers = dict(zip(texts, find_names(list(texts.values()), names), strict=True))
     if path is None and texts and all(number is None for number in numbers.values()):
         log.warning("The list's labels are not class numbers, so the task compares with float.")
         return None
@@ -115,7 +127,7 @@ def read_classes(
         if number is None or not 0 <= number < classes:
             raise QuantkitError(
                 f"{path or 'the list'}: {texts[name]!r}, the label of {name}, is not one of the "
-                f"model's classes. Give numbers from 0 to {classes - 1}."
+                f"model's classes. Give numbers from 0 to {classes - 1}, or names as in --names."
             )
     return {name: number for name, number in numbers.items() if number is not None} or None
 

@@ -35,6 +35,11 @@ def test_the_tables_show_which_class_and_samples_were_lost():
         "# classes\r\n\r\ncat,\r\n2 dogs,\r\n",
         "names:\n  1: 2 dogs\n  0: 'cat'\n",
         "id,name\n1,cat\n2,2 dogs\n",
+        "Our classes\nName;Colour;ID\n2 dogs;red;1.0\ncat;blue;0.0\n",
+        '"id","label"\n"0","cat"\n"1","2 dogs"\n',
+        "class,count\ncat,7\n2 dogs,9\n",
+        '{\n  "0": "cat",\n  "1": "2 dogs"\n}\n',
+        "{0: 'cat',\n 1: '2 dogs'}",
     ],
 )
 def test_forms_of_a_names_file(text):

@@ -13,6 +13,7 @@ from quantkit.recipe import Preprocessing
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.detection.labels import LabelKind, read_objects
 from quantkit.tasks.folder_labels import read_folder_classes
+from quantkit.tasks.text_labels import read_classes, read_texts
 
 PETS = ["cat", "dog"]
 
@@ -137,6 +138,7 @@ def folder_classes(folders, classes, names=()):
         (["dog", "sea_lion"], 3, ["sea lion", "cat", "dog"], [2, 0]),
         (["n01", "n02"], 2, PETS, [0, 1]),
         (["10", "2"], 2, ["2", "10"], [1, 0]),
+        (["n02102040"], 2, ["n01440764 tench", "n02102040 springer"], [1]),
     ],
 )
 def test_class_folders(folders, classes, names, wanted):
@@ -155,6 +157,15 @@ def test_class_folders(folders, classes, names, wanted):
 def test_unclear_class_folders(folders, classes, names, cause):
     with pytest.raises(QuantkitError, match=cause):
         folder_classes(folders, classes, names)
+
+
+def test_names_of_folders_and_of_classes_as_labels():
+    images = samples("set", "cat/0.png", "dog/1.png")
+    assert list(read_texts(Path("set"), images).values()) == PETS
+    labels = written("labels.csv", "0.png,Dog\n1.png,cat")
+    assert list(read_classes(labels, images, 2, PETS).values()) == [1, 0]
+    with pytest.raises(QuantkitError, match="does not hold other"):
+        read_texts(Path("set"), samples("other", "cat/0.png"))
 
 
 @pytest.mark.parametrize("folder", ["set", "set/val"])

@@ -48,7 +48,7 @@ def _parse(file: Path) -> Element:
     if "<!ENTITY" in text:  # An entity can expand without end, or name another file.
         raise QuantkitError(f"{file}: declares XML entities, which are not read. Remove them.")
     try:
-        root = ElementTree.fromstring(text or "<annotation/>")
+        root = ElementTree.fromstring(text)
     except ElementTree.ParseError as error:
         raise QuantkitError(f"{file}: is not XML: {error}. Fix that line.") from None
     for element in root.iter():
