@@ -6,8 +6,14 @@ from itertools import count
 from typing import Protocol, TypeVar
 
 from quantkit.analysis.pairing import badness, paired_interval, same_metric, same_samples
-from quantkit.analysis.records.common import NodeState
-from quantkit.analysis.records.diff import LayerChange, MetricChange, OutputChange, PrecisionChange
+from quantkit.analysis.records.common import NodeState, TensorLoss
+from quantkit.analysis.records.diff import (
+    LayerChange,
+    MetricChange,
+    OutputChange,
+    PartChange,
+    PrecisionChange,
+)
 from quantkit.analysis.records.report import Report
 from quantkit.tasks.results import MetricLoss
 
@@ -60,9 +66,16 @@ def output_changes(a: Report, b: Report) -> Iterator[OutputChange]:
             change_db=_change(a_db, b_db),
             worst_a_db=old.worst.sqnr_db if old else None,
             worst_b_db=new.worst.sqnr_db if new else None,
+            named_parts=list(_part_changes(old, new)),
             equal_share_a=shares[0],
             equal_share_b=shares[1],
         )
+
+
+def _part_changes(a: TensorLoss | None, b: TensorLoss | None) -> Iterator[PartChange]:
+    for name, old, new in _matched(a.named_parts if a else [], b.named_parts if b else []):
+        a_db, b_db = (part.sqnr_db if part else None for part in (old, new))
+        yield PartChange(name=name, a_db=a_db, b_db=b_db, change_db=_change(a_db, b_db))
 
 
 def precision_changes(a: Report, b: Report) -> Iterator[PrecisionChange]:

@@ -1,17 +1,20 @@
-"""The error of a whole tensor, and of each slice of adjacent channels with a similar range.
+"""The error of a whole tensor, of its named parts, and of slices of channels with a similar range.
 
 A single figure for a decoded detector's output reflects only its pixel coordinates. They can reach
 46 dB while every score is 0.
 """
 
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
 
-from quantkit.analysis.records.common import ChannelSlice, TensorLoss
-from quantkit.utils.arrays import Array, by_channel
+from quantkit.analysis.records.common import ChannelSlice, NamedPart, TensorLoss
+from quantkit.tasks.task import OutputPart
+from quantkit.utils.arrays import Array, Feed, by_channel, numeric
 from quantkit.utils.difference import Difference
 
 RANGE_RATIO = 16  # adjacent channels whose ranges differ by more are in different slices
@@ -30,17 +33,24 @@ class ErrorSums:
     whole: Difference = field(default_factory=Difference)
     sums: dict[int, Array] = field(default_factory=dict)  # per channel: signal, noise, energy
     ends: dict[int, Array] = field(default_factory=dict)  # per channel: -minimum, maximum
+    parts: Sequence[OutputPart] = ()
 
     @classmethod
     def of(
-        cls, expected: Array, actual: Array, by_channel: bool = True, are_ids: bool = False
+        cls,
+        expected: Array,
+        actual: Array,
+        by_channel: bool = True,
+        are_ids: bool = False,
+        parts: Sequence[OutputPart] = (),
     ) -> Self:
         if are_ids:
             return cls(Difference.between_ids(expected, actual))
-        result = cls(Difference.between(expected, actual))
+        result = cls(Difference.between(expected, actual), parts=parts)
+        named_axes = {part.axis for part in parts}
         if by_channel and expected.size and np.isfinite(result.whole.noise):
             for axis in range(expected.ndim):
-                if 1 < expected.shape[axis] <= MOST_CHANNELS:
+                if 1 < expected.shape[axis] <= MOST_CHANNELS or axis in named_axes:
                     a, b = (_finite_rows(array, axis) for array in (expected, actual))
                     result.sums[axis] = np.stack(
                         [np.einsum("ij,ij->i", x, x) for x in (a, a - b, b)]
@@ -60,6 +70,7 @@ class ErrorSums:
             self.whole + other.whole,
             {axis: self.sums[axis] + other.sums[axis] for axis in axes},
             {axis: np.maximum(self.ends[axis], other.ends[axis]) for axis in axes},
+            self.parts,
         )
 
     def loss(self, name: str) -> TensorLoss:
@@ -72,6 +83,7 @@ class ErrorSums:
             cosine=whole.cosine,
             worst_error=whole.worst,
             runs=slices,
+            named_parts=list(self._named_parts()),
             equal_share=whole.cosine if whole.of_ids else None,
             id_count=whole.count if whole.of_ids else 0,
         )
@@ -81,13 +93,46 @@ class ErrorSums:
         starts = _slice_starts(below, above)
         if not 0 < len(starts) < MOST_SLICES:
             return []
-        slices = []
-        for first, end in pairwise([0, *starts, len(above)]):
-            if (part := Difference(*self.sums[axis][:, first:end].sum(axis=1))).signal > 0:
-                ends = {"low": -below[first:end].max(), "high": above[first:end].max()}
-                figures = {"sqnr_db": part.sqnr_db, "cosine": part.cosine}
-                slices.append(ChannelSlice(axis=axis, first=first, last=end - 1, **ends, **figures))
-        return slices
+        spans = (range(first, end) for first, end in pairwise([0, *starts, len(above)]))
+        return [each for span in spans if (each := self._slice(axis, span))]
+
+    def _named_parts(self) -> Iterator[NamedPart]:
+        for part in self.parts:
+            axis, channels = part.axis, part.channels
+            known: dict[str, Any] = {"name": part.name, "channel_count": len(channels)}
+            if not np.isfinite(self.whole.noise):  # It is listed, so that a limit on it fails.
+                place = {"axis": axis, "first": min(channels), "last": max(channels)}
+                yield NamedPart(**known, **place, low=None, high=None, sqnr_db=None, cosine=None)
+            elif axis in self.sums and (figures := self._slice(axis, channels)):
+                yield NamedPart(**known, **dict(figures))
+
+    def _slice(self, axis: int, channels: Sequence[int]) -> ChannelSlice | None:
+        """Return the figures of these channels, or None if they are always zero in float."""
+        difference = Difference(*self.sums[axis].take(channels, axis=1).sum(axis=1))
+        if not difference.signal > 0:
+            return None
+        below, above = self.ends[axis].take(channels, axis=1).max(axis=1)
+        return ChannelSlice(
+            axis=axis,
+            first=min(channels),
+            last=max(channels),
+            low=-below,
+            high=above,
+            sqnr_db=difference.sqnr_db,
+            cosine=difference.cosine,
+        )
+
+
+def output_sums(
+    expected: Feed, actual: Feed, ids: Collection[str], parts: Sequence[OutputPart]
+) -> dict[str, ErrorSums]:
+    """Compare one sample's numeric outputs. `ids` are the outputs that hold class ids."""
+    return {
+        name: ErrorSums.of(
+            array, actual[name], are_ids=name in ids, parts=[p for p in parts if p.output == name]
+        )
+        for name, array in numeric(expected).items()
+    }
 
 
 def _slice_starts(below: Array, above: Array) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.analysis.channel_slices import ErrorSums, output_sums
 from quantkit.analysis.records.report import OutputLoss, SampleLoss, SampleScore, TimeSlice
 from quantkit.analysis.variation import OutputSummary, Variation
 from quantkit.data.sample import Sample
@@ -19,7 +19,8 @@ from quantkit.quant.encoding import Encoding
 from quantkit.simulate.runner import Runner
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.tasks.scoring import Scoring
-from quantkit.utils.arrays import Array, Feed, numeric
+from quantkit.tasks.task import OutputPart
+from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.difference import Difference, mean_db
 
 WORST_SAMPLES = 4
@@ -45,6 +46,7 @@ def measure_outputs(
     scoring: Scoring | None,
     digests: Sequence[str] = (),
     id_outputs: Collection[str] = (),
+    parts: Sequence[OutputPart] = (),
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
     task = scoring.task if scoring else None
@@ -52,10 +54,8 @@ def measure_outputs(
     def compare(feed: Feed) -> tuple[dict[str, _OutputResult], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         results = {
-            name: _OutputResult.of(
-                array, actual[name], output_encodings.get(name), name in id_outputs
-            )
-            for name, array in numeric(expected).items()
+            name: _OutputResult.of(sums, expected[name], actual[name], output_encodings.get(name))
+            for name, sums in output_sums(expected, actual, id_outputs, parts).items()
         }
         return results, [task.predict(outputs) for outputs in (expected, actual)] if task else []
 
@@ -103,9 +103,9 @@ class _OutputResult:
     non_finite: int
 
     @classmethod
-    def of(cls, expected: Array, actual: Array, encoding: Encoding | None, are_ids: bool) -> Self:
+    def of(cls, sums: ErrorSums, expected: Array, actual: Array, encoding: Encoding | None) -> Self:
         return cls(
-            ErrorSums.of(expected, actual, are_ids=are_ids),
+            sums,
             OutputSummary.of(expected, actual),
             encoding.clipped(expected) if encoding else 0,
             _non_finite(expected, actual),

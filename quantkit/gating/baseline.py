@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantkit.analysis.limits import with_limits
 from quantkit.analysis.pairing import badness, drops, paired_interval, same_metric, same_samples
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.report import OutputLoss, Report
@@ -13,6 +14,7 @@ from quantkit.gating.checks import sqnr_check
 from quantkit.gating.metric import metric_fault, task_of
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.utils.arrays import Array
+from quantkit.utils.records import or_lowest
 
 # Two equally good runs differ by about this much, because quantization noise is random.
 SLACK_DB = 0.5
@@ -41,10 +43,20 @@ def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
         if output.id_count or old.id_count:
             yield _ids_check(output, old)
         else:
-            limit = f"the baseline's {old.worst_db:.1f} dB, minus {SLACK_DB}"
-            yield sqnr_check(output, old.worst_db - SLACK_DB, limit)
+            yield from _sqnr_checks(output, old)
     if baseline.task:
         yield from _metric_checks(task_of(report), baseline.task)
+
+
+def _sqnr_checks(output: OutputLoss, old: OutputLoss) -> Iterator[Check]:
+    """Compare part with part. If only one run names them, compare what both have measured."""
+    if {part.name for part in output.named_parts} != {part.name for part in old.named_parts}:
+        output, old = (each.model_copy(update={"named_parts": []}) for each in (output, old))
+    levels = {part.name: or_lowest(part.sqnr_db) for part in old.named_parts}
+    levels[""] = old.apart_from_named().worst_db
+    for limited in with_limits(output, {name: db - SLACK_DB for name, db in levels.items()}):
+        limit = f"the baseline's {limited.minimum + SLACK_DB:.1f} dB, minus {SLACK_DB}"
+        yield sqnr_check(output, limited, limit)
 
 
 def _ids_check(output: OutputLoss, old: OutputLoss) -> Check:
@@ -58,7 +70,8 @@ def _ids_check(output: OutputLoss, old: OutputLoss) -> Check:
     by_chance = 2 * math.sqrt(2 * max(changed, 1 / old.id_count) / old.id_count)
     slack = min(max(by_chance, SLACK_FRACTION * changed), MOST_POINTS / 100)
     limit = f"the baseline's {old.equal_share:.2%}, minus {slack:.2%}"
-    return sqnr_check(output, -20 * math.log10(changed + slack + 1e-9), limit)
+    [limited] = with_limits(output, {"": -20 * math.log10(changed + slack + 1e-9)})
+    return sqnr_check(output, limited, limit)
 
 
 def _metric_checks(task: TaskLoss, baseline: TaskLoss) -> Iterator[Check]:

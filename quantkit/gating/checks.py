@@ -3,26 +3,30 @@
 from collections.abc import Collection, Iterator
 
 from quantkit.analysis.grades import invalidity
+from quantkit.analysis.limits import Limited, with_limits
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.report import OutputLoss, Report
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.gating.metric import metric_fault, task_of
 from quantkit.recipe import Limits
-from quantkit.utils.records import or_lowest
 from quantkit.utils.units import listed, size_text
 
 
-def check_output_names(limits: Limits, outputs: Collection[str]) -> None:
-    """Raise an error if a limit names an output that the model does not have."""
+def check_output_names(limits: Limits, outputs: Collection[str], parts: Collection[str]) -> None:
+    """Raise an error if a limit names neither an output of the model nor a part of one."""
+    known = list(dict.fromkeys([*outputs, *parts]))
     for name in (*limits.min_sqnr, *limits.min_cosine):
-        if name and name not in outputs:
-            hint = suggestion(name, outputs) or f" The outputs are {list(outputs)}."
+        if name and name not in known:
+            hint = (
+                suggestion(name, known) or f" The outputs{' and parts' * bool(parts)} are {known}."
+            )
             raise QuantkitError(f"a limit is for {name!r}, which is not an output.{hint}")
 
 
 def check_limits(report: Report, limits: Limits) -> list[Check]:
     """Return one check for each limit, and for each output where the limit is per output."""
-    check_output_names(limits, [output.name for output in report.outputs])
+    parts = [part.name for output in report.outputs for part in output.named_parts]
+    check_output_names(limits, [output.name for output in report.outputs], parts)
     if (limits.min_sqnr or limits.min_cosine) and not report.outputs:
         raise QuantkitError("the report measures no output. Give a model with numeric outputs.")
     checks = list(_output_checks(report, limits))
@@ -58,31 +62,41 @@ def with_preconditions(report: Report, checks: list[Check]) -> list[Check]:
     return [*failed, *checks] if checks else []
 
 
-def sqnr_check(output: OutputLoss, minimum: float, limit: str) -> Check:
-    found = output.level_text if output.is_valid else "not a number"
-    found += ", but it is the same for all samples" * output.is_constant
-    return Check(
-        name=f"{'ids' if output.id_count else 'SQNR'} of {output.worst_place}",
-        passed=output.is_valid and not output.is_constant and output.worst_db >= minimum,
-        found=found,
-        limit=limit,
-    )
+def sqnr_check(output: OutputLoss, limited: Limited, limit: str) -> Check:
+    if limited.part:
+        place, found = f"{output.name!r}, {limited.part}", f"{limited.sqnr_db:.1f} dB"
+    else:
+        rest = output.apart_from_named()
+        place, found = rest.worst_place, rest.level_text
+    name = f"{'ids' if output.id_count else 'SQNR'} of {place}"
+    is_met = limited.sqnr_db >= limited.minimum - 1e-9
+    return _output_check(output, name, is_met, found if output.is_valid else "not a number", limit)
 
 
 def _output_checks(report: Report, limits: Limits) -> Iterator[Check]:
     for output in report.worse_outputs():
-        if (minimum := limits.min_sqnr.get(output.name, limits.min_sqnr.get(""))) is not None:
-            limit = f"{minimum:g} dB or more"
+        for limited in with_limits(output, limits.min_sqnr):
+            limit = f"{(minimum := limited.minimum):g} dB or more"
             if output.id_count:
                 limit = f"{1 - 10 ** (-max(minimum, 0) / 20):.2%} or more, for {minimum:g} dB"
-            yield sqnr_check(output, minimum - 1e-9, limit)
-        if (minimum := limits.min_cosine.get(output.name, limits.min_cosine.get(""))) is not None:
-            cosine = min(or_lowest(part.cosine) for part in output.parts)
+            yield sqnr_check(output, limited, limit)
+        for limited in with_limits(output, limits.min_cosine):
             figure = "share of equal ids in" if output.id_count else "cosine of"
-            name, limit = f"{figure} {output.name!r}", f"{minimum:g} or more"
-            passed = output.is_valid and not output.is_constant and cosine >= minimum - 1e-12
-            found = f"{cosine:.5f}" + ", but it is the same for all samples" * output.is_constant
-            yield Check(name=name, passed=passed, found=found, limit=limit)
+            name = f"{figure} {output.name!r}" + f", {limited.part}" * bool(limited.part)
+            is_met, limit = (
+                limited.cosine >= limited.minimum - 1e-12,
+                f"{limited.minimum:g} or more",
+            )
+            yield _output_check(output, name, is_met, f"{limited.cosine:.5f}", limit)
+
+
+def _output_check(output: OutputLoss, name: str, is_met: bool, found: str, limit: str) -> Check:
+    return Check(
+        name=name,
+        passed=is_met and output.is_valid and not output.is_constant,
+        found=found + ", but it is the same for all samples" * output.is_constant,
+        limit=limit,
+    )
 
 
 def _drop_check(report: Report, maximum: float) -> Check:

@@ -112,7 +112,9 @@ class TensorOptions(Settings):
 class Limits(Settings):
     """The limits that a model must meet to pass the gate."""
 
-    min_sqnr: PerOutput = _option({}, "[OUTPUT=]DB", "The minimum SQNR of every output, or of one.")
+    min_sqnr: PerOutput = _option(
+        {}, "[OUTPUT=]DB", "The minimum SQNR of every output, of one, or of a part such as scores."
+    )
     min_cosine: PerOutput = _option(
         {}, "[OUTPUT=]X", "The minimum cosine similarity of every output, or of one."
     )

@@ -72,6 +72,9 @@ def _outputs(diff: RunDiff) -> TextTable:
             )
             continue
         rows.append((out.name, figure(out.a_db), figure(out.b_db), signed(out.change_db, 1)))
+        for part in out.named_parts:
+            figures = figure(part.a_db), figure(part.b_db), signed(part.change_db, 1)
+            rows.append((f"{out.name}, {part.name}", *figures))
         if (old := out.worst_a_db, new := out.worst_b_db) != (out.a_db, out.b_db):
             change = None if old is None or new is None else new - old
             rows.append((f"{out.name}, worst slice", figure(old), figure(new), signed(change, 1)))

@@ -160,9 +160,9 @@ def _chip_outputs(ports: Sequence[Port]) -> RenderableType:
 
 
 def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
-    """Yield a table row for the tensor, then one for each of its channel slices."""
+    """Yield a table row for the tensor, then one for each of its parts and channel slices."""
     yield loss.name, *phrases.loss_figures(loss), *more
-    for channels in loss.runs:
+    for channels in loss.slices:
         yield f"  {channels}", figure(channels.sqnr_db), figure(channels.cosine, ".5f")
 
 

@@ -1,5 +1,7 @@
 """Show the result of `Run.what_if`."""
 
+from collections.abc import Iterator
+
 from quantkit.analysis.records.common import TensorLoss
 from quantkit.analysis.records.what_if import Outcome, WhatIf
 from quantkit.report import layout, terminal
@@ -23,16 +25,19 @@ class NotebookWhatIf(WhatIf):
     __str__ = __repr__
 
 
-def _output_figure(output: TensorLoss) -> tuple[str, str]:
+def _output_figures(output: TensorLoss) -> Iterator[tuple[str, str]]:
     if output.id_count:
-        return f"equal ids in {output.name!r}", figure(output.equal_share, ".2%")
-    return f"SQNR of {output.name!r}, dB", figure(output.worst.sqnr_db)
+        yield f"equal ids in {output.name!r}", figure(output.equal_share, ".2%")
+        return
+    yield f"SQNR of {output.name!r}, dB", figure(output.apart_from_named().worst.sqnr_db)
+    for part in output.named_parts:
+        yield f"SQNR of {output.name!r}, {part}, dB", figure(part.sqnr_db)
 
 
 def _figures(outcome: Outcome) -> dict[str, str]:
     metrics = outcome.task.metrics if outcome.task else ()
     return {
-        **dict(map(_output_figure, outcome.outputs)),
+        **dict(row for output in outcome.outputs for row in _output_figures(output)),
         **{metric.name: figure(metric.quantized_value) for metric in metrics},
         "multiply-adds in 8 bits": f"{outcome.share_in_8_bits:.1%}",
     }

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.algorithms.candidates import Candidate
-from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.analysis.channel_slices import ErrorSums, output_sums
 from quantkit.data.samples import Samples
 from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.simulate.lower import lower
 from quantkit.simulate.runner import runner
-from quantkit.utils.arrays import Feed, numeric
+from quantkit.tasks.task import OutputPart
+from quantkit.utils.arrays import Feed
 from quantkit.utils.sums import merged
 
 LEAST_GAIN_DB = 1
@@ -28,6 +29,7 @@ class GainMeasurement:
     original: Network
     feedback: Mapping[str, str]
     samples: Samples
+    parts: Sequence[OutputPart] = ()
 
     def gain(self, old: Candidate, new: Candidate) -> float | None:
         """Return the gain in dB, or None if it is too small to be worth a new calibration.
@@ -43,12 +45,8 @@ class GainMeasurement:
         ]
 
         def compare(feed: Feed) -> list[Sums]:
-            expected = numeric(reference.run(feed))
-            results = (each.run(feed) for each in runners)
-            return [
-                {n: ErrorSums.of(a, out[n], are_ids=n in ids) for n, a in expected.items()}
-                for out in results
-            ]
+            expected = reference.run(feed)
+            return [output_sums(expected, each.run(feed), ids, self.parts) for each in runners]
 
         pairs = list(self.samples.map(compare, "Trying a fix"))
         noises = [sum(sums.whole.noise for sums in before.values()) for before, _ in pairs]

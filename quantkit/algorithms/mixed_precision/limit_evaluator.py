@@ -7,15 +7,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.analysis.channel_slices import ErrorSums, output_sums
+from quantkit.analysis.limits import with_limits
 from quantkit.data.samples import Samples
 from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.recipe import Recipe
 from quantkit.simulate.runner import runner
 from quantkit.tasks.scoring import Scoring
-from quantkit.utils.arrays import Array, Feed, numeric
-from quantkit.utils.records import or_lowest
+from quantkit.tasks.task import OutputPart
+from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.sums import merged
 
 RESAMPLES = 32
@@ -47,6 +48,7 @@ class LimitEvaluator:
     samples: Samples
     unfitted: int  # the number of leading samples that no step was fitted to
     scoring: Callable[[], Scoring] | None  # if there is a limit on the drop
+    parts: Sequence[OutputPart] = ()
 
     def margin(self, quantized: Network) -> LimitResult:
         samples = self.samples
@@ -58,10 +60,7 @@ class LimitEvaluator:
 
         def compare(feed: Feed) -> tuple[dict[str, ErrorSums], list[object]]:
             pair = float_runner.run(feed), quantized_runner.run(feed)
-            sums = {
-                n: ErrorSums.of(a, pair[1][n], are_ids=n in ids)
-                for n, a in numeric(pair[0]).items()
-            }
+            sums = output_sums(*pair, ids, self.parts)
             return sums, [task.predict(outputs) for outputs in pair] if task else []
 
         all_sums = []
@@ -102,13 +101,9 @@ class LimitEvaluator:
         """Yield the slack in dB of each SQNR limit and each cosine limit."""
         for name, sums in totals.items():
             loss = sums.loss(name)
-            sqnr, cosine = (
-                limits.get(name, limits.get(""))
-                for limits in (self.recipe.min_sqnr, self.recipe.min_cosine)
-            )
-            if sqnr is not None:
-                yield float(np.clip(loss.worst_db - sqnr, -FAR_DB, FAR_DB))
-            if cosine is not None:
-                worst = max(min(or_lowest(part.cosine) for part in loss.parts), -1)
+            for limited in with_limits(loss, self.recipe.min_sqnr):
+                yield float(np.clip(limited.sqnr_db - limited.minimum, -FAR_DB, FAR_DB))
+            for limited in with_limits(loss, self.recipe.min_cosine):
+                allowed, found = 1 - limited.minimum, 1 - max(limited.cosine, -1)
                 # 1 - cosine is about proportional to the noise power.
-                yield 10 * math.log10(max(1 - cosine, 1e-12) / max(1 - worst, 1e-13))
+                yield 10 * math.log10(max(allowed, 1e-12) / max(found, 1e-13))

@@ -17,7 +17,7 @@ def starved_slice(output: OutputLoss) -> ChannelSlice | None:
     """Return the worst slice to which the output's one scale leaves only a few levels."""
     starved = [
         part
-        for part in output.runs
+        for part in output.slices
         if output.scale and (part.high or 0) - (part.low or 0) < FEWEST_LEVELS * output.scale
         if or_lowest(part.sqnr_db) < CLOSE_DB
     ]

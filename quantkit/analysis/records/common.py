@@ -1,5 +1,8 @@
 """The records that reports, comparisons and inspections share."""
 
+from pydantic import Field
+from typing_extensions import Self
+
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.utils.records import Measurement, Record, or_lowest
 
@@ -37,14 +40,25 @@ class ChannelSlice(Record):
         return f"{span} of axis {self.axis}"
 
 
+class NamedPart(ChannelSlice):
+    """The channels that hold one kind of value, by the task. Others may lie between them."""
+
+    name: str
+    channel_count: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class TensorLoss(Record):
-    """The error of one tensor, as a whole and for each channel slice."""
+    """The error of one tensor, as a whole and for each named part or channel slice."""
 
     name: str
     sqnr_db: Measurement
     cosine: Measurement
     worst_error: Measurement
     runs: list[ChannelSlice]  # the channel slices; empty if all ranges are similar
+    named_parts: list[NamedPart] = Field(default_factory=list)
     # Class ids are only equal or not. Their `sqnr_db` and `cosine` follow from this share.
     equal_share: Measurement = None
     id_count: int = 0  # over all samples; 0 if the values are not ids
@@ -57,8 +71,13 @@ class TensorLoss(Record):
         return f"{self.equal_share:.2%} equal ids" if self.id_count else f"{self.worst_db:.1f} dB"
 
     @property
+    def slices(self) -> list[ChannelSlice]:
+        """The named parts, and the channel slices along the other axes."""
+        return [*self.named_parts, *self.apart_from_named().runs]
+
+    @property
     def parts(self) -> "list[TensorLoss | ChannelSlice]":
-        return [self, *self.runs]
+        return [self, *self.slices]
 
     @property
     def worst(self) -> "TensorLoss | ChannelSlice":
@@ -73,6 +92,12 @@ class TensorLoss(Record):
     def worst_place(self) -> str:
         """The tensor's name, followed by the channel slice if a slice is worst."""
         return repr(self.name) + ("" if self.worst is self else f", {self.worst}")
+
+    def apart_from_named(self) -> Self:
+        """Return only the figures that no named part covers."""
+        axes = {part.axis for part in self.named_parts}
+        others = [each for each in self.runs if each.axis not in axes]
+        return self.model_copy(update={"runs": others, "named_parts": []})
 
 
 class Finding(Record):

@@ -39,8 +39,17 @@ class MetricChange(Record):
     result: Literal["better", "worse", "unclear"] | None = None  # for B, by the interval
 
 
+class PartChange(Record):
+    """The SQNR of one named part of an output."""
+
+    name: str
+    a_db: Measurement
+    b_db: Measurement
+    change_db: Measurement
+
+
 class OutputChange(Record):
-    """The SQNR of one output, as a whole and in its worst slice."""
+    """The SQNR of one output: as a whole, in its worst slice, and in each named part."""
 
     name: str
     a_db: Measurement
@@ -48,6 +57,7 @@ class OutputChange(Record):
     change_db: Measurement
     worst_a_db: Measurement
     worst_b_db: Measurement
+    named_parts: list[PartChange]
     equal_share_a: Measurement = None  # of class ids, which have none of the figures above
     equal_share_b: Measurement = None
 

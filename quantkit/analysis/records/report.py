@@ -44,6 +44,14 @@ class OutputLoss(TensorLoss):
         return self.sqnr_db is not None and not self.non_finite_share
 
 
+def _worse(first: OutputLoss, second: OutputLoss) -> OutputLoss:
+    """Each named part may have a limit of its own, so each is chosen by itself."""
+    pairs = zip(first.named_parts, second.named_parts, strict=False)
+    parts = [min(pair, key=lambda part: or_lowest(part.sqnr_db)) for pair in pairs]
+    worse = min(first, second, key=lambda out: (out.is_valid, out.apart_from_named().worst_db))
+    return worse.model_copy(update={"named_parts": parts}) if worse.is_valid else worse
+
+
 class ValueHistogram(Record):
     """A histogram of one tensor's float values, in bins of equal width."""
 
@@ -258,7 +266,7 @@ class Report(Record):
     def worse_outputs(self) -> list[OutputLoss]:
         """Return each output's figures with or without compiler fusion, whichever are worse."""
         pairs = zip(self.outputs, self.fused_outputs or self.outputs, strict=True)
-        return [min(pair, key=lambda out: (out.is_valid, out.worst_db)) for pair in pairs]
+        return [_worse(*pair) for pair in pairs]
 
     def float_layers(self) -> list[NodeState]:
         """Return the layers that run in float. The expected value in a decode is not one."""

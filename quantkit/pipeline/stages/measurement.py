@@ -20,6 +20,7 @@ class Measurement:
         self._original, self._samples, self._feedback = job.original, samples, recipe.feedback
         self._task = choose_task(job)
         self._labels = read_labels(job, self._task) if self._task else None
+        self.parts = self._task.output_parts() if self._task else ()
 
     def calibration_scoring(self) -> Scoring:
         """Score calibration samples by their labels if any, or else against the float model."""
@@ -46,4 +47,5 @@ class Measurement:
             scoring,
             report.digests,
             id_outputs(self._original),
+            self.parts,
         )

@@ -30,6 +30,7 @@ from quantkit.recipe import Recipe
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.tasks.scoring import Scoring
+from quantkit.tasks.task import OutputPart
 from quantkit.utils.sums import merged
 
 FEW_OUTPUT_VALUES = 32
@@ -49,11 +50,15 @@ class Quantization:
 
 
 def quantize(
-    job: CalibrationJob, scoring: Callable[[], Scoring] | None, scratch: Path
+    job: CalibrationJob,
+    scoring: Callable[[], Scoring] | None,
+    parts: Sequence[OutputPart],
+    scratch: Path,
 ) -> Quantization:
     """Quantize at the recipe's effort, then apply mixed precision if it was requested.
 
-    `scoring` is given only if the drop in the task metric has a limit.
+    `scoring` is given only if the drop in the task metric has a limit. Limits apply to each of
+    the outputs' `parts` too.
     """
     recipe = job.recipe
     fast = _fast_candidate(job, scratch)
@@ -62,7 +67,7 @@ def quantize(
     result = Quantization(fast) if recipe.effort == "fast" else _improved(job, fast)
     if not recipe.mixed_precision:
         return result
-    evaluator = _limit_evaluator(job, fast.model.context, scoring)
+    evaluator = _limit_evaluator(job, fast.model.context, scoring, parts)
     promotion = Promoter(result.best).choose(recipe, evaluator)
     return replace(
         result, best=promotion.candidate, promoted=promotion.promoted, trade_off=promotion.trade_off
@@ -113,7 +118,10 @@ def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
 
 
 def _limit_evaluator(
-    job: CalibrationJob, context: SearchContext, scoring: Callable[[], Scoring] | None
+    job: CalibrationJob,
+    context: SearchContext,
+    scoring: Callable[[], Scoring] | None,
+    parts: Sequence[OutputPart],
 ) -> LimitEvaluator:
     samples, validation = job.samples.calibration, context.validation
     if job.recipe.feedback:  # Errors in a state accumulate over whole sequences.
@@ -122,7 +130,9 @@ def _limit_evaluator(
         samples = replace(
             samples, items=[*validation.items, *context.fitting.items[:MOST_REMEASURED]]
         )
-    return LimitEvaluator(job.prepared_graph.network, job.recipe, samples, len(validation), scoring)
+    return LimitEvaluator(
+        job.prepared_graph.network, job.recipe, samples, len(validation), scoring, parts
+    )
 
 
 def _validation_count(network: Network, samples: int, effort: EffortBudget, recipe: Recipe) -> int:

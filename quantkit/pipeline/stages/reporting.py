@@ -35,8 +35,9 @@ class Reporter:
     """
 
     def __init__(self, job: CalibrationJob) -> None:
-        check_output_names(job.recipe, job.original.outputs)
         self._job, self.measurement = job, Measurement(job)
+        parts = [part.name for part in self.measurement.parts]
+        check_output_names(job.recipe, job.original.outputs, parts)
         self._source_sha256 = _source_digests(model_path(job.recipe))
 
     def report(self, quantization: Quantization, files: RunFiles) -> Report:
