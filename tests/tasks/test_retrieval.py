@@ -48,6 +48,14 @@ def test_recall_leaves_out_a_query_that_is_alone_in_its_class():
         retrieve(at(0, 1, 2), at(0, 1, 2), "labels.txt")
 
 
+def test_a_folder_for_each_class_gives_the_labels():
+    Path("faces").mkdir()
+    into, images = model_input((1, 3, 4, 4)), np.zeros((2, 4, 4))
+    samples = [s for name in "ab" for s in image_samples(images, into, f"faces/{name}")]
+    labels = Retrieval(Example({"y": np.ones(2)})).read_labels(Path("faces"), samples)
+    assert list(labels.values()) == ["a", "a", "b", "b"]
+
+
 def test_padding_tokens_do_not_count():
     feed = {"ids": np.int64([[5, 9, 0]]), "a": np.int64([[0, 1, 0]]), "b": np.int64([[1, 1, 0]])}
     tokens = np.float32([[[1, 0], [0, 1], [9, 0]]])

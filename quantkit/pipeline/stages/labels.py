@@ -14,6 +14,7 @@ from quantkit.recipe import Recipe
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.detection.labels.files import common_folder, find_beside
+from quantkit.tasks.retrieval import Retrieval
 from quantkit.tasks.task import Task
 
 NO_LABELS = "Or give --no-labels, to compare with the float model."
@@ -62,7 +63,7 @@ def _warn_if_numbered_otherwise(labels: Path, data: DataYaml | None, task: Task)
 
 def _find_labels(job: CalibrationJob, task: Task) -> Path | None:
     samples, source = job.samples.listed, job.samples.report_path
-    if isinstance(task, Classification):
+    if isinstance(task, Classification | Retrieval):
         return source if source and len(class_folders(source)) > 1 else None
     if not isinstance(task, Detection):
         return None
