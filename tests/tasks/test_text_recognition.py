@@ -115,6 +115,7 @@ def test_a_dictionary_that_would_shift_the_classes_is_refused(text, message):
     [
         '#1, 2\n\n5" nail\n',
         '2.png\t5" nail\r\n\r\n1.png\t\r\nimg/0.png\t#1, 2',
+        '0.png\t"#1, 2"\n1.png\t\n2.png\t"5"" nail"\n',
         '0.png #1, 2\n1.png\n2.png 5" nail\n',
         'file,text\n0.png,"#1, 2"\n1.png,\n2.png,"5"" nail"\n',
         '"0.png";"#1, 2"\n"1.png";""\n"2.png";"5"" nail"\n',
@@ -129,6 +130,7 @@ def test_forms_of_transcripts(text):
     ("text", "message"),
     [
         ("text\na\nb\n", "has 3 lines for 2 samples"),
+        ("a\t0.png\nb\t1.png\n", "gt.txt:1: names a sample, but not in its first column"),
         ("0.png\ta\n", "has no texts for img/1.png"),
         ("0.png,a,b\n1.png,c\n", "gt.txt:1: it is unclear whether the ','"),
     ],

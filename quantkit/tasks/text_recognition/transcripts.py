@@ -20,6 +20,8 @@ NAMED = re.compile(
     r" *(?P<separator>[\t,;]| |$)(?P<text>.*)",
     re.IGNORECASE,
 )
+# Between tabs, quotes belong to the text, unless it holds what makes a spreadsheet add them.
+QUOTED_BY_SPREADSHEET = re.compile(r'"(?=.*(?:,|"").*"$)(?:[^"]|"")*"')
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,12 @@ def read_transcripts(path: Path | None, samples: Sequence[Sample]) -> dict[str, 
     index = NameIndex((match["file"], number) for number, match in named.items())
     if index.closest(samples[0]) or 2 * len(named) > len(lines):
         return _by_file_name(file, named, index, samples)
+    for number, line in lines.items():
+        if samples[0].file.name in line:
+            raise QuantkitError(
+                f"{path}:{number}: names a sample, but not in its first column. Start each line "
+                "with the file, and then give a tab and the text."
+            )
     return _by_position(file, max(lines, default=0), samples)
 
 
@@ -68,7 +76,8 @@ def _text(match: re.Match[str]) -> str:
     """Return the text as it is written, unless the line is CSV, where quotes enclose a text."""
     text, separator = match["text"], match["separator"]
     if separator not in (",", ";") and not (match["quote"] and separator):
-        return text.split("\t")[0].strip()
+        text = text.split("\t")[0].strip()
+        return text[1:-1].replace('""', '"') if QUOTED_BY_SPREADSHEET.fullmatch(text) else text
     rows = csv.reader([text[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
     first, *others = next(rows) or [""]
     if any(others):
