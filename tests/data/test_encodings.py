@@ -80,7 +80,8 @@ def test_a_list_may_hold_the_same_bytes_as_the_names_on_disk(folder):
 
 
 @only_on_linux
-def test_names_that_are_not_utf8_are_escaped_in_every_file():
+def test_names_that_are_not_utf8_are_escaped_in_every_file(caplog):
+    caplog.set_level("ERROR")  # pytest-xdist cannot pass on a log that holds such a name.
     write_images(count=2)
     Path("img/0.png").rename(f"img/{LATIN}.png")
     Path(f"img/{LATIN}-bad.png").write_text("damaged")
