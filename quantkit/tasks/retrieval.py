@@ -1,7 +1,6 @@
 """Retrieval: each sample is a query, and is searched for among all the others by cosine."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.tasks.batches import batch_size, check_one_item, without_copies
-from quantkit.tasks.folder_labels import read_folder_texts
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
 from quantkit.tasks.text_labels import read_texts
 from quantkit.utils.arrays import Array, Feed
@@ -68,12 +66,7 @@ class Retrieval(Task):
         return np.zeros((len(prediction), 1))
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, str] | None:
-        labels = (
-            read_folder_texts(path, samples)
-            if path and os.path.isdir(path)  # noqa: PTH112
-            else read_texts(path, samples)
-        )
-        if labels:
+        if labels := read_texts(path, samples):
             check_one_item(samples, self._batch)
             if len(set(labels.values())) in (1, len(labels)):
                 raise QuantkitError(
