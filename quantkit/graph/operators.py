@@ -43,6 +43,11 @@ class Operator:
 
 _LAYER = (InputRole.DATA, InputRole.WEIGHT, InputRole.BIAS)
 _ALL_DATA = (InputRole.DATA,)
+# These only rearrange values, whatever they are.
+LAYOUT_OPERATORS = (
+    *("Concat", "Flatten", "Identity", "Reshape", "Slice", "Split"),
+    *("Squeeze", "Transpose", "Unsqueeze"),
+)
 AXIS_PRESERVING_MOVES = ("Concat", "Identity", "MaxPool", "Pad", "Resize")
 PROBABILITY = (0.0, 1.0)
 

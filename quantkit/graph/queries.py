@@ -68,7 +68,7 @@ def channel_axes(network: Network) -> dict[str, int]:
 
 
 def feeding_layers(network: Network, only: Collection[Node] | None = None) -> set[str]:
-    """Return the tensors that a layer reads, directly or indirectly. `only` limits the layers."""
+    """Return the tensors that a layer reads, directly or indirectly. `only` replaces the layers."""
     feeding: set[str] = set()
     for node in reversed(network.nodes):
         is_layer = kind_of(node) is Kind.LAYER if only is None else node in only

@@ -1,62 +1,40 @@
 """Find the decode: the end of the graph that the host runs, if the chip has no float operators.
 
-It starts at each float operator that no quantized layer follows, and at the expected value that
-DFL takes. It holds all that comes after them, and reaches back through Sigmoid, Softmax and changes
-of layout. So the chip's outputs are usually those of its last layers, each with its own scale.
+It starts at each float operator that no quantized layer follows. It holds all that comes after
+them, and reaches back through Sigmoid, Softmax and changes of layout. So the chip's outputs are
+usually those of its last layers, each with its own scale.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from quantkit.graph.network import Network
-from quantkit.graph.operators import Kind
+from quantkit.graph.operators import LAYOUT_OPERATORS, Kind
 from quantkit.graph.queries import feeding_layers, kind_of
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import FusedOp
 
-LAYOUT_OPERATORS = (
-    *("Concat", "Flatten", "Identity", "Reshape", "Slice", "Split"),
-    *("Squeeze", "Transpose", "Unsqueeze"),
-)
 LOGIT_READERS = ("Sigmoid", "Softmax")
 
 
 def with_decode(network: Network, fused_ops: Sequence[FusedOp]) -> list[FusedOp]:
     """Return the fused ops, with those of the decode marked and in float."""
-    expectations = {fused for fused in fused_ops if _is_expectation(network, fused)}
-    layers = {
-        fused.nodes[0]
-        for fused in fused_ops
-        if kind_of(fused.nodes[0]) is Kind.LAYER
-        and not (fused.float_reason or fused in expectations)
-    }
+    quantized = (fused.nodes[0] for fused in fused_ops if not fused.float_reason)
+    layers = {node for node in quantized if kind_of(node) is Kind.LAYER}
     if not layers:  # Nothing would be left for the chip.
         return list(fused_ops)
     feeding = feeding_layers(network, layers)
     tail = [fused for fused in fused_ops if feeding.isdisjoint(fused.outputs)]
     data_ops = {fused for fused in tail if fused.outputs[0] in network.live}
-    starts = {fused for fused in data_ops if fused.float_reason or fused in expectations}
+    starts = {fused for fused in data_ops if fused.float_reason}
     decode = _with_followers(tail, _with_cheap_sources(tail, _with_followers(tail, starts)))
-
-    def marked(fused: FusedOp) -> FusedOp:
-        reason = None if fused in expectations else fused.float_reason
-        return replace(fused, in_decode=True, float_reason=reason or FloatReason.DECODING)
-
     decode &= data_ops  # Shape arithmetic is copied to whichever half needs it.
-    return [marked(fused) if fused in decode else fused for fused in fused_ops]
-
-
-def _is_expectation(network: Network, fused: FusedOp) -> bool:
-    """Return whether this is a layer that only takes the expected value of a Softmax.
-
-    Its weight is one vector, which holds the value of each bin.
-    """
-    if not fused.layer:
-        return False
-    weight, source = network.constants[fused.layer.weight], network.producer.get(fused.layer.data)
-    while source and source.op in LAYOUT_OPERATORS:
-        source = network.producer.get(source.input(0))
-    return weight.size in weight.shape and source is not None and source.op == "Softmax"
+    return [
+        replace(fused, in_decode=True, float_reason=fused.float_reason or FloatReason.DECODING)
+        if fused in decode
+        else fused
+        for fused in fused_ops
+    ]
 
 
 def _with_followers(tail: Sequence[FusedOp], decode: Collection[FusedOp]) -> set[FusedOp]:

@@ -123,7 +123,7 @@ def _local_reason(
     if first.op not in OPERATORS and not fused.is_decomposed_activation:
         operator_reason = FLOAT_OPERATORS.get(first.op, FloatReason.UNKNOWN_OPERATOR)
         return exemption if exemption and exemption != FloatReason.PROMOTED else operator_reason
-    if _unsupported(network, fused, target):
+    if _unsupported(network, fused, target) and exemption is not FloatReason.DECODING:
         return FloatReason.UNSUPPORTED
     if kind_of(first) is Kind.LAYER and not fused.layer:
         if first.op != "MatMul":

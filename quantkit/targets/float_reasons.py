@@ -47,6 +47,7 @@ BY_DESIGN = (
     FloatReason.PROMOTED,
     FloatReason.RESIDUAL_SUM,
     FloatReason.RECURRENT_STATE,
+    FloatReason.DECODING,
     FloatReason.NOT_FINITE,
     FloatReason.EMPTY,
     FloatReason.COMPUTES_PARAMETER,

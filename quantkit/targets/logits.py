@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quantkit.graph.network import Network
-from quantkit.targets.decode import LAYOUT_OPERATORS, LOGIT_READERS
+from quantkit.graph.operators import LAYOUT_OPERATORS
+from quantkit.targets.decode import LOGIT_READERS
 from quantkit.targets.plan import EncodingGroup, FusedOp
 
 # Beyond this, a Sigmoid is within 0.00005 of 0 or 1, far under any threshold for a score.

@@ -9,6 +9,7 @@ from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import SHAPE_READERS, Network
 from quantkit.graph.queries import feeding_layers
 from quantkit.targets.decode import with_decode
+from quantkit.targets.expectations import float_expectations
 from quantkit.targets.float_fallback import mark_floats
 from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.fusion import fuse
@@ -23,8 +24,11 @@ def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Pl
     plan_options = with_whole_states(network, plan_options)
     unmarked = fuse(network, target)
     fused_ops = mark_floats(network, unmarked, target, plan_options)
-    if states := float_states(network, fused_ops, plan_options):
-        plan_options = replace(plan_options, exempt={**plan_options.exempt, **states})
+    states = float_states(network, fused_ops, plan_options)
+    expectations = float_expectations(network, fused_ops)
+    if states or expectations:
+        exempt = {**expectations, **plan_options.exempt, **states}
+        plan_options = replace(plan_options, exempt=exempt)
         fused_ops = mark_floats(network, unmarked, target, plan_options)
     fused_ops = [_with_promoted_weight(fused, plan_options) for fused in fused_ops]
     results = _results(network, fused_ops)

@@ -8,7 +8,9 @@ from detector_nets import anchor_based, anchor_free
 from nets import Net, plain_net, run_model
 
 import quantkit
+from quantkit.graph.cut import cut
 from quantkit.graph.halves import halves, joined
+from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import BUILT_IN, load_target
@@ -31,7 +33,7 @@ def assert_same_function(network, first, second, feed):
 
 
 @pytest.mark.parametrize(
-    ("net", "outputs", "cut"),
+    ("net", "outputs", "between"),
     [
         (anchor_based(), ["y"], {"head0", "head1"}),
         (anchor_free(), ["y"], HEADS),
@@ -42,16 +44,31 @@ def assert_same_function(network, first, second, feed):
         (anchor_free("obb"), ["y"], WITH_EXTRAS),
     ],
 )
-def test_a_detector_is_cut_behind_its_last_layers(net, outputs, cut):
+def test_a_detector_is_cut_behind_its_last_layers(net, outputs, between):
     network = net.network(*outputs)
     plan = plan_of(network)
     first, second = halves(network, plan.decoded)
-    assert set(first.outputs) == set(second.inputs) == cut
+    assert set(first.outputs) == set(second.inputs) == between
     assert list(second.outputs) == outputs
     assert not any(fused.float_reason for fused in plan.fused_ops if not fused.in_decode)
-    groups = [set(group.tensors) & cut for group in plan.groups]
-    assert sorted(map(len, filter(None, groups))) == [1] * len(cut)  # Each has its own scale.
+    groups = [set(group.tensors) & between for group in plan.groups]
+    assert sorted(map(len, filter(None, groups))) == [1] * len(between)  # Each has its own scale.
     assert_same_function(network, first, second, net.feeds(1)[0])
+
+
+@pytest.mark.parametrize("dfl", ["Conv", "MatMul"])
+@pytest.mark.parametrize("target", ["uint8", "rk3588"])
+def test_dfl_is_part_of_the_float_decoding(dfl, target):
+    plan = plan_of(anchor_free(dfl=dfl).network(), target)
+    reasons = {fused.nodes[0].op: fused.float_reason for fused in plan.fused_ops}
+    assert reasons["Softmax"] is reasons[dfl] is FloatReason.DECODING
+    assert {layer.output for layer in plan.layers} >= HEADS
+
+
+@pytest.mark.parametrize("target", ["uint8", "rv1106"])
+def test_a_model_that_was_cut_by_hand_stays_in_8_bits(target):
+    network = cut(anchor_free().network(), ["dfl", "scores"])
+    assert not any(fused.float_reason for fused in plan_of(network, target).fused_ops)
 
 
 def test_only_rv1106_has_a_decode():

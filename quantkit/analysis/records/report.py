@@ -269,7 +269,7 @@ class Report(Record):
         return [_worse(*pair) for pair in pairs]
 
     def float_layers(self) -> list[NodeState]:
-        """Return the layers that run in float. The expected value in a decode is not one."""
+        """Return the layers that run in float. The expected value that DFL takes is not one."""
         # In version 0.1.0, `layers` has only the operators that can be quantized, and it is not
         # known whether the body of a node holds a layer.
         listed = {layer.output for layer in self.layers}
@@ -280,13 +280,8 @@ class Report(Record):
             and node.op in (*LAYER_OPERATORS, "If", "Loop", "Scan")
             and node.output not in listed
         ]
-        layers = [
-            layer
-            for layer in self.layers
-            if layer.float_reason
-            and not (layer.in_decode and layer.float_kind is FloatReason.DECODING)
-        ]
-        return [*layers, *unlisted]
+        layers = (layer for layer in self.layers if layer.float_kind is not FloatReason.DECODING)
+        return [*(layer for layer in layers if layer.float_reason), *unlisted]
 
     def ranking(self) -> list[LayerLoss]:
         """Return the layers and inputs that affect the outputs, the most sensitive first."""
