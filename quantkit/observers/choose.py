@@ -19,6 +19,7 @@ from quantkit.simulate.round_to_nearest import round_to_nearest
 from quantkit.targets.plan import Consumer, EncodingGroup, Plan
 
 Observer = Callable[[Distribution, QuantSpec], Range]
+SURE_LOGIT = 5.0  # a score of 0.99
 
 
 def choose_encodings(
@@ -105,6 +106,8 @@ class _Chooser:
         elif limit := group.logit_limit:
             seen = [self.statistics[name] for name in group.sources]
             ends += [np.clip(end, -limit, limit) for s in seen for end in (s.low, s.high)]
+            # A head may have seen only background, but must still be able to report an object.
+            ends.append(min(-min(ends), SURE_LOGIT))
         elif group.consumers:
             consumer_inputs = self.consumer_inputs(list(group.consumers))
             ends += least_consumer_error(consumer_inputs, options.clip_penalty, group.spec)

@@ -121,6 +121,15 @@ def test_a_decode_that_reads_the_inputs():
     assert quantkit.export(run, "rknn").files.count("decode.onnx") == 1
 
 
+def test_a_head_that_saw_only_background_can_report_an_object():
+    net = Net()
+    logits = net.op("Conv", net.x, net.weights(2, 3, 1, 1), [-12.0, -12.0], out="logits")
+    net.op("Pow", net.op("Sigmoid", logits), 2.0)
+    encoding = net.calibrate(target="rv1106", no_report=True).encodings.tensors["logits"]
+    ends = (np.array([0, 255]) - encoding.zero_point) * encoding.scale
+    assert ends == pytest.approx([-10, 5], abs=0.06)
+
+
 def test_float_operators_that_remain_are_named(caplog):
     net = plain_net()
     rows = net.op("Reshape", net.conv(net.op("Exp", "y", out="middle"), 4, 4), [1, 4, -1])
