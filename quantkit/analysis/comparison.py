@@ -9,7 +9,7 @@ from quantkit.analysis.records.comparison import Comparison, TensorGap
 from quantkit.data.samples import Samples
 from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network, Node
-from quantkit.graph.operators import Kind
+from quantkit.graph.operators import LAYOUT_OPERATORS, Kind
 from quantkit.graph.queries import kind_of
 from quantkit.utils.arrays import Feed
 from quantkit.utils.sums import merged
@@ -86,12 +86,30 @@ def _producer(network: Network, name: str) -> Node:
 
 def _is_checked_later(network: Network, name: str, gaps: Mapping[str, TensorGap]) -> bool:
     """Return whether only activations or MaxPool read the tensor, and a result is compared."""
+    if _only_feeds_sigmoids(network, name, gaps):
+        return True
     readers = network.readers[name]
     discards = [node for node in readers if kind_of(node) in DISCARDING or node.op == "MaxPool"]
     gated = [n for n in readers if n.op == "Mul" and any(d.output in n.inputs for d in discards)]
     if name in network.outputs or len(discards) + len(gated) < len(readers):
         return False
     return any(node.output in gaps for node in (*discards, *gated))
+
+
+def _only_feeds_sigmoids(network: Network, name: str, gaps: Mapping[str, TensorGap]) -> bool:
+    """Return whether these are logits, which are rearranged and then read by a compared Sigmoid."""
+    pending, sigmoids = {name}, 0
+    while pending:
+        if (name := pending.pop()) in network.outputs:
+            return False
+        for node in network.readers[name]:
+            if node.op in LAYOUT_OPERATORS:
+                pending.update(node.outputs)
+            elif node.op == "Sigmoid" and node.output in gaps:
+                sigmoids += 1
+            else:
+                return False
+    return sigmoids > 0
 
 
 def _collapses(

@@ -130,6 +130,17 @@ def test_a_head_that_saw_only_background_can_report_an_object():
     assert ends == pytest.approx([-10, 5], abs=0.06)
 
 
+def test_clipped_logits_are_no_divergence():
+    net = Net()
+    logits = net.op("Conv", net.x, net.weights(2, 3, 1, 1), [0.0, -30.0])
+    net.op("Pow", net.op("Sigmoid", net.op("Flatten", logits)), 2.0)
+    comparison = quantkit.compare(
+        net.calibrate(target="rv1106", no_report=True), dataset=net.feeds()
+    )
+    assert comparison.tensors[0].sqnr_db < 15
+    assert comparison.parting is None
+
+
 def test_float_operators_that_remain_are_named(caplog):
     net = plain_net()
     rows = net.op("Reshape", net.conv(net.op("Exp", "y", out="middle"), 4, 4), [1, 4, -1])
