@@ -47,6 +47,10 @@ class Placement:
         fractions = (boxes - self.corner * 2) / (self.resized * 2)
         return np.asarray(fractions.clip(0, 1) * (self.size * 2))
 
+    def points_to_image(self, points: Array) -> Array:
+        """Convert points of (x, y) from input pixels to image pixels."""
+        return np.asarray((points - self.corner) / self.resized * self.size)
+
 
 def load_image(path: Path, model_input: Input) -> Array:
     """Decode, resize and normalize an image for this input."""

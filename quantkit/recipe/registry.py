@@ -42,12 +42,17 @@ PRICED_REWRITES = {
 STRUCTURAL_STEPS = ("unroll", "residual", "rotate", "qkv", *PRICED_REWRITES)
 SKIPPABLE_STEPS = tuple(dict.fromkeys([*STEPS, *STRUCTURAL_STEPS]))
 
-# Each task is a subclass of `Task`.
+# Each task is a subclass of `Task`. If several read a head in the same way, the first is guessed.
 TASKS = {
     "classification": "tasks.classification:Classification",
-    "yolov5": "tasks.detection.yolov5:YoloV5",
-    "yolov8": "tasks.detection.yolov8:YoloV8",
-    "nanodet": "tasks.detection.nanodet:NanoDet",
+    "end-to-end": "tasks.detection.families:EndToEnd",
+    "yolov5": "tasks.detection.families:YoloV5",
+    "yolov8": "tasks.detection.families:YoloV8",
+    "yolov8-seg": "tasks.detection.families:YoloV8Seg",
+    "yolov8-pose": "tasks.detection.families:YoloV8Pose",
+    "yolov8-obb": "tasks.detection.families:YoloV8Obb",
+    "nanodet": "tasks.detection.families:NanoDet",
+    "yolox": "tasks.detection.families:YoloX",
     "segmentation": "tasks.segmentation:Segmentation",
     "embedding": "tasks.embedding:Embedding",
     "retrieval": "tasks.retrieval:Retrieval",

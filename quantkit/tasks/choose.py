@@ -1,6 +1,7 @@
-"""Create the task that the user named, or guess it from the model's outputs."""
+"""Create the task that the user named, or guess it from the model's metadata and outputs."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,8 +9,19 @@ from quantkit.data.functions import load_function
 from quantkit.errors import QuantkitError
 from quantkit.recipe.registry import TASKS, resolve_entry
 from quantkit.tasks.custom import Custom
+from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
-from quantkit.utils.units import either, shape_text
+from quantkit.utils.units import count_text, either, shape_text
+
+ULTRALYTICS_TASKS = {
+    "detect": "yolov8",
+    "segment": "yolov8-seg",
+    "pose": "yolov8-pose",
+    "obb": "yolov8-obb",
+    "classify": "classification",
+}
+
+log = logging.getLogger(__name__)
 
 
 def named_task(
@@ -23,19 +35,75 @@ def named_task(
     try:
         task: Task = resolve_entry(TASKS[name])(example)
     except UnsupportedOutputsError as error:
-        shapes = ", ".join(shape_text(array.shape) for array in example.outputs.values())
+        other = _from_metadata(example) or _from_outputs(example)
+        fix = f"--task {other.name}" if other else "another task"
         raise QuantkitError(
-            f"--task {name} needs {error}, but the model outputs {shapes}. "
-            "Give another task, or choose the outputs with --outputs."
+            f"--task {name} needs {error}, but the model outputs {_shapes(example)}. "
+            f"Give {fix}, or choose the outputs with --outputs."
         ) from None
+    if isinstance(task, Detection) and not task.has_evidence:
+        # Many heads fit each other's shapes, and the wrong decoder would give a wrong mAP.
+        other = _from_metadata(example) or _from_outputs(example)
+        if isinstance(other, Detection) and other.decoder != task.decoder:
+            raise QuantkitError(
+                f"--task {name} does not fit the outputs {_shapes(example)}, which are those of "
+                f"another head. Give --task {other.name}."
+            )
+    _warn_of_odd_values(task)
     return task
 
 
 def guessed_task(example: Example) -> Task | None:
-    """Return the only task that may be guessed and fits the outputs, or else None."""
-    candidates: list[Task] = []
+    """Return the task that the metadata or the outputs identify, or else None."""
+    task = _from_metadata(example)
+    if not task and example.metadata.task in ULTRALYTICS_TASKS:
+        log.warning(
+            "Ultralytics' metadata has the task %s and %s, but the outputs %s do not fit that.",
+            example.metadata.task,
+            count_text(len(example.metadata.names), "class name"),
+            _shapes(example),
+        )
+    _warn_of_odd_values(task)
+    return task or _from_outputs(example)
+
+
+def _warn_of_odd_values(task: Task | None) -> None:
+    if isinstance(task, Detection) and task.fits_only_shapes:
+        log.warning(
+            "The outputs have the shapes of a %s head, but not its values, so the mAP may mean "
+            "nothing. Check --task and --outputs.",
+            task.name,
+        )
+
+
+def _from_metadata(example: Example) -> Task | None:
+    """Return the metadata's task, unless the model was changed since its export."""
+    if name := ULTRALYTICS_TASKS.get(example.metadata.task or ""):
+        with suppress(UnsupportedOutputsError):
+            task: Task = resolve_entry(TASKS[name])(example)
+            if len(example.metadata.names) in (0, task.class_count):
+                return task
+    return None
+
+
+def _from_outputs(example: Example) -> Task | None:
+    """Return the task for which the outputs give evidence, if there is only one."""
+    tasks = {
+        task.decoder if isinstance(task, Detection) else task.name: task
+        for task in reversed(list(_candidates(example)))
+    }
+    return tasks.popitem()[1] if len(tasks) == 1 else None
+
+
+def _candidates(example: Example) -> Iterator[Task]:
     for task_class in map(resolve_entry, TASKS.values()):
-        if task_class.may_be_guessed(example):
-            with suppress(UnsupportedOutputsError):
-                candidates.append(task_class(example))
-    return candidates[0] if len(candidates) == 1 else None
+        with suppress(UnsupportedOutputsError):
+            if issubclass(task_class, Detection):
+                if (task := task_class(example)).has_evidence:
+                    yield task
+            elif task_class.may_be_guessed(example):
+                yield task_class(example)
+
+
+def _shapes(example: Example) -> str:
+    return ", ".join(shape_text(array.shape) for array in example.outputs.values())

@@ -16,8 +16,8 @@ NAME_HEADING = re.compile(r"((class|category|label|display)[ _-]?)?names?", re.I
 CLASS_HEADING = re.compile(r"(class|category|label)(s|es)?", re.IGNORECASE)
 
 
-def read_class_names(path: Path, count: int) -> list[str]:
-    """Return `count` names from a data.yaml, a table, or lines that may be numbered."""
+def read_class_names(path: Path, count: int = 0) -> list[str]:
+    """Return `count` names, or else all, from a data.yaml, a table, or numbered or plain lines."""
     if is_yaml(path):
         names, fix = list(read_data_yaml(path).names), "Give the data.yaml of its training."
     else:
@@ -25,7 +25,9 @@ def read_class_names(path: Path, count: int) -> list[str]:
         ordered = _in_number_order(_table_lines(lines) or lines, count)
         names = [line.strip("\t,; \"'") for line in ordered]
         fix = "Give one name on each line, and start a title with #."
-    if len(names) != count:
+    if not names:
+        raise QuantkitError(f"{path}: has no names. {fix}")
+    if count and len(names) != count:
         raise QuantkitError(
             f"{path}: has {len(names)} names, but the model has {count} classes. {fix}"
         )
@@ -35,6 +37,7 @@ def read_class_names(path: Path, count: int) -> list[str]:
 def _in_number_order(lines: Sequence[str], count: int) -> Sequence[str]:
     """If a line is numbered for each class, from 0 or from 1, return these lines' names."""
     numbered = sorted((int(m[1]), m[2]) for m in map(NUMBERED.fullmatch, lines) if m)
+    count = count or len(numbered if 2 * len(numbered) > len(lines) else lines)
     if [number for number, _ in numbered] in (list(range(count)), list(range(1, count + 1))):
         return [name for _, name in numbered]
     return lines

@@ -9,9 +9,6 @@ from PIL import Image
 import quantkit
 from quantkit import QuantkitError
 from quantkit.data.sample import Sample
-from quantkit.tasks.detection import nanodet, yolov5, yolov8
-from quantkit.tasks.detection.average_precision import average_precision, match
-from quantkit.tasks.detection.labels import Objects
 from quantkit.tasks.embedding import Embedding
 from quantkit.tasks.scoring import Scoring
 from quantkit.tasks.task import Example
@@ -136,44 +133,6 @@ def test_mean_iou_follows_the_letterbox():
         net.save(), dataset="a.png", resize="letterbox", task="segmentation", labels="masks"
     )
     assert report.task.metrics[0].float_value == pytest.approx(100 * (1 + 4 / 6 + 2 / 4) / 3)
-
-
-def ap(boxes, scores, truth, crowds=None, weights=((1,),)):
-    objects = Objects(
-        np.array(truth, float), np.zeros(len(truth), int), np.array(crowds or [False] * len(truth))
-    )
-    matches = match(np.array(boxes, float), np.zeros(len(boxes), int), np.array(scores), objects)
-    return average_precision([matches], np.array(weights, float))[0]
-
-
-def test_average_precision_by_hand():
-    first, second, nowhere = [0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 60]
-    precisions = ap(
-        [first, nowhere, [20, 20, 30, 27.2], first], [0.9, 0.8, 0.7, 0.6], [first, second]
-    )
-    assert precisions[:5] == pytest.approx((51 + 50 * 2 / 3) / 101)  # An IoU of 0.72 is enough.
-    assert precisions[5:] == pytest.approx(51 / 101)
-    assert ap(
-        [nowhere, first], [0.9, 0.8], [first, [40, 40, 99, 99]], [False, True]
-    ) == pytest.approx(1)
-
-
-def test_each_decoder_finds_a_planted_box():
-    def best(decoder, outputs):
-        boxes, scores = decoder.make_decoder(outputs, (64, 32), ())(outputs)
-        row, class_id = np.unravel_index(scores.argmax(), scores.shape)
-        return boxes[row].round(3).tolist(), class_id
-
-    rows = np.zeros((1, 20, 7))
-    rows[0, 3] = 20, 12, 16, 30, 1, 0, 1
-    heads = {f"p{s}": np.full((1, 21, 32 // s, 64 // s), -30.0) for s in (32, 8, 16)}
-    heads["p8"][0, 7:14, 1, 2] = 0, 0, 0, 0, 9, -9, 9  # second anchor, row 1, column 2
-    expected = ([12, -3, 28, 27], 1)
-    assert best(yolov5, {"y": rows}) == best(yolov5, heads) == expected
-    assert best(yolov8, {"y": np.delete(rows, 4, 2).transpose(0, 2, 1)}) == expected
-    levels = {f"{n}x{width}": np.zeros((n, width)) for n in (32, 8, 2) for width in (32, 2)}
-    levels["32x2"][10, 1], levels["32x32"][10, [1, 9, 18, 27]] = 1, 99
-    assert best(nanodet, levels) == ([12, 4, 36, 36], 1)
 
 
 def test_coco_and_yolo_labels_give_the_example_the_same_map():

@@ -11,6 +11,7 @@ from quantkit.pipeline.stages.labels import data_yaml_of
 from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.classification import Classification
+from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.folder_labels import folder_names, names_in_class_order
 from quantkit.tasks.task import Example, Task
 
@@ -33,13 +34,24 @@ def choose_task(job: CalibrationJob) -> Task | None:
         raise QuantkitError("--output-range is only for --task restoration. Remove it.")
     if task and task.reads_names:
         return task
-    if recipe.names:
+    if isinstance(task, Detection) and not task.class_count:
+        _count_classes(job, task)
+    elif recipe.names:
         if not (task and task.class_count):
             raise QuantkitError("--names needs a task that has classes. Give --task.")
         task.class_names = read_class_names(recipe.names, task.class_count)
     elif task and task.class_count:
         task.class_names = _known_names(job, task) or task.class_names
     return task
+
+
+def _count_classes(job: CalibrationJob, task: Detection) -> None:
+    """An end-to-end head does not show its number of classes, so take it from their names."""
+    if job.recipe.names:
+        task.class_names = read_class_names(job.recipe.names)
+        task.class_count = len(task.class_names)
+    elif data := data_yaml_of(job.recipe):
+        task.class_names, task.class_count = data.names, data.classes
 
 
 def _known_names(job: CalibrationJob, task: Task) -> Sequence[str]:

@@ -1,1 +1,1 @@
-"""Object detection: one decoder for each kind of head, and COCO mAP for all of them."""
+"""Object detection: a decoder for each kind of head, and COCO mAP of boxes, masks and poses."""

@@ -4,17 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
+from typing_extensions import Self
 
+from quantkit.tasks.detection.detections import Detections
 from quantkit.tasks.detection.labels import Objects
 from quantkit.utils.arrays import Array
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
+MOST_PER_CLASS = 100  # Only an image's best detections of each class count.
 
 
 @dataclass(frozen=True)
 class Matches:
-    """One image's detections, best first, marked as true or false at each IoU threshold."""
+    """One image's detections, marked as true or false at each IoU threshold."""
 
     classes: Array
     scores: Array
@@ -22,31 +26,38 @@ class Matches:
     misses: Array  # false positives; a detection in a crowd region is neither true nor false
     true_classes: Array  # the class of each ground-truth object
 
-
-def intersection_areas(boxes: Array, others: Array) -> Array:
-    """Return the area of the intersection of each of `boxes` with each of `others`."""
-    bottom_right = np.minimum(boxes[:, None, 2:], others[:, 2:])
-    top_left = np.maximum(boxes[:, None, :2], others[:, :2])
-    return np.asarray((bottom_right - top_left).clip(0).prod(axis=-1))
+    @classmethod
+    def joined(cls, images: Sequence[Self]) -> Self:
+        parts = zip(*(vars(image).values() for image in images), strict=True)
+        return cls(*(np.concatenate(part, axis=-1) for part in parts))
 
 
-def areas(boxes: Array) -> Array:
-    return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(axis=-1))
+def match(
+    ious: Array,
+    found: Detections,
+    truth: Objects,
+    most_per_class: int = MOST_PER_CLASS,
+    unscored: Array | bool = False,
+) -> Matches:
+    """Match each detection in turn to the unmatched object of its class with the highest IoU.
 
-
-def match(boxes: Array, classes: Array, scores: Array, truth: Objects) -> Matches:
-    """Match each detection in turn to the unmatched object of its class with the highest IoU."""
-    intersections, box_areas = intersection_areas(boxes, truth.boxes), areas(boxes)[:, None]
-    unions = np.where(truth.crowds, box_areas, box_areas + areas(truth.boxes) - intersections)
-    ious = intersections / unions.clip(1e-9) * (classes[:, None] == truth.classes)
-    hits = np.zeros((len(IOU_THRESHOLDS), len(boxes)), bool)
-    unmatched = np.tile(~truth.crowds, (len(IOU_THRESHOLDS), 1))
+    `ious` is detections x objects. A detection that matches only a crowd region or an `unscored`
+    object is neither true nor false. A crowd region can match any number of them.
+    """
+    earlier_in_class = np.tril(found.classes[:, None] == found.classes, -1).sum(axis=1)
+    counted = earlier_in_class < most_per_class
+    classes, ignored = found.classes[counted], truth.crowds | unscored
+    ious = np.nan_to_num(ious[counted]) * (classes[:, None] == truth.classes)
+    hits, misses = np.zeros((2, len(IOU_THRESHOLDS), len(classes)), bool)
+    misses[:] = True
+    unmatched = np.ones((len(IOU_THRESHOLDS), len(ignored)), bool)
     for index in np.flatnonzero(ious.max(axis=1, initial=0) >= IOU_THRESHOLDS[0]):
-        unmatched_ious = ious[index] * unmatched
-        hits[:, index] = is_hit = unmatched_ious.max(axis=1) >= IOU_THRESHOLDS
-        unmatched[is_hit, unmatched_ious.argmax(axis=1)[is_hit]] = False
-    in_crowd = (ious * truth.crowds).max(axis=1, initial=0) >= IOU_THRESHOLDS[:, None]
-    return Matches(classes, scores, hits, ~hits & ~in_crowd, truth.classes[~truth.crowds])
+        fits = unmatched & (ious[index] >= IOU_THRESHOLDS[:, None])
+        best = ((ious[index] + ~ignored) * fits).argmax(axis=1)  # An ignored object comes last.
+        is_matched = fits.any(axis=1)
+        hits[:, index], misses[:, index] = is_matched & ~ignored[best], ~is_matched
+        unmatched[is_matched, best[is_matched]] = truth.crowds[best[is_matched]]
+    return Matches(classes, found.scores[counted], hits, misses, truth.classes[~ignored])
 
 
 def average_precision(images: Sequence[Matches], repeats: Array) -> Array:
@@ -67,21 +78,23 @@ def class_precisions(
     images: Sequence[Matches], repeats: Array
 ) -> Iterator[tuple[int, Array, Array]]:
     """Yield each true class, with its number of objects and its APs for each row of `repeats`."""
-    classes, scores, hits, misses, true_classes = (
-        np.concatenate(part, axis=-1)
-        for part in zip(*(vars(m).values() for m in images), strict=True)
-    )
+    classes, scores, hits, misses, true_classes = vars(Matches.joined(images)).values()
     image = np.repeat(np.arange(len(images)), [len(m.scores) for m in images])
     true_image = np.repeat(np.arange(len(images)), [len(m.true_classes) for m in images])
     for class_id in np.unique(true_classes):
         objects = repeats[:, true_image[true_classes == class_id]].sum(axis=1, keepdims=True)
         ranked = np.flatnonzero(classes == class_id)
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
-        counts = repeats[:, image[ranked]]
+        images_by_rank = image[ranked]
         sums = np.zeros((len(repeats), len(IOU_THRESHOLDS)))
         for level, (hit, miss) in enumerate(zip(hits[:, ranked], misses[:, ranked], strict=True)):
-            true_positives = counts[:, hit].cumsum(axis=1)
-            false_positives = (counts * miss).cumsum(axis=1)[:, hit]
+            true_positives = repeats[:, images_by_rank[hit]].cumsum(axis=1)
+            # Most detections are misses, so count each image's misses between two hits first.
+            gaps = sparse.csr_array(
+                (np.ones(miss.sum()), (hit.cumsum()[miss], images_by_rank[miss])),
+                shape=(hit.sum() + 1, len(images)),
+            )
+            false_positives = (gaps @ repeats.T)[:-1].T.cumsum(axis=1)
             precision = true_positives / (true_positives + false_positives).clip(1e-9)
             envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
             reached = np.searchsorted(RECALLS, true_positives / objects.clip(1), side="right")

@@ -1,127 +1,165 @@
 """Object detection, measured by COCO mAP."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from quantkit.data.images import Placement
+from quantkit.data.images import ImageSize, Placement
 from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError
 from quantkit.tasks.detection.average_precision import (
     Matches,
-    areas,
     average_precision,
     class_precisions,
-    intersection_areas,
     match,
 )
-from quantkit.tasks.detection.decoding import DecoderFactory
-from quantkit.tasks.detection.labels import Objects, read_objects
+from quantkit.tasks.detection.boxes import box_ious
+from quantkit.tasks.detection.detections import Detections
+from quantkit.tasks.detection.heads.head import Head, HeadExample, WrongHeadError
+from quantkit.tasks.detection.labels import LabelKind, Objects, read_objects
+from quantkit.tasks.detection.suppression import NmsSettings, greedy_nms
 from quantkit.tasks.results import Answer, Box
-from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
+from quantkit.tasks.task import Example, OutputPart, Task, UnsupportedOutputsError
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.units import count_text
 
-# These are the usual settings for evaluating a detector.
-SCORE_THRESHOLD, MOST_CANDIDATES, NMS_IOU, MOST_DETECTIONS = 0.001, 3000, 0.6, 100
 TRUTH_SCORE = 0.25  # without labels, float detections with this score or more are the ground truth
+MOST_CLASSES = 100_000  # that labels may have, if the model's number is unknown
 
-
-@dataclass(frozen=True)
-class Detections:
-    """One image's detections after non-maximum suppression, best first."""
-
-    boxes: Array  # in pixels of the model's input
-    classes: Array
-    scores: Array
+SampleMatches = Mapping[str, Matches]  # by the prefix of the metrics' names, the main one first
 
 
 class Detection(Task):
-    """Base class of the detection tasks. A subclass supplies the decoder for its head."""
+    """Base class of the detection tasks. A prediction has `Detections` for each item of a batch."""
 
-    def __init__(self, example: Example, make_decoder: DecoderFactory) -> None:
+    heads: Sequence[type[Head]]  # the forms that the outputs may have
+    expected_outputs: str
+    kind = LabelKind.BOXES
+    nms = NmsSettings(iou=0.6, most_detections=100)
+
+    def __init__(self, example: Example) -> None:
         if example.image_size is None:
             raise UnsupportedOutputsError("an image input")
-        self._decode = make_decoder(example.outputs, example.image_size, example.anchors)
-        self.class_count = self._decode(example.outputs)[1].shape[1]
+        self._size = example.image_size
+        self._head, self.fits_only_shapes = self._find_head(example, self._size)
+        self.class_count = self._head.class_count
+        # Several tasks may share a head. If they do, they give the same answers.
+        self.decoder, self.has_evidence = (type(self._head), self.kind), self._head.is_evident
 
-    def predict(self, outputs: Feed) -> Detections:
-        boxes, scores = self._decode(outputs)
-        rows, classes = np.nonzero(scores > SCORE_THRESHOLD)
-        best = np.argsort(-scores[rows, classes], kind="stable")[:MOST_CANDIDATES]
-        rows, classes = rows[best], classes[best]
-        kept = _suppress(boxes[rows].astype(float), classes)
-        return Detections(boxes[rows[kept]], classes[kept], scores[rows[kept], classes[kept]])
-
-    def as_truth(self, prediction: Detections) -> Detections:
-        confident = prediction.scores >= TRUTH_SCORE
-        return Detections(
-            prediction.boxes[confident], prediction.classes[confident], prediction.scores[confident]
+    @np.errstate(all="ignore")
+    def _find_head(self, example: Example, size: ImageSize) -> tuple[Head, bool]:
+        """Return the first head that fits, and whether only its shapes do."""
+        expected = self.expected_outputs
+        if any(array.dtype.kind != "f" or not array.size for array in example.outputs.values()):
+            raise UnsupportedOutputsError(expected)
+        first_item = HeadExample(
+            _items(example.outputs)[0],
+            size,
+            self.kind,
+            example.layout.endswith("c"),
+            example.anchors,
+            example.metadata,
         )
+        for accepts_noise, head in product((False, True), self.heads):
+            try:
+                return head(replace(first_item, accepts_noise=accepts_noise)), accepts_noise
+            except WrongHeadError as error:
+                expected = str(error) or expected
+        raise UnsupportedOutputsError(expected)
+
+    def output_parts(self) -> Sequence[OutputPart]:
+        return self._head.parts
+
+    @np.errstate(all="ignore")  # A ruined model may give any value. It then scores nothing.
+    def predict(self, outputs: Feed) -> list[Detections]:
+        candidates = map(self._head.decode, _items(outputs))
+        return [self._suppress(each) if self._head.needs_nms else each for each in candidates]
+
+    def _suppress(self, candidates: Detections) -> Detections:
+        return candidates.take(greedy_nms(candidates.boxes, candidates.classes, self.nms))
+
+    def as_truth(self, prediction: Sequence[Detections]) -> list[Objects]:
+        return [self._as_objects(_confident(found)) for found in prediction]
+
+    def _as_objects(self, found: Detections) -> Objects:
+        return Objects(found.boxes, found.classes, np.zeros(len(found.boxes), bool))
 
     def read_labels(
         self, path: Path | None, samples: Sequence[Sample]
     ) -> Mapping[str, Objects] | None:
-        return read_objects(path, samples, self.class_count) if path else None
-
-    def score_sample(
-        self, prediction: Detections, truth: Objects | Detections, placement: Placement | None
-    ) -> Matches:
-        if isinstance(truth, Detections):
-            truth, placement = (
-                Objects(truth.boxes, truth.classes, np.zeros(len(truth.boxes), bool)),
-                None,
+        if not path:
+            return None
+        if not self.class_count and path.is_file():
+            raise QuantkitError(
+                f"{path}: its classes cannot be matched to the model's, because an end-to-end "
+                "output does not show how many there are. Give --names."
             )
-        return match(
-            placement.to_image(prediction.boxes) if placement else prediction.boxes,
-            prediction.classes,
-            prediction.scores,
-            truth,
-        )
+        classes, shape = self.class_count or MOST_CLASSES, self._head.keypoint_shape
+        return read_objects(path, samples, classes, self.class_names, self.kind, shape)
 
-    def metrics(self, sample_scores: Sequence[Matches], repeats: Array) -> dict[str, Array]:
-        precisions = 100 * average_precision(sample_scores, repeats)
-        return {"mAP": precisions.mean(axis=1), "AP50": precisions[:, 0]}
+    @np.errstate(all="ignore")
+    def score_sample(
+        self,
+        prediction: Sequence[Detections],
+        truth: Objects | Sequence[Objects],
+        placement: Placement | None,
+    ) -> SampleMatches:
+        if isinstance(truth, Objects):
+            return self._match(prediction[0], truth, placement)
+        # The float model's answers are in pixels of the input. An image fills a batch with copies.
+        count = 1 if placement else len(truth)
+        items = [self._match(prediction[i], truth[i], None) for i in range(count)]
+        return {name: Matches.joined([item[name] for item in items]) for name in items[0]}
 
-    def by_class(self, sample_scores: Sequence[Matches]) -> dict[int, tuple[int, float]]:
+    def _match(
+        self, found: Detections, truth: Objects, placement: Placement | None
+    ) -> SampleMatches:
+        boxes = placement.to_image(found.boxes) if placement else found.boxes
+        return {"": match(box_ious(boxes, truth.boxes, truth.crowds), found, truth)}
+
+    def metrics(self, sample_scores: Sequence[SampleMatches], repeats: Array) -> dict[str, Array]:
+        values: dict[str, Array] = {}
+        for prefix in sample_scores[0]:
+            precisions = 100 * average_precision([each[prefix] for each in sample_scores], repeats)
+            values |= {f"{prefix}mAP": precisions.mean(axis=1), f"{prefix}AP50": precisions[:, 0]}
+        return values
+
+    def by_class(self, sample_scores: Sequence[SampleMatches]) -> dict[int, tuple[int, float]]:
+        main = [next(iter(each.values())) for each in sample_scores]
         return {
             class_id: (int(objects[0, 0]), 100 * precisions.mean())
-            for class_id, objects, precisions in class_precisions(
-                sample_scores, np.ones((1, len(sample_scores)))
-            )
+            for class_id, objects, precisions in class_precisions(main, np.ones((1, len(main))))
         }
 
-    def show(self, prediction: Detections, placement: Placement | None) -> Answer:
-        confident, names = self.as_truth(prediction), self.class_names or range(self.class_count)
-        corners = (
-            placement.to_image(confident.boxes) / (placement.size * 2)
-            if placement
-            else np.zeros((0, 4))
-        )
+    @np.errstate(all="ignore")
+    def show(self, prediction: Sequence[Detections], placement: Placement | None) -> Answer:
+        found = _confident(prediction[0])
+        text = count_text(len(found.boxes), "object")
+        return self._draw(Answer(text=text), found, placement) if placement else Answer(text=text)
+
+    def _draw(self, answer: Answer, found: Detections, placement: Placement) -> Answer:
+        """Return the answer with what the report draws over the image."""
+        corners = np.nan_to_num(placement.to_image(found.boxes) / (placement.size * 2)).round(4)
+        names = dict(enumerate(self.class_names))
         boxes = [
-            Box(
-                corners=tuple(np.nan_to_num(box).round(4).tolist()),
-                label=f"{names[class_id]}: {score:.2f}",
-            )
+            Box(corners=box, label=f"{names.get(class_id, class_id)}: {score:.2f}")
             for box, class_id, score in zip(
-                corners, confident.classes, confident.scores, strict=False
+                corners.tolist(), found.classes, found.scores, strict=True
             )
         ]
-        return Answer(text=count_text(len(confident.boxes), "object"), boxes=boxes)
+        return answer.model_copy(update={"boxes": boxes})
 
 
-def _suppress(boxes: Array, classes: Array) -> list[int]:
-    """Run non-maximum suppression within each class, and return the indices that are kept."""
-    kept: list[int] = []
-    remaining, sizes = np.arange(len(boxes)), areas(boxes)
-    while len(remaining) and len(kept) < MOST_DETECTIONS:
-        kept.append(best := remaining[0])
-        remaining = remaining[1:]
-        same_class = np.flatnonzero(classes[remaining] == classes[best])
-        [intersections] = intersection_areas(boxes[best, None], boxes[remaining[same_class]])
-        ious = intersections / (sizes[best] + sizes[remaining[same_class]] - intersections).clip(
-            1e-9
-        )
-        remaining = np.delete(remaining, same_class[ious > NMS_IOU])
-    return kept
+def _confident(found: Detections) -> Detections:
+    return found.take(found.scores >= TRUTH_SCORE)
+
+
+def _items(outputs: Feed) -> list[Feed]:
+    """Split a batch. An output of [cells, channels] has none."""
+    batches = {len(array) if array.ndim > 2 else 1 for array in outputs.values()}
+    if len(batches) != 1 or (count := batches.pop()) == 1:
+        return [outputs]
+    return [{name: array[i : i + 1] for name, array in outputs.items()} for i in range(count)]

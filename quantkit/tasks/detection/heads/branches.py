@@ -1,0 +1,111 @@
+"""Read a head's outputs as tables of [cells, channels], however they are shaped and split.
+
+A branch is what a head predicts with one convolution at each stride, such as the class scores.
+It may be one output for each stride, or one output that joins the strides.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from quantkit.data.images import ImageSize
+from quantkit.tasks.detection.heads.grid import Grid, grid_of_cells, grid_of_map
+from quantkit.tasks.detection.heads.head import HeadExample, require
+from quantkit.tasks.task import OutputPart
+from quantkit.utils.arrays import Array, Feed
+
+
+class Table(NamedTuple):
+    """How to read one output as [cells, channels]."""
+
+    output: str
+    axes: tuple[int, ...]  # of the channels; two in [1, keypoints, values, cells]
+    shape: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return int(np.prod([self.shape[axis] for axis in self.axes]))
+
+    def read(self, outputs: Feed) -> Array:
+        array = outputs[self.output]
+        if self.axes[0] == array.ndim - 1:
+            return array.reshape(-1, self.width)
+        return array.reshape(self.width, -1).T
+
+
+@dataclass(frozen=True)
+class Branch:
+    tables: Sequence[Table]  # finest stride first
+
+    @property
+    def width(self) -> int:
+        return self.tables[0].width
+
+    def read(self, outputs: Feed) -> Array:
+        return np.concatenate([table.read(outputs) for table in self.tables], dtype=np.float32)
+
+
+def read_branches(branches: Sequence[Branch], outputs: Feed) -> Array:
+    """Return the channels of the branches side by side."""
+    return np.hstack([branch.read(outputs) for branch in branches])
+
+
+def find_branches(example: HeadExample, cells_first: bool) -> tuple[Grid, list[Branch]]:
+    """Return the grid of the outputs, and their branches in the order of the outputs.
+
+    `cells_first` is how to read [1, a, b] if both a and b could be the number of cells.
+    """
+    levels: dict[tuple[int, int], list[tuple[tuple[int, ...], Table]]] = defaultdict(list)
+    seen: Counter[tuple[int, tuple[int, ...]]] = Counter()
+    for name, array in example.outputs.items():
+        readings = list(_readings(name, array.shape, example.size))
+        require(readings)
+        is_last = example.channels_last if array.ndim == 4 else cells_first
+        if len(example.outputs) == 1:  # A head's only output has a fine grid among its strides.
+            readings = [each for each in readings if each[1].is_fine] or readings
+        table, grid = max(readings, key=lambda each: (array.ndim - 1 in each[0].axes) == is_last)
+        seen[table.width, grid.strides] += 1
+        levels[table.width, seen[table.width, grid.strides]].append((grid.strides, table))
+    ordered = [sorted(branch) for branch in levels.values()]
+    strides = {tuple(step for steps, _ in branch for step in steps) for branch in ordered}
+    require(len(strides) == 1)
+    branches = [Branch([table for _, table in branch]) for branch in ordered]
+    return Grid(example.size, strides.pop()), branches
+
+
+def _readings(name: str, shape: tuple[int, ...], size: ImageSize) -> Iterator[tuple[Table, Grid]]:
+    """Yield each way in which an output of this shape lies on a grid."""
+    rank = len(shape)
+    if not 2 <= rank <= 4 or (rank > 2 and shape[0] != 1) or 0 in shape:
+        return
+    ways: list[tuple[tuple[int, ...], Grid | None]] = []
+    if rank == 4:
+        ways += [((1,), grid_of_map(size, shape[2:])), ((3,), grid_of_map(size, shape[1:3]))]
+        if shape[1] > 1 and not any(grid for _, grid in ways):
+            ways.append(((1, 2), grid_of_cells(size, shape[3])))
+    if rank < 4 or shape[1] == 1:
+        ways.append(((rank - 2,), grid_of_cells(size, shape[-1])))
+        ways.append(((rank - 1,), grid_of_cells(size, shape[-2])))
+    yield from ((Table(name, axes, shape), grid) for axes, grid in ways if grid)
+
+
+def packed_parts(
+    branches: Sequence[Branch], channels: Mapping[str, Sequence[int]]
+) -> list[OutputPart]:
+    """Return the parts of each output that holds several of these kinds of value.
+
+    `channels` are counted as in `read_branches`.
+    """
+    parts, start = [], 0
+    for branch in branches:
+        for table in branch.tables:
+            axis = table.axes[-1]
+            own = range(start, start + table.shape[axis])
+            held = {name: [c - start for c in each if c in own] for name, each in channels.items()}
+            found = [OutputPart(table.output, name, axis, c) for name, c in held.items() if c]
+            parts += found if len(found) > 1 else []
+        start += branch.width
+    return parts

@@ -1,0 +1,59 @@
+"""Rows of finished detections, as from YOLOv10, YOLO26, RT-DETR and exports with `nms=True`.
+
+A row is a box, its score, its class, and then any extras.
+"""
+
+import numpy as np
+
+from quantkit.tasks.detection.boxes import to_corners
+from quantkit.tasks.detection.detections import SCORE_THRESHOLD, Detections, best_candidates
+from quantkit.tasks.detection.heads.branches import Branch, Table, packed_parts
+from quantkit.tasks.detection.heads.extras import find_extras
+from quantkit.tasks.detection.heads.head import Head, HeadExample, require
+from quantkit.tasks.detection.heads.values import TOLERANCE, are_probabilities
+from quantkit.tasks.detection.labels import LabelKind
+from quantkit.utils.arrays import Array, Feed
+
+LARGEST_FRACTION = 2  # Boxes that stay below this are fractions of the input, not pixels.
+
+
+class EndToEndRows(Head):
+    needs_nms = False
+
+    def __init__(self, example: HeadExample) -> None:
+        extras, example = find_extras(example)
+        [(self._output, array), *others] = example.outputs.items()
+        require(not others and array.ndim == 3 and array.size and array.shape[2] >= 6)
+        rows = array[0].astype(float)
+        scores, classes = rows[:, 4], rows[:, 5]
+        require(are_probabilities(scores) and (abs(classes - classes.round()) < TOLERANCE).all())
+        require(classes.min() > -1 - TOLERANCE)  # Some exports mark an empty row with -1.
+        self._extras = extras.fitted_to(rows[:, 6:])
+
+        is_detr = example.metadata.head == "RTDETRDecoder"
+        self._has_centres = is_detr or example.kind is LabelKind.ORIENTED_BOXES
+        self._scale = np.tile(example.size, 2) if is_detr else np.ones(4)
+        found = self._boxes(rows[scores > SCORE_THRESHOLD])
+        are_boxes = len(found) and (found[:, 2:] > found[:, :2]).all(axis=1).mean() > 0.9
+        are_pixels = found.max(initial=0) > LARGEST_FRACTION
+        require(not len(found) or (are_boxes and are_pixels))
+
+        self.class_count = len(example.metadata.names)
+        self.keypoint_shape = self._extras.keypoint_shape
+        self.is_evident = bool(len(found) and len(rows) > 1 and (np.diff(scores) <= 0).all())
+        self.parts = packed_parts(
+            [Branch([Table(self._output, (2,), array.shape)])],
+            {"boxes": range(4), "scores": [4], "classes": [5]} | self._extras.channels(6),
+        )
+
+    def decode(self, outputs: Feed) -> Detections:
+        rows = outputs[self._output][0].astype(float)
+        best, _, scores = best_candidates(rows[:, 4:5])
+        # A quantized class is no longer a whole number.
+        classes = np.nan_to_num(rows[best, 5]).round().clip(0, 2**31).astype(int)
+        prototypes = self._extras.prototypes(outputs)
+        return Detections(self._boxes(rows[best]), classes, scores, rows[best, 6:], prototypes)
+
+    def _boxes(self, rows: Array) -> Array:
+        boxes = rows[:, :4] * self._scale
+        return to_corners(boxes) if self._has_centres else boxes

@@ -1,0 +1,74 @@
+"""What Ultralytics' heads predict besides boxes and scores: masks, keypoints or an angle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit.tasks.detection.heads.grid import grid_of_map
+from quantkit.tasks.detection.heads.head import HeadExample, WrongHeadError, require
+from quantkit.tasks.detection.heads.values import are_probabilities
+from quantkit.tasks.detection.labels import LabelKind
+from quantkit.utils.arrays import Array, Feed
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The channels that follow the boxes and the scores."""
+
+    kind: LabelKind
+    width: int | None  # None for keypoints whose number is not yet known
+    keypoint_shape: tuple[int, int] | None = None
+    prototype_output: str = ""
+    prototype_axis: int = 0
+
+    def prototypes(self, outputs: Feed) -> Array | None:
+        if not self.prototype_output:
+            return None
+        prototypes: Array = outputs[self.prototype_output][0]
+        return np.moveaxis(prototypes, self.prototype_axis, 0)
+
+    def fitted_to(self, values: Array, is_decoded: bool = True) -> "Extras":
+        """Return the extras of these [cells, channels], with the shape of their keypoints."""
+        width = values.shape[1]
+        require(self.width in (None, width))
+        if self.width is not None:
+            return self
+        has_scores = width % 3 == 0 and (not is_decoded or are_probabilities(values[:, 2::3]))
+        if not is_decoded and width % 6 == 0:
+            raise WrongHeadError(
+                f"decoded keypoints or the metadata's kpt_shape, since {width} raw channels may be "
+                f"{width // 3} keypoints with scores or {width // 2} without"
+            )
+        length = 3 if has_scores else 2
+        require(width and width % length == 0)
+        return replace(self, width=width, keypoint_shape=(width // length, length))
+
+    def channels(self, start: int) -> dict[str, Sequence[int]]:
+        """Return the channels of each kind of value, if the extras begin at `start`."""
+        every = range(start, start + (self.width or 0))
+        if self.keypoint_shape:
+            scores = every[2::3] if self.keypoint_shape[1] == 3 else ()
+            return {"keypoints": [c for c in every if c not in scores], "keypoint scores": scores}
+        return {"mask coefficients" if self.prototype_output else "angles": every}
+
+
+def find_extras(example: HeadExample) -> tuple[Extras, HeadExample]:
+    """Return the extras that the task needs, and the example without the mask prototypes."""
+    kind, outputs = example.kind, example.outputs
+    if kind is LabelKind.KEYPOINTS:
+        shape = example.metadata.keypoint_shape
+        return Extras(kind, shape[0] * shape[1] if shape else None, shape), example
+    if kind is not LabelKind.MASKS:
+        return Extras(kind, int(kind is LabelKind.ORIENTED_BOXES)), example
+    maps = [
+        (grid.strides, (axis == 2) != example.channels_last, name, axis)
+        for name, array in outputs.items()
+        for axis, sides in ((0, array.shape[2:]), (2, array.shape[1:3]))
+        if array.ndim == 4 and (grid := grid_of_map(example.size, sides))
+    ]
+    require(maps and len(outputs) > 1)
+    *_, name, axis = min(maps)  # The prototypes are the finest map.
+    rest = {other: array for other, array in outputs.items() if other != name}
+    extras = Extras(kind, outputs[name].shape[1 + axis], None, name, axis)
+    return extras, replace(example, outputs=rest)

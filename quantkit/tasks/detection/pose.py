@@ -1,0 +1,84 @@
+"""Pose estimation, measured by COCO mAP with object keypoint similarity (OKS) in place of IoU."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.data.images import Placement
+from quantkit.tasks.detection.average_precision import match
+from quantkit.tasks.detection.boxes import areas
+from quantkit.tasks.detection.detection import Detection, SampleMatches
+from quantkit.tasks.detection.detections import Detections
+from quantkit.tasks.detection.labels import LabelKind, Objects
+from quantkit.tasks.results import Answer
+from quantkit.utils.arrays import Array
+
+# How far COCO's annotators disagree on each of a person's keypoints, relative to the person's size.
+COCO_SIGMAS = (
+    np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
+)
+AREA_OF_BOX = 0.53  # the share of its box that an object is taken to fill, if its area is unknown
+MOST_POSES = 20  # of each class in an image, as in COCO
+VISIBLE_SCORE = 0.5
+
+
+def keypoint_similarities(points: Array, truth: Objects) -> Array:
+    """Return the OKS of each of [detections, keypoints, (x, y)] with each object."""
+    assert truth.keypoints is not None
+    count = points.shape[1]
+    sigmas = COCO_SIGMAS if count == len(COCO_SIGMAS) else np.full(count, 1 / count)
+    sizes = AREA_OF_BOX * areas(truth.boxes) if truth.areas is None else truth.areas
+    similarities = np.zeros((len(points), len(sizes)))
+    for index, (keypoints, box) in enumerate(zip(truth.keypoints, truth.boxes, strict=True)):
+        if (counted := keypoints[:, 2] > 0).any():
+            nearest = keypoints[:, :2]
+        else:  # An object without keypoints excuses any pose in or around its box.
+            counted, nearest = ~counted, points.clip(2 * box[:2] - box[2:], 2 * box[2:] - box[:2])
+        errors = ((points - nearest) ** 2).sum(axis=2) / (8 * sigmas**2 * max(sizes[index], 1e-9))
+        similarities[:, index] = np.exp(-errors[:, counted]).mean(axis=1)
+    return similarities
+
+
+class Pose(Detection):
+    kind = LabelKind.KEYPOINTS
+
+    def _keypoints(self, found: Detections) -> tuple[Array, Array]:
+        """Return the position of each keypoint, and whether the model sees it."""
+        assert found.extras is not None
+        assert self._head.keypoint_shape
+        keypoints = found.extras.reshape(-1, *self._head.keypoint_shape)
+        return keypoints[..., :2], keypoints[..., 2:].min(axis=2, initial=1) >= VISIBLE_SCORE
+
+    def _as_objects(self, found: Detections) -> Objects:
+        points, visible = self._keypoints(found)
+        visible |= ~visible.any(axis=1, keepdims=True)  # Every object must be scored.
+        return replace(super()._as_objects(found), keypoints=np.dstack([points, visible]))
+
+    def _match(
+        self, found: Detections, truth: Objects, placement: Placement | None
+    ) -> SampleMatches:
+        assert truth.keypoints is not None
+        points = self._keypoints(found)[0]
+        if placement:
+            points = placement.points_to_image(points).clip(0, placement.size)
+        unlabelled = truth.keypoints[..., 2].max(axis=1, initial=0) <= 0
+        similarities = keypoint_similarities(points, truth)
+        return {
+            "pose ": match(similarities, found, truth, MOST_POSES, unlabelled),
+            "box ": super()._match(found, truth, placement)[""],
+        }
+
+    def _draw(self, answer: Answer, found: Detections, placement: Placement) -> Answer:
+        points, visible = self._keypoints(found)
+        fractions = np.nan_to_num(placement.points_to_image(points) / placement.size).round(4)
+        boxes = [
+            box.model_copy(
+                update={"keypoints": [(x, y) if is_seen else None for x, y, is_seen in keypoints]}
+            )
+            for box, keypoints in zip(
+                super()._draw(answer, found, placement).boxes,
+                np.dstack([fractions, visible]).tolist(),
+                strict=True,
+            )
+        ]
+        return answer.model_copy(update={"boxes": boxes})
