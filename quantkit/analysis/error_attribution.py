@@ -1,11 +1,10 @@
 """The error that each quantizer causes on one sample, both locally and at the outputs.
 
-To first order, the error `E` at the outputs is the sum of one part `e` from each quantizer. So the
-noise `E . E` is the sum of the products `E . e`, which are the quantizers' effects: their Shapley
-values. One backward pass, which starts from `E`, gives them all.
+A quantizer's effect is its own error, passed on to the outputs to first order. One backward pass
+from a random output gradient gives all effects (Fisher sensitivity).
 
-The part of an error that a later layer corrects is not in `E`. So it counts neither against the
-quantizer that made it, nor against the layer that corrects it.
+Reconstruction changes a layer's weights to correct earlier errors. That change is not an error of
+the layer: only the rounding of the changed weights is.
 """
 
 from collections.abc import Mapping
@@ -35,7 +34,7 @@ class TensorNoise:
     """The error of one quantized tensor or one layer's weight, summed over samples."""
 
     alone: Difference  # the local error if nothing else is quantized
-    effect: float  # its part of the noise at the outputs, relative to their signal; may be negative
+    effect: float  # the noise that it causes at the outputs, relative to their signal
     clipping_effect: float = 0
     # The local error in the fully quantized model.
     accumulated: Difference = Difference()  # noqa: RUF009 (frozen)
@@ -63,11 +62,10 @@ class ErrorAttribution:
         self._sources = set(plan.sources)
         computed = (n for n in (*plan.sources, *self._weights) if n not in network.inputs)
         exposed = [
-            *self._backward_pass.starts,
             *map(self._before_quantizer, computed),
             *(name + IN_FLOAT for name in self._weights),
         ]
-        quantized = lower(_with_float_copies(network, plan), encodings)
+        quantized = lower(_with_float_copies(network, plan, encodings), encodings)
         self._quantized_model = Session(quantized.with_outputs(exposed or network.outputs))
 
     def _before_quantizer(self, name: str) -> str:
@@ -76,7 +74,7 @@ class ErrorAttribution:
     def probe(self, feed: Feed) -> dict[str, TensorNoise]:
         """Return one sample's errors, keyed by the name of the tensor or the weight."""
         in_model = self._quantized_model.run(feed)
-        tensors, output_gradients = self._backward_pass.start_from_errors(feed, in_model)
+        tensors, output_gradients = self._backward_pass.start(feed)
         in_model |= {self._before_quantizer(name): array for name, array in feed.items()}
         errors = {}
 
@@ -107,10 +105,11 @@ class ErrorAttribution:
         unseen = (
             np.count_nonzero((exact < observed.low) | (exact > observed.high)) if observed else 0
         )
+        clipping_effect = self._effect(gradient, clamped - in_model)
         return TensorNoise(
             alone=Difference.between(part := _subsample(exact), encoding.fake_quantize(part)),
-            effect=self._effect(gradient, quantized - in_model),
-            clipping_effect=self._effect(gradient, clamped - in_model),
+            effect=clipping_effect + self._effect(gradient, quantized - clamped, independent=True),
+            clipping_effect=clipping_effect,
             accumulated=_subsampled_difference(exact, quantized),
             clipped=encoding.clipped(exact),
             unseen=int(unseen),
@@ -118,10 +117,16 @@ class ErrorAttribution:
             statistics=Statistics.of(exact, self._axes.get(name)),
         )
 
-    def _effect(self, gradient: Array | None, error: Array) -> float:
+    def _effect(self, gradient: Array | None, error: Array, independent: bool = False) -> float:
+        """Errors that are `independent` from value to value add up as energies.
+
+        That holds for the rounding of activations, and makes the estimate far less noisy.
+        """
         if gradient is None or gradient.shape != error.shape:
             return 0
-        effect = float(np.vdot(gradient, error)) / self._result_count
+        terms = gradient * error
+        energy = np.vdot(terms, terms) if independent else np.square(terms.sum())
+        effect = float(energy) / self._result_count
         return effect if np.isfinite(effect) else 0
 
 
@@ -135,13 +140,14 @@ def _subsampled_difference(expected: Array, actual: Array) -> Difference:
     return Difference.between(_subsample(expected), _subsample(actual))
 
 
-def _with_float_copies(network: Network, plan: Plan) -> Network:
-    """Add a copy of each layer that reads the same input, but whose constants stay in float."""
+def _with_float_copies(network: Network, plan: Plan, encodings: Encodings) -> Network:
+    """Add a copy of each layer that reads the same input, but whose constants are not rounded."""
     nodes, constants = list(network.nodes), dict(network.constants)
+    fitted = {n: a.unrounded for n, a in encodings.constants.items() if a.unrounded is not None}
     for layer in plan.layers:
         own = {layer.node.output: layer.node, layer.output: network.producer[layer.output]}
         copied = {name: network.constants[name] for name in (layer.weight, layer.bias) if name}
-        constants |= {name + IN_FLOAT: values for name, values in copied.items()}
+        constants |= {n + IN_FLOAT: fitted.get(n, values) for n, values in copied.items()}
         for node in own.values():
             inputs = [n + IN_FLOAT if n in own or n in copied else n for n in node.inputs]
             nodes.append(node.changed(inputs, [node.output + IN_FLOAT], node.output + IN_FLOAT))

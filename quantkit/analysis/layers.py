@@ -48,7 +48,7 @@ def analyse_layers(
     effects = {name: errors[weight].effect for name, weight in weights.items()}
     for state in states:
         activations = sum(errors[name].effect for name in owned[state.output])
-        effects[state.output] = max(effects.get(state.output, 0) + activations, 0)
+        effects[state.output] = effects.get(state.output, 0) + activations
     total = sum(effects.values()) or 1
     upstream = upstream_layers(network)
 

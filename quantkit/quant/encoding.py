@@ -1,7 +1,7 @@
 """Affine quantization: value = (integer - zero point) x scale."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -60,6 +60,8 @@ class QuantizedArray:
     scale: Array
     zero_point: Array
     axis: int = 0
+    # The float values that were rounded, if reconstruction made them differ from the graph's.
+    unrounded: Array | None = None
 
     def values(self) -> Array:
         """Return the dequantized values."""
@@ -83,6 +85,14 @@ class Encodings:
         names = list(names)
         tensors = {name: self.tensors[name] for name in names if name in self.tensors}
         return type(self)(tensors, {n: self.constants[n] for n in names if n in self.constants})
+
+    def rounded_from(self, values: Mapping[str, Array]) -> Self:
+        """Return these encodings, with the float values from which each constant was rounded."""
+        constants = {
+            name: replace(array, unrounded=np.asarray(values[name], np.float32))
+            for name, array in self.constants.items()
+        }
+        return type(self)(self.tensors, constants)
 
     def of_activations(self) -> Self:
         """Return the activations' encodings, without the constants."""

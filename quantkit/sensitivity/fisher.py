@@ -51,25 +51,9 @@ class BackwardPass:
             if name in network.live and network.tensors[name].dtype == np.float32
         )
 
-    @property
-    def starts(self) -> list[str]:
-        """The computed tensors at which the backward pass starts."""
-        starts = map(self._output_gradients.start_of, self._results)
-        return [name for name in starts if name in self._network.producer]
-
-    def start_from_errors(self, feed: Feed, quantized: Feed) -> tuple[Mapping[str, Array], Feed]:
-        """Like `start`, but the gradients are the errors of the `quantized` values of `starts`."""
-        tensors, gradients = self._forward(feed), self._output_gradients
-        results = (name for name in self._results if gradients.start_of(name) in quantized)
-        with np.errstate(all="ignore"):
-            return tensors, dict(gradients.along(name, tensors, quantized) for name in results)
-
-    def _forward(self, feed: Feed) -> Mapping[str, Array]:
-        return ChainMap(feed, self._session.run(feed), dict(self._network.constants))
-
     def start(self, feed: Feed) -> tuple[Mapping[str, Array], Feed]:
         """Run the sample. Return all tensors, and the output gradients for `autograd.backward`."""
-        tensors = self._forward(feed)
+        tensors = ChainMap(feed, self._session.run(feed), dict(self._network.constants))
         # The seed comes from the sample's data, so sample order and threads have no effect.
         random = np.random.default_rng(
             [zlib.crc32(np.ravel(array).data) for array in feed.values()]

@@ -1,7 +1,6 @@
 """Random gradients at a graph's results. Their magnitudes set the weight of each error."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -42,37 +41,11 @@ class OutputGradients:
         signs = random.integers(0, 2, values.shape, np.int8) * np.float32(2) - 1
         if node and node.op == "Softmax":
             return node.inputs[0], _logit_gradient(values, signs, node.attributes.get("axis", -1))
-        return name, signs * np.sqrt(self._weights(name, values), dtype=np.float32)
-
-    def start_of(self, name: str) -> str:
-        """Return the tensor at which the gradient of this result starts."""
-        node = self._network.producer.get(name)
-        return node.inputs[0] if node and node.op == "Softmax" else name
-
-    def along(
-        self, name: str, tensors: Mapping[str, Array], quantized: Mapping[str, Array]
-    ) -> tuple[str, Array]:
-        """Like `at`, but the gradient is the quantized model's actual error, weighted alike.
-
-        Its product with that error is the noise at the result, relative to the result's energy.
-        """
-        values, start = tensors[name], self.start_of(name)
-        if quantized[start].shape != values.shape:
-            return start, np.zeros_like(values)
-        errors = np.nan_to_num(quantized[start] - tensors[start], posinf=0, neginf=0)
-        if start == name:
-            return name, np.float32(self._weights(name, values)) * errors
-        soft = softened(values, axis := self._network.producer[name].attributes.get("axis", -1))
-        errors -= (soft * errors).sum(axis, keepdims=True)
-        return start, soft * errors / np.float32(_energy(soft) * LOGIT_SPREAD**2)
-
-    def _weights(self, name: str, values: Array) -> Any:
-        """Return the weight of each value's squared error."""
         weights = 1 / (np.vdot(values, values) + 1e-12)
         if name in self._probabilities and values.ndim > 1 and values.size:
             axis = 1 if values.ndim == 3 and values.shape[1] < values.shape[2] else values.ndim - 1
             weights += RARE_WEIGHT * _rare_cell_weights(values, self._axes.get(name, axis))
-        return weights
+        return name, signs * np.sqrt(weights, dtype=np.float32)
 
 
 def softened(probabilities: Array, axis: int) -> Array:
@@ -90,11 +63,8 @@ def _logit_gradient(probabilities: Array, signs: Array, axis: int) -> Array:
     soft = softened(probabilities, axis)
     gradient: Array = signs * np.sqrt(soft)
     gradient -= soft * gradient.sum(axis, keepdims=True)  # A common shift changes nothing.
-    return gradient / np.float32(np.sqrt(_energy(soft)) * LOGIT_SPREAD)
-
-
-def _energy(probabilities: Array) -> float:
-    return max(float((probabilities * (1 - probabilities)).sum()), 1e-6)
+    energy = max(float((soft * (1 - soft)).sum()), 1e-6)
+    return gradient / np.float32(np.sqrt(energy) * LOGIT_SPREAD)
 
 
 def _rare_cell_weights(scores: Array, axis: int) -> Array:

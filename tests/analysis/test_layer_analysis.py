@@ -34,7 +34,7 @@ def test_clipped_values_that_a_pool_discards_are_harmless():
     net.conv(
         net.op("Relu", net.conv(net.nodes[-1].output[0], 8, 8, 1, out="coarse"), out="r"), 8, 4, 1
     )
-    report = net.calibrate(tensors={"wide": {"range": [0, 4]}, "r": {"range": [0, 30]}}).report
+    report = net.calibrate(tensors={"wide": {"range": [0, 4]}, "r": {"range": [0, 60]}}).report
     wide, coarse, _ = report.layers
     assert wide.clipped_share > 0.4
     assert wide.activation_db < 6 < coarse.activation_db
@@ -73,6 +73,8 @@ def test_a_layer_is_not_blamed_for_the_error_that_it_corrects():
     wide = net.op("Conv", net.x, net.weights(32, 3, 1, 1), out="wide")
     net.conv(net.conv(wide, 32, 8, 1, out="corrector"), 8, 8, 1)
     options = {"effort": "balanced", "tensors": {"wide": {"range": [-0.4, 0.4]}}}
-    first, second, _ = net.calibrate(feeds=net.feeds(64), **options).report.layers
-    assert second.weight_db < 6
-    assert first.share > 0.8 > 0.2 > second.share
+    report = net.calibrate(feeds=net.feeds(64), **options).report
+    first, second, _ = report.layers
+    assert second.accumulated_db > first.accumulated_db + 3
+    assert second.weight_db > 30
+    assert first.share > 0.99

@@ -8,6 +8,7 @@ from quantkit.graph.network import Network
 from quantkit.graph.operators import Kind
 from quantkit.graph.queries import kind_of
 from quantkit.targets.float_reasons import FloatReason
+from quantkit.targets.plan import EncodingGroup
 
 Cause = tuple[str, ...]  # the names that must all stay in float to remove one source of error
 
@@ -21,7 +22,7 @@ def by_effect(candidate: Candidate, errors: Mapping[str, TensorNoise]) -> Iterat
     Tensors that share an encoding, such as the parts of a packed state, are one quantizer.
     """
     effects: dict[Cause, float] = {
-        group.tensors: sum(errors[name].effect for name in group.sources)
+        _with_activations(group, candidate): sum(errors[name].effect for name in group.sources)
         for group in candidate.plan.groups
         if group.sources
     }
@@ -30,12 +31,21 @@ def by_effect(candidate: Candidate, errors: Mapping[str, TensorNoise]) -> Iterat
         for layer in candidate.plan.layers
         if layer.weight in errors
     }
-    total, covered = sum(max(effect, 0) for effect in effects.values()), 0.0
+    total, covered = sum(effects.values()), 0.0
     for cause in sorted(effects, key=lambda cause: -effects[cause]):
         if covered >= WANTED_SHARE * total or effects[cause] < LEAST_SHARE * total:
             return
         covered += effects[cause]
         yield cause
+
+
+def _with_activations(group: EncodingGroup, candidate: Candidate) -> Cause:
+    """Add the results of the activation functions that read the group.
+
+    Such a result has about the same scale. It adds little error now, but would bring the error back.
+    """
+    results = (each.measured_at for each in group.consumers if each.function)
+    return (*group.tensors, *(name for name in results if name in candidate.encodings.tensors))
 
 
 def before_steep_functions(candidate: Candidate) -> Cause:

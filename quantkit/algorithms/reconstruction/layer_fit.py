@@ -114,17 +114,18 @@ class LayerFit:
         scales_for = partial(WeightScales.of, self._layer, self._data, bias=self._bias)
         scales, integers = quantize_weights(solution, importance, tries, self._layer, scales_for)
         stored = self._linear.weight(integers.reshape(self._matrices.shape))
-        if self._bias is None:
-            return scales.stored(stored, None)
+        fitted = solution.weights[:, np.argsort(solution.order)]
+        unrounded = {self._layer.weight: self._linear.weight(fitted.swapaxes(1, 2))}
+        if self._bias is None or not self._layer.bias:
+            return scales.stored(stored, None).rounded_from(unrounded)
         dequantized = (integers.reshape(len(scales.scale), -1).T - scales.zero_point) * scales.scale
-        change = (
-            dequantized.T.reshape(importance.shape + integers.shape[1:]).swapaxes(1, 2)
-            - moments.original
-        )
+        rounded = dequantized.T.reshape(importance.shape + integers.shape[1:]).swapaxes(1, 2)
         # The bias cancels the mean output error that the change of the weights causes.
-        return scales.stored(
-            stored, self._bias + (solution.shift - moments.input_means @ change).ravel()
+        bias, unrounded[self._layer.bias] = (
+            self._bias + (solution.shift - moments.input_means @ (each - moments.original)).ravel()
+            for each in (rounded, fitted)
         )
+        return scales.stored(stored, bias).rounded_from(unrounded)
 
     def _salience(self, sample: int, total: int) -> Array:
         """Return the salience of each output position in this sample. The mean is 1."""
