@@ -42,7 +42,7 @@ def by_effect(candidate: Candidate, errors: Mapping[str, TensorNoise]) -> Iterat
 def _with_activations(group: EncodingGroup, candidate: Candidate) -> Cause:
     """Add the results of the activation functions that read the group.
 
-    Such a result has about the same scale. It adds little error now, but would bring the error back.
+    Such a result has about the same scale, so it would bring the same error back.
     """
     results = (each.measured_at for each in group.consumers if each.function)
     return (*group.tensors, *(name for name in results if name in candidate.encodings.tensors))
