@@ -10,9 +10,12 @@ from PIL import Image
 
 import quantkit
 from quantkit.pipeline.stages import sampling
+from quantkit.pipeline.stages.job import open_job
 from quantkit.pipeline.stages.model import describe_inputs
 from quantkit.pipeline.stages.samples import read_samples
+from quantkit.pipeline.stages.task import choose_task
 from quantkit.report import phrases
+from quantkit.targets.target import load_target
 
 FAST = {"effort": "fast", "mean": 0, "std": 255}
 
@@ -85,6 +88,20 @@ def test_a_data_yaml_needs_nothing_else(monkeypatch):
     assert run.what_if(keep_float="y", dataset="set/images/val").before.task.against == "labels"
     shutil.rmtree("set")
     assert quantkit.gate(run, min_sqnr=1)
+
+
+def test_kpt_shape_tells_how_a_model_without_metadata_packs_its_keypoints():
+    """Six channels may be two keypoints with scores, or three without."""
+    net, rows = Net((1, 3, 32, 32)), np.zeros((1, 2, 12))
+    rows[0, 0] = [0, 0, 16, 16, 0.9, 0, 4, 4, 1, 8, 12, 1]
+    net.op("Add", net.op("Mul", net.op("ReduceMean", net.x, keepdims=0), 0.0), rows)
+    write_images(count=1)
+    Path("d.yaml").write_text("train: img\nnc: 1\nkpt_shape: [3, 2]")
+    recipe = quantkit.Recipe(model=net.save(), dataset="d.yaml", task="yolov8-pose", **FAST)
+    job = open_job(recipe, load_target("uint8"), (recipe.dataset, None), None, Path())
+    task = choose_task(job)
+    [objects] = task.as_truth(task.predict(job.equivalence.expected[0]))
+    assert objects.keypoints[0, :, :2].tolist() == [[4, 4], [1, 8], [12, 1]]
 
 
 def test_class_folders_are_labels_if_they_fit_the_model(caplog):

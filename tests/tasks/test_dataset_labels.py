@@ -10,9 +10,11 @@ from quantkit import QuantkitError
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
 from quantkit.recipe import Preprocessing
+from quantkit.tasks.choose import named_task
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.detection.labels import LabelKind, read_objects
 from quantkit.tasks.folder_labels import read_folder_classes
+from quantkit.tasks.task import Example
 from quantkit.tasks.text_labels import read_classes, read_texts
 
 PETS = ["cat", "dog"]
@@ -83,7 +85,18 @@ def test_pascal_voc(folder):
     body = voc_object(more=head) + voc_object("Cat", more="<difficult>1</difficult>")
     objects = voc(body, folder, prolog='<?xml version="1.0" encoding="GBK"?>')
     assert objects.boxes.tolist() == [[4, 2, 20.5, 10]] * 2
-    assert (objects.classes.tolist(), objects.crowds.tolist()) == ([1, 0], [False, True])
+    assert (objects.classes.tolist(), objects.difficult.tolist()) == ([1, 0], [False, True])
+
+
+def test_a_difficult_object_need_not_be_found():
+    """But unlike a crowd, it does not excuse a wrong box inside it."""
+    rows = [[0, 0, 12, 12, 0.9, 1], [1, 1, 3, 3, 0.8, 1], [20, 0, 30, 10, 0.7, 1]]
+    outputs = {"y": np.float32([rows])}
+    task = named_task("end-to-end", Example(outputs, "nchw", (40, 20)))
+    hard = voc_object(box=(0, 0, 12, 12), more="<difficult>1</difficult>")
+    truth = voc(hard + voc_object(box=(20, 0, 30, 10)))
+    scores = task.score_sample(task.predict(outputs), truth, None)
+    assert task.metrics([scores], np.ones((1, 1)))["mAP"] == pytest.approx([50])
 
 
 def test_voc_pixels():

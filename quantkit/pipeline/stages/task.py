@@ -6,6 +6,7 @@ from quantkit.data.class_folders import train_and_val
 from quantkit.data.sample import with_resolved_defaults
 from quantkit.errors import QuantkitError
 from quantkit.graph.class_ids import class_counts
+from quantkit.graph.metadata import ModelMetadata
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.labels import data_yaml_of
 from quantkit.tasks.choose import guessed_task, named_task
@@ -75,6 +76,14 @@ def _has_labels(job: CalibrationJob) -> bool:
     return bool(job.recipe.labels or is_by_class) or any(s.label is not None for s in samples)
 
 
+def _with_keypoint_shape(job: CalibrationJob) -> ModelMetadata:
+    """A model without metadata may not show how many keypoints it has, but its dataset does."""
+    metadata = job.metadata
+    if metadata.keypoint_shape or job.recipe.no_labels or not (data := data_yaml_of(job.recipe)):
+        return metadata
+    return metadata.model_copy(update={"keypoint_shape": data.keypoint_shape})
+
+
 def _example(job: CalibrationJob) -> Example:
     feed, results = job.equivalence.feeds[0], job.equivalence.expected[0]
     inputs = with_resolved_defaults(job.inputs, job.samples.listed[:1])
@@ -88,7 +97,7 @@ def _example(job: CalibrationJob) -> Example:
         anchors=job.recipe.anchors,
         has_labels=_has_labels(job),
         ends_in_softmax=any(node.op == "Softmax" for node in job.original.nodes[-3:]),
-        metadata=job.metadata,
+        metadata=_with_keypoint_shape(job),
         inputs=feed,
         image_input=image,
         class_counts=class_counts(job.original),

@@ -118,7 +118,8 @@ class Detection(Task):
         self, found: Detections, truth: Objects, placement: Placement | None
     ) -> SampleMatches:
         boxes = placement.to_image(found.boxes) if placement else found.boxes
-        return {"": match(box_ious(boxes, truth.boxes, truth.crowds), found, truth)}
+        ious = box_ious(boxes, truth.boxes, truth.crowds)
+        return {"": match(ious, found, truth, unscored=truth.difficult)}
 
     def metrics(self, sample_scores: Sequence[SampleMatches], repeats: Array) -> dict[str, Array]:
         values: dict[str, Array] = {}

@@ -40,6 +40,7 @@ class Objects:
     masks: Sequence[Mask] | None = None
     keypoints: Array | None = None  # objects x keypoints x (x, y, visibility); 0 is not labelled
     corners: Array | None = None  # of oriented boxes, as objects x 4 x (x, y)
+    difficult: Array | bool = False  # marks Pascal VOC's objects that need not be found
 
     def scaled(self, x: float, y: float) -> Self:
         """Return the objects of the image after a resize. A mask can be drawn at any size."""

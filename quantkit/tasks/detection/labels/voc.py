@@ -92,7 +92,8 @@ def _objects(root: Element, class_of: dict[str, int | None], size: tuple[int, in
     return Objects(
         boxes,
         np.array([class_of[_text(item, "name")] for item in items], int),
-        crowds=np.array([_is_difficult(item) for item in items], bool),
+        crowds=np.zeros(len(items), bool),
+        difficult=np.array([_is_difficult(item) for item in items], bool),
     )
 
 
