@@ -81,6 +81,7 @@ class Detection(Task):
     def _suppress(self, candidates: Detections) -> Detections:
         return candidates.take(greedy_nms(candidates.boxes, candidates.classes, self.nms))
 
+    @np.errstate(all="ignore")
     def as_truth(self, prediction: Sequence[Detections]) -> list[Objects]:
         return [self._as_objects(_confident(found)) for found in prediction]
 
