@@ -1,13 +1,16 @@
-"""YOLOv5's raw heads, with three anchors in each cell, before or after their Sigmoid."""
+"""YOLOv5's raw heads, with three anchors in each cell, before or after their Sigmoid.
+
+They name no parts. All their channels share one range, so none hides another, and the class scores
+alone would mostly show the error in cells that have no object.
+"""
 
 import numpy as np
 
 from quantkit.tasks.detection.boxes import to_corners
 from quantkit.tasks.detection.detections import Detections, best_candidates
 from quantkit.tasks.detection.heads.head import Head, HeadExample, require
-from quantkit.tasks.detection.heads.objectness_rows import ANCHORS_PER_CELL, row_channels
+from quantkit.tasks.detection.heads.objectness_rows import ANCHORS_PER_CELL
 from quantkit.tasks.detection.heads.values import BACKGROUND_SCORE, activation
-from quantkit.tasks.task import OutputPart
 from quantkit.utils.arrays import Array, Feed
 
 YOLOV5_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
@@ -29,7 +32,6 @@ class YoloV5Raw(Head):
         self._activate = activation(rows.reshape(-1, width))
 
         self.class_count = width - 5
-        self.parts = [part for name in outputs for part in _parts(name, outputs[name].ndim, width)]
         # At every anchor, most cells see no object, and their boxes stay near the anchor.
         medians = self._activate(np.median(rows[..., :5], axis=1))
         self.is_evident = bool(
@@ -64,11 +66,3 @@ def _by_anchor(array: Array) -> Array:
     if head.ndim == 4:
         return head
     return np.moveaxis(head.reshape(ANCHORS_PER_CELL, -1, *head.shape[1:]), 1, -1)
-
-
-def _parts(output: str, rank: int, width: int) -> list[OutputPart]:
-    axis, starts = (4, [0]) if rank == 5 else (1, range(0, ANCHORS_PER_CELL * width, width))
-    return [
-        OutputPart(output, name, axis, [start + c for start in starts for c in channels])
-        for name, channels in row_channels(width).items()
-    ]
