@@ -1,4 +1,4 @@
-"""Find the outputs of the chip that the decode reads as logits, and say where they may be clipped.
+"""Find the quantized tensors that the decode reads as logits, and say where they may be clipped.
 
 The range that suits the many logits of the background would clip the rare ones of the objects.
 """
@@ -11,6 +11,7 @@ from dataclasses import replace
 from quantkit.graph.network import Network
 from quantkit.graph.operators import LAYOUT_OPERATORS
 from quantkit.targets.decode import LOGIT_READERS
+from quantkit.targets.float_reasons import FloatReason
 from quantkit.targets.plan import EncodingGroup, FusedOp
 
 # Beyond this, a Sigmoid is within 0.00005 of 0 or 1, far under any threshold for a score.
@@ -20,7 +21,8 @@ SIGMOID_FLAT = 10.0
 def with_logit_limits(
     network: Network, fused_ops: Sequence[FusedOp], groups: Sequence[EncodingGroup]
 ) -> list[EncodingGroup]:
-    decode = [node for fused in fused_ops if fused.in_decode for node in fused.nodes]
+    decoding = (op for op in fused_ops if op.in_decode or op.float_reason is FloatReason.DECODING)
+    decode = [node for fused in decoding for node in fused.nodes]
     readers = defaultdict(set, {name: {"output"} for name in network.outputs})
     for node in reversed(decode):  # Find the operators that each tensor's values end up in.
         later = {op for name in node.outputs for op in readers[name]}

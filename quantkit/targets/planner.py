@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import SHAPE_READERS, Network
 from quantkit.graph.queries import feeding_layers
-from quantkit.targets.decode import with_decode
+from quantkit.targets.decode import with_decode, with_float_concats
 from quantkit.targets.expectations import float_expectations
 from quantkit.targets.float_fallback import mark_floats
 from quantkit.targets.float_reasons import FloatReason
@@ -36,6 +36,8 @@ def make_plan(network: Network, target: Target, plan_options: PlanOptions) -> Pl
     # The results are found first, so that an error still counts after a Sigmoid, not before it.
     if not target.float_operators:
         fused_ops = with_decode(network, fused_ops)
+    elif target.rounds == "all":
+        fused_ops = with_float_concats(network, fused_ops)
     groups = group_encodings(network, fused_ops, target, plan_options)
     groups = with_logit_limits(network, fused_ops, groups)
     skipped = _skipped(network, fused_ops, target)

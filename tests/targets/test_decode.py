@@ -65,6 +65,18 @@ def test_dfl_is_part_of_the_float_decoding(dfl, target):
     assert {layer.output for layer in plan.layers} >= HEADS
 
 
+@pytest.mark.parametrize("joins_first", [False, True])
+def test_strides_share_no_scale_in_front_of_a_float_decode(joins_first):
+    groups = plan_of(anchor_free("pose", joins_first=joins_first).network(), "rk3588").groups
+    heads = [(set(group.tensors) & WITH_EXTRAS, group.logit_limit) for group in groups]
+    assert [len(names) for names, limit in heads if names and limit] == [1] * len(WITH_EXTRAS)
+
+
+def test_a_sigmoid_that_shares_no_scale_stays_in_8_bits():
+    plan = plan_of(anchor_based().network(), "rk3588")
+    assert not any(fused.float_reason for fused in plan.fused_ops if fused.nodes[0].op == "Sigmoid")
+
+
 @pytest.mark.parametrize("target", ["uint8", "rv1106"])
 def test_a_model_that_was_cut_by_hand_stays_in_8_bits(target):
     network = cut(anchor_free().network(), ["dfl", "scores"])
