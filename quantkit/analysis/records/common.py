@@ -72,8 +72,8 @@ class TensorLoss(Record):
 
     @property
     def slices(self) -> list[ChannelSlice]:
-        """The named parts, and the channel slices along the other axes."""
-        return [*self.named_parts, *self.apart_from_named().runs]
+        """The named parts, or else the channel slices, which are only a guess at them."""
+        return [*(self.named_parts or self.runs)]
 
     @property
     def parts(self) -> "list[TensorLoss | ChannelSlice]":
@@ -94,10 +94,8 @@ class TensorLoss(Record):
         return repr(self.name) + ("" if self.worst is self else f", {self.worst}")
 
     def apart_from_named(self) -> Self:
-        """Return only the figures that no named part covers."""
-        axes = {part.axis for part in self.named_parts}
-        others = [each for each in self.runs if each.axis not in axes]
-        return self.model_copy(update={"runs": others, "named_parts": []})
+        """Return the figures without the named parts, or the slices that these replace."""
+        return self.model_copy(update={"runs": [], "named_parts": []}) if self.named_parts else self
 
 
 class Finding(Record):
