@@ -78,7 +78,8 @@ def _metric_checks(task: TaskLoss, baseline: TaskLoss) -> Iterator[Check]:
     new, old = task.metrics[0], baseline.metrics[0]
     if not same_metric(task, baseline):
         raise QuantkitError(
-            "the baseline has another task metric. Give both the same --task and --labels."
+            "the baseline has another task metric. Give both the same --task and --labels, or "
+            "--no-labels if the baseline was compared with the float model."
         )
     name = f"drop in {new.name}"
     if fault := metric_fault(task):
