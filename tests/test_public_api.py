@@ -42,8 +42,9 @@ def test_options():
         "interpolation keep_float labels layout lower_is_better max_drop max_eval_samples "
         "max_float_layers max_memory max_overhead max_samples max_size mean min_cosine "
         "min_samples min_sqnr mixed_precision model names no_labels no_report observer opset out "
-        "outputs pad_value preprocess preset promoted provider resize resize_short scheduler "
-        "skip_bad_samples skip_steps static_shapes statistics std target task tensors threads"
+        "output_range outputs pad_value preprocess preset promoted provider resize resize_short "
+        "scheduler skip_bad_samples skip_steps static_shapes statistics std target task tensors "
+        "threads"
     )
 
 

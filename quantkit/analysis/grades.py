@@ -30,9 +30,13 @@ GRADES: dict[Grade, Bounds] = {
         -math.inf, math.inf, math.inf, math.inf, "The quantized model is ruined; do not deploy it."
     ),
 }
+# With fewer samples, a drop of 3 points may show in none of them.
+FEWEST_CONVINCING_SAMPLES = 100
 
 
-def summarize(outputs: Sequence[OutputLoss], task: TaskLoss | None) -> tuple[Grade, str]:
+def summarize(
+    outputs: Sequence[OutputLoss], task: TaskLoss | None, sample_count: int
+) -> tuple[Grade, str]:
     """Return the report's grade, and the sentences that explain it."""
     if not outputs:
         return "ruined", "The model has no numeric output to measure."
@@ -45,6 +49,8 @@ def summarize(outputs: Sequence[OutputLoss], task: TaskLoss | None) -> tuple[Gra
         for name, bounds in GRADES.items()
         if _is_within(bounds, worst) and (not task or _allows(bounds, task, drop))
     )
+    if grade != "close" and task and _labels_show_little_loss(task, sample_count):
+        grade = "fair"  # The error lies where the task ignores it, as in cells without an object.
     sentences = [GRADES[grade].sentence, _error_sentence(worst, len(outputs))]
     if task and task.against == "labels":
         sentences += _drop_sentences(task, GRADES[grade])
@@ -75,6 +81,15 @@ def invalidity(output: OutputLoss) -> str:
         share = f"{output.non_finite_share:.2%}"
         return f"Output {output.name!r} is NaN or infinite in {share} of its values"
     return f"Output {output.name!r} changed its shape, or is no longer finite"
+
+
+def _labels_show_little_loss(task: TaskLoss, sample_count: int) -> bool:
+    """Return whether even the upper end of the drop's interval is within the grade "fair"."""
+    metric = task.metrics[0]
+    if task.against != "labels" or not metric.beats_chance or metric.drop_high is None:
+        return False
+    is_within = _allows(GRADES["fair"], task, metric.drop_high)
+    return is_within and sample_count >= FEWEST_CONVINCING_SAMPLES
 
 
 def _rank(output: OutputLoss) -> tuple[int, float]:

@@ -31,8 +31,26 @@ def test_the_grade_follows_the_measured_drop(against, score, drop, margin, grade
     metric = MetricLoss(
         name="mAP", float_value=score, quantized_value=score - drop, drop=drop, **ends
     )
-    found, summary = summarize([CLOSE], TaskLoss(name="yolov5", against=against, metrics=[metric]))
+    task = TaskLoss(name="yolov5", against=against, metrics=[metric])
+    found, summary = summarize([CLOSE], task, 200)
     assert (found, words in summary) == (grade, True)
+
+
+@pytest.mark.parametrize(
+    ("against", "samples", "high", "beats_chance", "grade"),
+    [
+        ("labels", 200, 0.5, True, "fair"),
+        ("labels", 200, 4, True, "damaged"),
+        ("labels", 20, 0.5, True, "damaged"),
+        ("labels", 200, 0.5, False, "damaged"),
+        ("float", 200, 0.5, True, "damaged"),
+    ],
+)
+def test_enough_labels_outweigh_a_low_sqnr(against, samples, high, beats_chance, grade):
+    drops = {"drop": 0, "drop_low": -high, "drop_high": high, "beats_chance": beats_chance}
+    metric = MetricLoss(name="mAP", float_value=90, quantized_value=90, **drops)
+    task = TaskLoss(name="yolov5", against=against, metrics=[metric])
+    assert summarize([CLOSE.model_copy(update={"sqnr_db": 5})], task, samples)[0] == grade
 
 
 def regression(spread):

@@ -97,7 +97,7 @@ def test_the_verdict_and_the_gate_count_in_decibels():
     verdict = quantkit.gate(run, max_drop=0.2, baseline=run, allow_calibration_samples=True)
     assert verdict.passed
     assert verdict.checks[0].limit == "0.2 dB at most"
-    grade, summary = summarize(run.report.outputs, worse)
+    grade, summary = summarize(run.report.outputs, worse, run.report.samples.report)
     assert (grade, "drops by 0.729 dB" in summary) == ("damaged", True)
     check = list(check_baseline(run.report.model_copy(update={"task": worse}), run.report))[1]
     assert (check.passed, check.limit) == (False, "no significant loss, and 0.4 dB at most")

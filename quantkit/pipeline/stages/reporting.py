@@ -62,7 +62,7 @@ class Reporter:
             for node in prepared.nodes
             for new in best.model.lineage.current_names(node.output)[1:]
         }
-        grade, summary = summarize(measured.outputs, measured.task)
+        grade, summary = summarize(measured.outputs, measured.task, len(samples.report))
         report = Report(
             model=model_path(recipe).name,
             model_sha256=files.model_digest,
