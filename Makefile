@@ -9,7 +9,9 @@ TOOLS := $(HOME)/.cache/quantkit
 demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
 
+# Many tests start the command. Compiling first keeps that quick where Python may not write bytecode.
 test: .venv/dev
+	$(BIN)/python -m compileall -q quantkit
 	$(BIN)/pytest --numprocesses=auto
 
 lint: .venv/dev
