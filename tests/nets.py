@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
 
@@ -18,6 +19,10 @@ from quantkit.graph.shapes import trace
 ROOT = Path(__file__).parents[1]
 IMAGE = (1, 3, 12, 12)
 UNEVEN_GAINS = np.geomspace(0.01, 2, 8)
+
+needs_opset_24 = pytest.mark.skipif(
+    onnxruntime.__version__ < "1.24", reason="this onnxruntime cannot run opset 24"
+)
 
 
 class Net:

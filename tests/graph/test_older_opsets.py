@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from nets import Net, run_model
+from nets import Net, needs_opset_24, run_model
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
@@ -14,6 +14,8 @@ from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.load import load_network
 from quantkit.graph.prepare import Preparation
 from quantkit.graph.shapes import trace
+
+pytestmark = needs_opset_24
 
 FIXED, DYNAMIC = (2, 4, 7, 6), ("n", 4, "h", "w")
 SIZES = {FIXED: [FIXED], DYNAMIC: [FIXED, (1, 4, 10, 9), (3, 4, 8, 13)]}

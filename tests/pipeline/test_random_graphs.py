@@ -8,7 +8,7 @@ import onnx
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from nets import Net, run_model, sqnr
+from nets import Net, needs_opset_24, run_model, sqnr
 
 from quantkit.graph.operators import OPERATORS, Kind
 
@@ -103,6 +103,7 @@ def build(net, blocks):
     return tensors
 
 
+@needs_opset_24
 @quick
 @given(graphs(BLOCKS))
 @example([(BLOCKS[6], 0), (filled_rows, 0)])
@@ -120,6 +121,7 @@ def test_a_random_graph_with_dynamic_axes(blocks):
         assert actual.shape == expected.shape
 
 
+@needs_opset_24
 @quick
 @given(graphs(BLOCKS + SQUARE_BLOCKS), st.booleans())
 def test_a_random_graph(blocks, two_outputs):

@@ -6,7 +6,7 @@ import integer_reference as ref
 import numpy as np
 import onnx
 import pytest
-from nets import Net, run_model, sqnr
+from nets import Net, needs_opset_24, run_model, sqnr
 from onnx import numpy_helper
 
 from quantkit.graph.operators import OPERATORS
@@ -189,6 +189,7 @@ FUNCTIONS = {
 }
 
 
+@needs_opset_24
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_elementwise_function(name):
     (build, function), net = FUNCTIONS[name], Net(opset=24)
