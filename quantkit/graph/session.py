@@ -67,7 +67,8 @@ class Session:
             results = self._session.run(None, inputs)
         except Exception as error:
             raise QuantkitError(f"onnxruntime cannot run the model: {_cause(error)}") from error
-        return dict(zip(self.outputs, results, strict=True))
+        # For an output that is also an input, onnxruntime 1.23 returns memory that it does not own.
+        return {n: inputs.get(n, result) for n, result in zip(self.outputs, results, strict=True)}
 
     def output_types(self) -> dict[str, tuple[str, list[Any]]]:
         """Return each output's type, such as `tensor(float)`, and shape, as onnxruntime infers."""

@@ -37,7 +37,8 @@ def in_turn(run, feed):
     chip, decode = onnx.load(run.model_path), onnx.load(run.decode_path)
     results = run_model(chip, {value.name: feed[value.name] for value in chip.graph.input})
     feed = feed | {value.name: x for value, x in zip(chip.graph.output, results, strict=True)}
-    return run_model(decode, {value.name: feed[value.name] for value in decode.graph.input})
+    results = run_model(decode, {value.name: feed[value.name] for value in decode.graph.input})
+    return [result.copy() for result in results]  # One may be a view of `feed`.
 
 
 def test_the_report_describes_the_two_files_together(written):
