@@ -13,7 +13,7 @@ import numpy as np
 from typing_extensions import Self
 
 from quantkit.analysis.records.common import ChannelSlice, NamedPart, TensorLoss
-from quantkit.tasks.task import OutputPart
+from quantkit.tasks.task import OutputPart, Task
 from quantkit.utils.arrays import Array, Feed, by_channel, numeric
 from quantkit.utils.difference import Difference
 
@@ -43,12 +43,15 @@ class ErrorSums:
         by_channel: bool = True,
         are_ids: bool = False,
         parts: Sequence[OutputPart] = (),
+        object_cells: Array | None = None,
     ) -> Self:
         if are_ids:
             return cls(Difference.between_ids(expected, actual))
         result = cls(Difference.between(expected, actual), parts=parts)
         named_axes = {part.axis for part in parts}
         if by_channel and expected.size and np.isfinite(result.whole.noise):
+            if object_cells is not None:
+                expected, actual = (_at_objects(x, parts, object_cells) for x in (expected, actual))
             for axis in range(expected.ndim):
                 if 1 < expected.shape[axis] <= MOST_CHANNELS or axis in named_axes:
                     a, b = (_finite_rows(array, axis) for array in (expected, actual))
@@ -124,15 +127,30 @@ class ErrorSums:
 
 
 def output_sums(
-    expected: Feed, actual: Feed, ids: Collection[str], parts: Sequence[OutputPart]
+    expected: Feed, actual: Feed, ids: Collection[str], task: Task | None
 ) -> dict[str, ErrorSums]:
     """Compare one sample's numeric outputs. `ids` are the outputs that hold class ids."""
+    parts, cells = (task.output_parts(), task.object_cells(expected)) if task else ((), {})
+    expected, actual = task.aligned(expected, actual) if task else (expected, actual)
     return {
         name: ErrorSums.of(
-            array, actual[name], are_ids=name in ids, parts=[p for p in parts if p.output == name]
+            array,
+            actual[name],
+            are_ids=name in ids,
+            parts=[part for part in parts if part.output == name],
+            object_cells=cells.get(name),
         )
         for name, array in numeric(expected).items()
     }
+
+
+def _at_objects(array: Array, parts: Sequence[OutputPart], object_cells: Array) -> Array:
+    """Return a copy in which the parts that only an object has are zero on the background."""
+    array = array.copy()
+    for part in (part for part in parts if part.only_at_objects):
+        index = (*[slice(None)] * part.axis, list(part.channels))
+        array[index] = np.where(object_cells, array[index], 0)
+    return array
 
 
 def _slice_starts(below: Array, above: Array) -> list[int]:

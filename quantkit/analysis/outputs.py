@@ -19,7 +19,7 @@ from quantkit.quant.encoding import Encoding
 from quantkit.simulate.runner import Runner
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.tasks.scoring import Scoring
-from quantkit.tasks.task import OutputPart
+from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.difference import Difference, mean_db
 
@@ -46,18 +46,18 @@ def measure_outputs(
     scoring: Scoring | None,
     digests: Sequence[str] = (),
     id_outputs: Collection[str] = (),
-    parts: Sequence[OutputPart] = (),
+    task: Task | None = None,
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
-    task = scoring.task if scoring else None
+    scores_task = scoring is not None  # The running totals of `scoring` are not sent to workers.
 
     def compare(feed: Feed) -> tuple[dict[str, _OutputResult], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         results = {
             name: _OutputResult.of(sums, expected[name], actual[name], output_encodings.get(name))
-            for name, sums in output_sums(expected, actual, id_outputs, parts).items()
+            for name, sums in output_sums(expected, actual, id_outputs, task).items()
         }
-        return results, [task.predict(outputs) for outputs in (expected, actual)] if task else []
+        return results, [task.predict(x) for x in (expected, actual)] if task and scores_task else []
 
     totals: dict[str, _OutputTotal] = {}
     last_step = max(sample.step for sample in samples.items)

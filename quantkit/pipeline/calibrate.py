@@ -44,13 +44,13 @@ def calibrate(
         if reporter and recipe.max_drop is not None
         else None
     )
-    parts = reporter.measurement.parts if reporter else ()
-    quantization = quantize(job, scoring, parts, scratch)
+    task = reporter.measurement.task if reporter else None
+    quantization = quantize(job, scoring, task, scratch)
     shipped = replace(quantization, best=without_unit_scales(quantization.best))
     files = RunFiles(job, shipped, scratch)
     if reporter:
         report = reporter.report(shipped, files)
-        files.add_report(advised(report, job, quantization.best, parts))
+        files.add_report(advised(report, job, quantization.best, task))
     elif not target.float_operators:
         for finding in floats_on_chip(float_states(shipped.best.network, shipped.best.plan)):
             log.warning("%s", finding)

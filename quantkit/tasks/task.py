@@ -49,6 +49,7 @@ class OutputPart:
     name: str
     axis: int  # of the output, counted from 0
     channels: Sequence[int]  # They may be interleaved with those of another part.
+    only_at_objects: bool = False  # Training leaves its values arbitrary on the background.
 
 
 class Task(ABC):
@@ -73,6 +74,14 @@ class Task(ABC):
     def output_parts(self) -> Sequence[OutputPart]:
         """Return the parts of the outputs that pack several kinds of value into one tensor."""
         return ()
+
+    def object_cells(self, outputs: Feed) -> Feed:
+        """Return a mask for each output that has a part `only_at_objects`. It may be broadcast."""
+        return {}
+
+    def aligned(self, expected: Feed, actual: Feed) -> tuple[Feed, Feed]:
+        """Return the two models' outputs so that they can be compared value by value."""
+        return expected, actual
 
     @abstractmethod
     def predict(self, outputs: Feed) -> Any:

@@ -68,11 +68,12 @@ def test_each_part_is_measured_and_shown(run):
 
 def test_a_part_is_measured_among_any_number_of_channels():
     expected = np.ones((1, MOST_CHANNELS + 1))
-    parts = [OutputPart("y", "scores", 1, range(4, expected.size))]
-    sums = output_sums({"y": expected}, {"y": expected * 0.9}, (), parts)["y"]
+    task = Embedding(Example({"y": expected}))
+    task.output_parts = lambda: [OutputPart("y", "scores", 1, range(4, expected.size))]
+    sums = output_sums({"y": expected}, {"y": expected * 0.9}, (), task)["y"]
     [part] = (sums + sums).loss("y").named_parts
     assert (part.first, part.last, part.sqnr_db) == (4, MOST_CHANNELS, pytest.approx(20))
-    broken = output_sums({"y": expected}, {"y": expected * np.nan}, (), parts)["y"]
+    broken = output_sums({"y": expected}, {"y": expected * np.nan}, (), task)["y"]
     assert [part.sqnr_db for part in (sums + broken).loss("y").named_parts] == [None]
 
 

@@ -12,7 +12,7 @@ from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.simulate.lower import lower
 from quantkit.simulate.runner import runner
-from quantkit.tasks.task import OutputPart
+from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Feed
 from quantkit.utils.sums import merged
 
@@ -29,7 +29,7 @@ class GainMeasurement:
     original: Network
     feedback: Mapping[str, str]
     samples: Samples
-    parts: Sequence[OutputPart] = ()
+    task: Task | None = None
 
     def gain(self, old: Candidate, new: Candidate) -> float | None:
         """Return the gain in dB, or None if it is too small to be worth a new calibration.
@@ -46,7 +46,7 @@ class GainMeasurement:
 
         def compare(feed: Feed) -> list[Sums]:
             expected = reference.run(feed)
-            return [output_sums(expected, each.run(feed), ids, self.parts) for each in runners]
+            return [output_sums(expected, each.run(feed), ids, self.task) for each in runners]
 
         pairs = list(self.samples.map(compare, "Trying a fix"))
         noises = [sum(sums.whole.noise for sums in before.values()) for before, _ in pairs]

@@ -15,7 +15,7 @@ from quantkit.graph.network import Network
 from quantkit.recipe import Recipe
 from quantkit.simulate.runner import runner
 from quantkit.tasks.scoring import Scoring
-from quantkit.tasks.task import OutputPart
+from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.sums import merged
 
@@ -48,7 +48,7 @@ class LimitEvaluator:
     samples: Samples
     unfitted: int  # the number of leading samples that no step was fitted to
     scoring: Callable[[], Scoring] | None  # if there is a limit on the drop
-    parts: Sequence[OutputPart] = ()
+    task: Task | None = None
 
     def margin(self, quantized: Network) -> LimitResult:
         samples = self.samples
@@ -60,7 +60,7 @@ class LimitEvaluator:
 
         def compare(feed: Feed) -> tuple[dict[str, ErrorSums], list[object]]:
             pair = float_runner.run(feed), quantized_runner.run(feed)
-            sums = output_sums(*pair, ids, self.parts)
+            sums = output_sums(*pair, ids, self.task)
             return sums, [task.predict(outputs) for outputs in pair] if task else []
 
         all_sums = []

@@ -30,8 +30,13 @@ class OutputLoss(TensorLoss):
 
     @property
     def is_mostly_offset(self) -> bool:
-        """Whether over three quarters of the energy is the same in all samples."""
-        return self.varying_db is not None and self.varying_db < or_lowest(self.sqnr_db) - 6
+        """Whether over three quarters of the energy is the same in all samples.
+
+        That hides nothing in a detector, whose scores have a figure of their own.
+        """
+        if self.varying_db is None or self.named_parts:
+            return False
+        return self.varying_db < or_lowest(self.sqnr_db) - 6
 
     @property
     def judged_db(self) -> float:

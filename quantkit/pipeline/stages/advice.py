@@ -1,6 +1,5 @@
 """Look for a fix, if the report has a finding that options can fix."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from quantkit.algorithms.advice.advisor import Advisor
@@ -11,17 +10,17 @@ from quantkit.analysis.findings.outputs import starved_slice
 from quantkit.analysis.records.report import Report
 from quantkit.data.samples import Samples
 from quantkit.pipeline.stages.job import CalibrationJob
-from quantkit.tasks.task import OutputPart
+from quantkit.tasks.task import Task
 
 MOST_SAMPLES, MOST_STEPS = 32, 512
 
 
 def advised(
-    report: Report, job: CalibrationJob, best: Candidate, parts: Sequence[OutputPart]
+    report: Report, job: CalibrationJob, best: Candidate, task: Task | None
 ) -> Report:
     if not (best.plan.groups and any(finding.kind in FIXABLE for finding in report.findings)):
         return report
-    measurement = GainMeasurement(job.original, job.recipe.feedback, _samples(job, best), parts)
+    measurement = GainMeasurement(job.original, job.recipe.feedback, _samples(job, best), task)
     suspects = [output.name for output in report.outputs if starved_slice(output)]
     advice = Advisor(best, job.prepared_graph.network, measurement).advise(suspects)
     return with_advice(report, advice, job.recipe)

@@ -18,14 +18,13 @@ class Measurement:
     def __init__(self, job: CalibrationJob) -> None:
         samples, recipe = job.samples, job.recipe
         self._original, self._samples, self._feedback = job.original, samples, recipe.feedback
-        self._task = choose_task(job)
-        self._labels = read_labels(job, self._task) if self._task else None
-        self.parts = self._task.output_parts() if self._task else ()
+        self.task = choose_task(job)
+        self._labels = read_labels(job, self.task) if self.task else None
 
     def calibration_scoring(self) -> Scoring:
         """Score calibration samples by their labels if any, or else against the float model."""
-        assert self._task
-        return Scoring(self._task, None if self._samples.source == "eval-dataset" else self._labels)
+        assert self.task
+        return Scoring(self.task, None if self._samples.source == "eval-dataset" else self._labels)
 
     def measure(self, network: Network, encodings: Encodings, with_task: bool = True) -> Measured:
         feedback, report = self._feedback, self._samples.report
@@ -38,7 +37,7 @@ class Measurement:
         }
         reference = runner(self._original, feedback, samples, is_float=True)
         quantized = runner(lower(network, encodings), feedback, samples)
-        scoring = Scoring(self._task, self._labels) if self._task and with_task else None
+        scoring = Scoring(self.task, self._labels) if self.task and with_task else None
         return measure_outputs(
             reference,
             quantized,
@@ -47,5 +46,5 @@ class Measurement:
             scoring,
             report.digests,
             id_outputs(self._original),
-            self.parts,
+            self.task,
         )

@@ -30,7 +30,7 @@ from quantkit.recipe import Recipe
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.tasks.scoring import Scoring
-from quantkit.tasks.task import OutputPart
+from quantkit.tasks.task import Task
 from quantkit.utils.sums import merged
 
 FEW_OUTPUT_VALUES = 32
@@ -52,13 +52,13 @@ class Quantization:
 def quantize(
     job: CalibrationJob,
     scoring: Callable[[], Scoring] | None,
-    parts: Sequence[OutputPart],
+    task: Task | None,
     scratch: Path,
 ) -> Quantization:
     """Quantize at the recipe's effort, then apply mixed precision if it was requested.
 
-    `scoring` is given only if the drop in the task metric has a limit. Limits apply to each of
-    the outputs' `parts` too.
+    `scoring` is given only if the drop in the task metric has a limit. The `task` says how the
+    outputs are compared.
     """
     recipe = job.recipe
     fast = _fast_candidate(job, scratch)
@@ -67,7 +67,7 @@ def quantize(
     result = Quantization(fast) if recipe.effort == "fast" else _improved(job, fast)
     if not recipe.mixed_precision:
         return result
-    evaluator = _limit_evaluator(job, fast.model.context, scoring, parts)
+    evaluator = _limit_evaluator(job, fast.model.context, scoring, task)
     promotion = Promoter(result.best).choose(recipe, evaluator)
     return replace(
         result, best=promotion.candidate, promoted=promotion.promoted, trade_off=promotion.trade_off
@@ -121,7 +121,7 @@ def _limit_evaluator(
     job: CalibrationJob,
     context: SearchContext,
     scoring: Callable[[], Scoring] | None,
-    parts: Sequence[OutputPart],
+    task: Task | None,
 ) -> LimitEvaluator:
     samples, validation = job.samples.calibration, context.validation
     if job.recipe.feedback:  # Errors in a state accumulate over whole sequences.
@@ -131,7 +131,7 @@ def _limit_evaluator(
             samples, items=[*validation.items, *context.fitting.items[:MOST_REMEASURED]]
         )
     return LimitEvaluator(
-        job.prepared_graph.network, job.recipe, samples, len(validation), scoring, parts
+        job.prepared_graph.network, job.recipe, samples, len(validation), scoring, task
     )
 
 

@@ -36,7 +36,8 @@ class Reporter:
 
     def __init__(self, job: CalibrationJob) -> None:
         self._job, self.measurement = job, Measurement(job)
-        parts = [part.name for part in self.measurement.parts]
+        task = self.measurement.task
+        parts = [part.name for part in task.output_parts()] if task else []
         check_output_names(job.recipe, job.original.outputs, parts)
         self._source_sha256 = _source_digests(model_path(job.recipe))
 

@@ -73,6 +73,15 @@ class Detection(Task):
     def output_parts(self) -> Sequence[OutputPart]:
         return self._head.parts
 
+    def object_cells(self, outputs: Feed) -> Feed:
+        return _batch([self._head.object_cells(item) for item in _items(outputs)])
+
+    def aligned(self, expected: Feed, actual: Feed) -> tuple[Feed, Feed]:
+        firsts, seconds = zip(
+            *map(self._head.aligned, _items(expected), _items(actual)), strict=True
+        )
+        return _batch(firsts), _batch(seconds)
+
     @np.errstate(all="ignore")  # A ruined model may give any value. It then scores nothing.
     def predict(self, outputs: Feed) -> list[Detections]:
         candidates = map(self._head.decode, _items(outputs))
@@ -165,3 +174,9 @@ def _items(outputs: Feed) -> list[Feed]:
     if len(batches) != 1 or (count := batches.pop()) == 1:
         return [outputs]
     return [{name: array[i : i + 1] for name, array in outputs.items()} for i in range(count)]
+
+
+def _batch(items: Sequence[Feed]) -> Feed:
+    if len(items) == 1:
+        return items[0]
+    return {name: np.concatenate([item[name] for item in items]) for name in items[0]}

@@ -9,6 +9,7 @@ from quantkit.utils.arrays import Array
 
 # These are the usual settings for evaluating a detector.
 SCORE_THRESHOLD, MOST_CANDIDATES = 0.001, 3000
+OBJECT_SCORE = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Detections:
             scores=self.scores[index],
             extras=None if self.extras is None else self.extras[index],
         )
+
+
+def sees_object(scores: Array) -> Array:
+    """Mark the scores that may be an object's. The best is one, so that there is a figure."""
+    return np.asarray(scores >= min(OBJECT_SCORE, scores.max()))
 
 
 def best_candidates(scores: Array) -> tuple[Array, Array, Array]:

@@ -35,6 +35,10 @@ class Table(NamedTuple):
             return array.reshape(-1, self.width)
         return array.reshape(self.width, -1).T
 
+    def cell_shape(self, outputs: Feed) -> list[int]:
+        """Return the output's shape, with one channel."""
+        return [1 if i in self.axes else size for i, size in enumerate(outputs[self.output].shape)]
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -46,6 +50,12 @@ class Branch:
 
     def read(self, outputs: Feed) -> Array:
         return np.concatenate([table.read(outputs) for table in self.tables], dtype=np.float32)
+
+    def by_output(self, values: Array, outputs: Feed) -> Feed:
+        """Lay out one value for each cell as the cells of the branch's outputs are."""
+        shapes = {table.output: table.cell_shape(outputs) for table in self.tables}
+        pieces = np.split(values, np.cumsum([np.prod(shape) for shape in shapes.values()]))
+        return {n: piece.reshape(shapes[n]) for n, piece in zip(shapes, pieces, strict=False)}
 
 
 def read_branches(branches: Sequence[Branch], outputs: Feed) -> Array:

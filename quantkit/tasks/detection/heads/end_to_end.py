@@ -10,6 +10,7 @@ from quantkit.tasks.detection.detections import SCORE_THRESHOLD, Detections, bes
 from quantkit.tasks.detection.heads.branches import Branch, Table, packed_parts
 from quantkit.tasks.detection.heads.extras import find_extras
 from quantkit.tasks.detection.heads.head import Head, HeadExample, require
+from quantkit.tasks.detection.heads.row_pairs import paired_rows
 from quantkit.tasks.detection.heads.values import TOLERANCE, are_probabilities
 from quantkit.tasks.detection.labels import LabelKind
 from quantkit.utils.arrays import Array, Feed
@@ -43,7 +44,7 @@ class EndToEndRows(Head):
         self.is_evident = bool(len(found) and len(rows) > 1 and (np.diff(scores) <= 0).all())
         self.parts = packed_parts(
             [Branch([Table(self._output, (2,), array.shape)])],
-            {"boxes": range(4), "scores": [4], "classes": [5]} | self._extras.channels(6),
+            {"boxes": range(4), "scores": [4]} | self._extras.channels(6),
         )
 
     def decode(self, outputs: Feed) -> Detections:
@@ -53,6 +54,13 @@ class EndToEndRows(Head):
         classes = np.nan_to_num(rows[best, 5]).round().clip(0, 2**31).astype(int)
         prototypes = self._extras.prototypes(outputs)
         return Detections(self._boxes(rows[best]), classes, scores, rows[best, 6:], prototypes)
+
+    def aligned(self, expected: Feed, actual: Feed) -> tuple[Feed, Feed]:
+        first, second = (outputs[self._output][0].astype(float) for outputs in (expected, actual))
+        pairs = paired_rows(first, second, self._boxes)[:, None]
+        if not np.isfinite(second).all():
+            pairs[1] = np.nan
+        return {**expected, self._output: pairs[0]}, {**actual, self._output: pairs[1]}
 
     def _boxes(self, rows: Array) -> Array:
         boxes = rows[:, :4] * self._scale

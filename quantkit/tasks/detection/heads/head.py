@@ -48,6 +48,14 @@ class Head(ABC):
     def decode(self, outputs: Feed) -> Detections:
         """Return one image's detections, before non-maximum suppression."""
 
+    def object_cells(self, outputs: Feed) -> Feed:
+        """As `Task.object_cells`, for one image."""
+        return {}
+
+    def aligned(self, expected: Feed, actual: Feed) -> tuple[Feed, Feed]:
+        """As `Task.aligned`, for one image."""
+        return expected, actual
+
 
 def require(condition: object) -> None:
     if not condition:

@@ -21,6 +21,7 @@ from quantkit.tasks.detection.heads.values import (
     leading,
     probability_channels,
 )
+from quantkit.tasks.detection.heads.yolov8_raw import DFL_WIDTH
 from quantkit.utils.arrays import Feed
 
 BOX_WIDTHS = (32, 44)  # four sides of 8 bins, or of 11 in the larger models
@@ -47,6 +48,9 @@ class NanoDetGrid(Head):
         require(self.class_count > 0 and width - self.class_count in BOX_WIDTHS)
         scores, logits = values[:, : self.class_count], values[:, self.class_count :]
         require(len(set(probability_channels(scores))) == 1 or not are_scores(scores[:, -1:]))
+        # A raw YOLOv8 head has such shapes too, but it starts with the distributions.
+        is_yolov8 = width > DFL_WIDTH and are_distributions(values[:, :DFL_WIDTH], scores)
+        require(are_scores(scores) or not is_yolov8)
         self._activate = activation(scores)
 
         channels = {"scores": range(self.class_count), "boxes": range(self.class_count, width)}

@@ -64,6 +64,9 @@ class YoloV8Decoded(Head):
         has_own_extras = not rest.size or not are_scores(rest)  # An angle may be one more class.
         self.is_evident = follows_grid(boxes) and are_scores(scores) and has_own_extras
 
+    def object_cells(self, outputs: Feed) -> Feed:
+        return self._layout.object_cells(outputs, self._activate)
+
     def decode(self, outputs: Feed) -> Detections:
         boxes, scores, extras = self._layout.read(outputs)
         rows, classes, scores = best_candidates(self._activate(scores))

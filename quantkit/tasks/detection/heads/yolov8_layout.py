@@ -1,11 +1,12 @@
 """Find which channels of a YOLOv8 head are the box, the class scores and the extras."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, permutations
 
 import numpy as np
 
+from quantkit.tasks.detection.detections import sees_object
 from quantkit.tasks.detection.heads.branches import Branch, packed_parts, read_branches
 from quantkit.tasks.detection.heads.extras import Extras
 from quantkit.tasks.detection.heads.head import HeadExample, require
@@ -50,7 +51,14 @@ class Layout:
     def parts(self, extras: Extras) -> list[OutputPart]:
         end = self.box_width + self.class_count
         channels = {"boxes": range(self.box_width), "scores": range(self.box_width, end)}
-        return packed_parts(self.branches, channels | extras.channels(end))
+        parts = packed_parts(self.branches, channels | extras.channels(end))
+        return [replace(part, only_at_objects=part.name not in channels) for part in parts]
+
+    def object_cells(self, outputs: Feed, activate: Callable[[Array], Array]) -> Feed:
+        """Mark the cells with an object in the outputs that hold the extras."""
+        _, scores, extras = self.read(outputs)
+        cells = sees_object(activate(scores.max(axis=1)))
+        return self.branches[-1].by_output(cells, outputs) if extras.size else {}
 
 
 def find_layout(

@@ -74,6 +74,9 @@ class YoloV8Raw(Head):
             and self._layout.explains(example.outputs)
         )
 
+    def object_cells(self, outputs: Feed) -> Feed:
+        return self._layout.object_cells(outputs, self._activate)
+
     def decode(self, outputs: Feed) -> Detections:
         boxes, scores, extras = self._layout.read(outputs)
         cells, classes, scores = best_candidates(self._activate(scores))
