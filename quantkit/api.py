@@ -185,7 +185,8 @@ def compare(
         settings = _with_model_file(settings, first, scratch)
         if isinstance(second, onnx.ModelProto):
             second = model_in_memory.save_model(second, scratch, f"second {model_in_memory.NAME}")
-        comparison = compare(settings, second, source, min_sqnr, workers, scratch)
+        is_stored = run_recipe is not None and recipe is None
+        comparison = compare(settings, second, source, min_sqnr, workers, scratch, is_stored)
     return NotebookComparison(**dict(comparison))
 
 

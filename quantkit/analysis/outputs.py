@@ -57,7 +57,9 @@ def measure_outputs(
             name: _OutputResult.of(sums, expected[name], actual[name], output_encodings.get(name))
             for name, sums in output_sums(expected, actual, id_outputs, task).items()
         }
-        return results, [task.predict(x) for x in (expected, actual)] if task and scores_task else []
+        return results, [
+            task.predict(x) for x in (expected, actual)
+        ] if task and scores_task else []
 
     totals: dict[str, _OutputTotal] = {}
     last_step = max(sample.step for sample in samples.items)

@@ -1,6 +1,8 @@
 """Read the data.yaml that describes a YOLO dataset. Its `download` script is never run."""
 
+import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -32,6 +34,7 @@ class DataYaml:
     names: tuple[str, ...]
     classes: int  # 0 if the file does not say
     keypoint_shape: tuple[int, int] | None
+    keypoint_sigmas: tuple[float, ...]  # for object keypoint similarity
 
 
 def is_yaml(path: Path) -> bool:
@@ -52,6 +55,7 @@ def read_data_yaml(file: Path) -> DataYaml:
             names=names,
             classes=_class_count(settings.get("nc"), names),
             keypoint_shape=_keypoint_shape(settings.get("kpt_shape")),
+            keypoint_sigmas=_keypoint_sigmas(settings.get("kpt_oks_sigmas", [])),
         )
 
 
@@ -116,6 +120,15 @@ def _keypoint_shape(value: Any) -> tuple[int, int] | None:
         case [int(count), (2 | 3) as width] if count:
             return count, width
     raise QuantkitError("`kpt_shape` is not [keypoints, 2 or 3]. Write it as [17, 3].")
+
+
+def _keypoint_sigmas(value: Any) -> tuple[float, ...]:
+    with suppress(ValueError):
+        if _is_text_list(value) and all(0 < float(sigma) < math.inf for sigma in value):
+            return tuple(map(float, value))
+    raise QuantkitError(
+        "`kpt_oks_sigmas` is not a list of positive numbers. Write it as [0.026, 0.025, ...]."
+    )
 
 
 def _is_text_list(value: Any) -> bool:

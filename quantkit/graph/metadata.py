@@ -1,7 +1,7 @@
 """What an Ultralytics export says about itself: its task, class names and image size."""
 
 import ast
-from collections.abc import Mapping
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,8 @@ from quantkit.graph.network import Network
 from quantkit.utils.text_files import read_text
 
 SIDE_FILE = "metadata.yaml"  # Ultralytics writes it beside an ncnn or a Paddle model.
+
+log = logging.getLogger(__name__)
 
 
 def _literal(value: Any) -> Any:
@@ -26,9 +28,11 @@ def _literal(value: Any) -> Any:
 def _in_class_order(names: Any) -> Any:
     if not isinstance(names := _literal(names), dict):
         return names
-    if names.keys() != set(range(len(names))):
+    by_number = {str(key): name for key, name in names.items()}  # Keys in JSON are text.
+    numbers = [str(index) for index in range(len(names))]
+    if by_number.keys() != set(numbers):
         raise ValueError("the classes are not numbered from 0")
-    return [names[index] for index in range(len(names))]
+    return [by_number[number] for number in numbers]
 
 
 Pair = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_literal)]
@@ -46,15 +50,7 @@ class ModelMetadata(BaseModel):
     names: Annotated[tuple[str, ...], BeforeValidator(_in_class_order)] = ()
     image_size: Pair | None = Field(None, alias="imgsz")  # height and width
     keypoint_shape: Pair | None = Field(None, alias="kpt_shape")  # keypoints, and values of each
-    end2end: bool = False
-    export_options: Annotated[Mapping[str, Any], BeforeValidator(_literal)] = Field(
-        {}, alias="args"
-    )
-
-    @property
-    def is_end_to_end(self) -> bool:
-        """Whether the model itself selects the best detections."""
-        return self.end2end or bool(self.export_options.get("nms"))
+    end2end: bool = False  # whether the head was trained to need no NMS
 
 
 def read_metadata(network: Network, model: Path) -> ModelMetadata:
@@ -62,16 +58,20 @@ def read_metadata(network: Network, model: Path) -> ModelMetadata:
     source, entries = model, {item.key: item.value for item in network.header.metadata_props}
     if model.suffix.lower() != ".onnx" and (side_file := model.with_name(SIDE_FILE)).is_file():
         source, entries = side_file, _read_yaml(side_file)
-    if entries.get("author") != "Ultralytics":
+    if "author" not in entries and entries.keys() >= {"stride", "names"}:  # as YOLOv5 exports it
+        entries = {"names": entries["names"]}
+    elif entries.get("author") != "Ultralytics":
         return ModelMetadata()
     try:
         return ModelMetadata.model_validate(entries)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise QuantkitError(
-            f"{source}: Ultralytics' metadata {problem['loc'][0]!r} is damaged: "
-            f"{problem['msg'].removeprefix('Value error, ')}. Export the model again."
-        ) from None
+        causes = {problem["loc"][0]: problem["msg"] for problem in error.errors()}
+    for key, cause in causes.items():  # The model itself may be sound, and flags can stand in.
+        log.warning(
+            "%s: Ultralytics' metadata %r is damaged, and is ignored: %s.",
+            *(source, key, cause.removeprefix("Value error, ")),
+        )
+    return ModelMetadata.model_validate({k: v for k, v in entries.items() if k not in causes})
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -24,9 +24,15 @@ from quantkit.data.subsets import for_evaluation
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.halves import joined
 from quantkit.graph.load import load_network
+from quantkit.graph.metadata import ModelMetadata, read_metadata
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import with_parts_joined
 from quantkit.graph.shapes import trace
+from quantkit.pipeline.stages.metadata import (
+    log_what_was_taken,
+    with_size_and_resize,
+    without_assumptions,
+)
 from quantkit.pipeline.stages.model import describe_inputs, model_path
 from quantkit.pipeline.stages.model_in_memory import shown_name
 from quantkit.pipeline.stages.samples import (
@@ -55,13 +61,20 @@ def compare(
     min_sqnr_db: float,
     cluster: Executor | None,
     scratch: Path,
+    is_stored: bool,
 ) -> Comparison:
-    """Compare the recipe's model, which is the first of the two, with `second`."""
+    """Compare the recipe's model, which is the first of the two, with `second`.
+
+    `is_stored` says that the recipe is a finished run's, whose preprocessing must stay as it was.
+    """
     first = model_path(recipe)
     network = _read_with_decode(first, recipe.input_shape)
+    given, metadata = recipe, ModelMetadata() if is_stored else read_metadata(network, first)
+    recipe = with_size_and_resize(recipe, metadata, network)
     items = _compared_samples(network, recipe, dataset, second.is_dir(), scratch)
+    log_what_was_taken(given, recipe)
     network = preflight(network, items, recipe)
-    warn_of_preprocessing(items[0])
+    warn_of_preprocessing(without_assumptions(items[0], metadata))
     samples = Samples(items, thread_count(network, recipe), cluster)
     samples = samples.in_sequence() if recipe.feedback else samples
     if second.is_dir():

@@ -92,10 +92,26 @@ def test_metadata_of_other_tools_is_left_alone():
 
 
 @pytest.mark.parametrize("names", ["{0: 'cat'", "__import__('os').getcwd()", {1: "cat"}, 3])
-def test_damaged_metadata_is_named(names):
-    exported(task="detect", names=names)
-    with pytest.raises(quantkit.QuantkitError, match="metadata 'names' is damaged"):
-        fed()
+def test_a_damaged_entry_is_ignored_with_a_warning(names, caplog):
+    found = read_metadata(Network.of(exported(task="detect", names=names)), Path("model.onnx"))
+    assert (found.task, found.names) == ("detect", ())
+    assert "metadata 'names' is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("names", ["['a', 'b']", "{0: 'a', 1: 'b'}", '{"1": "b", "0": "a"}'])
+def test_a_yolov5_export_has_only_names(names):
+    onnx.helper.set_model_props(model := plain_net().model(), {"stride": "32", "names": names})
+    found = read_metadata(Network.of(model), Path("model.onnx"))
+    assert (found.task, found.names) == (None, ("a", "b"))
+
+
+def test_compare_feeds_an_export_as_calibrate_does():
+    exported(plain_net(("n", 3, "h", "w")), task="detect", imgsz=[8, 16])
+    run = quantkit.calibrate("model.onnx", "img", effort="fast")
+    other = Path("other.onnx")
+    other.write_bytes(run.model_path.read_bytes())
+    [gap] = quantkit.compare("model.onnx", other, "img").outputs
+    assert gap.sqnr_db == pytest.approx(run.report.outputs[0].sqnr_db, abs=0.01)
 
 
 def test_an_ncnn_export_has_its_metadata_in_a_side_file():
@@ -107,7 +123,6 @@ def test_an_ncnn_export_has_its_metadata_in_a_side_file():
     found = read_metadata(network, Path("model.ncnn.param"))
     assert (found.task, found.names, found.image_size) == ("pose", ("person", "7"), (8, 16))
     assert found.keypoint_shape == (17, 3)
-    assert found.is_end_to_end
     assert read_metadata(network, Path("model.onnx")).task is None
 
 

@@ -54,6 +54,24 @@ def test_a_data_yaml_finds_labels_and_matches_classes_by_name():
         by_yaml("names: [cat, dog]", 80, ())
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "wanted"),
+    [
+        ("labels/classes.txt", "Dog\r\ncat\r\n", 0),
+        ("classes.txt", "fox\ncat\ndog\n", 0),
+        ("labels/classes.txt", "cat\n", 1),  # labelImg cuts it short when it is restarted
+        ("labels/classes.txt", "a\nb\nc\n", 1),
+        ("labels/classes.txt", "", 1),
+    ],
+)
+def test_a_labelling_tool_lists_its_own_classes(file, text, wanted):
+    images = samples("images", "0.png")
+    written("labels/0.txt", "1 0.5 0.5 0.5 0.5")
+    written(file, text)
+    [objects] = read_objects(Path("labels"), images, 2, PETS).values()
+    assert objects.classes.tolist() == [wanted]
+
+
 def test_kpt_shape_decides_what_a_row_holds():
     row, pose = "0 0.5 0.5 0.5 0.5 0.5 0.5 0.25 0.25", {"kind": LabelKind.KEYPOINTS}
     assert by_yaml("kpt_shape: [2, 2]", row=row)[0].boxes.tolist() == [[10, 5, 30, 15]]

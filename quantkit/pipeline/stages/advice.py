@@ -15,9 +15,7 @@ from quantkit.tasks.task import Task
 MOST_SAMPLES, MOST_STEPS = 32, 512
 
 
-def advised(
-    report: Report, job: CalibrationJob, best: Candidate, task: Task | None
-) -> Report:
+def advised(report: Report, job: CalibrationJob, best: Candidate, task: Task | None) -> Report:
     if not (best.plan.groups and any(finding.kind in FIXABLE for finding in report.findings)):
         return report
     measurement = GainMeasurement(job.original, job.recipe.feedback, _samples(job, best), task)

@@ -1,13 +1,12 @@
 """The common start of `calibrate` and `observe`: the model, the samples and the prepared graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from quantkit.data.index import Dataset
 from quantkit.data.inputs import Input
-from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.errors import QuantkitError
 from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.load import is_quantized
@@ -18,6 +17,7 @@ from quantkit.pipeline.stages.metadata import (
     log_what_was_taken,
     with_normalization,
     with_size_and_resize,
+    without_assumptions,
 )
 from quantkit.pipeline.stages.model import describe_inputs, model_path, open_model
 from quantkit.pipeline.stages.preparation import (
@@ -94,15 +94,8 @@ def open_job(
     all_samples = [*samples.calibration.items, *samples.report.items]
     original = preflight(original, all_samples, recipe, target.static_shapes)
     samples = samples.run_on(thread_count(original, recipe), cluster, recipe.provider)
-    warnings = warn_of_preprocessing(_as_resolved(first) if metadata.task else first)
+    warnings = warn_of_preprocessing(without_assumptions(first, metadata))
     equivalence = make_equivalence_check(original, samples.calibration, recipe)
     return CalibrationJob(
         recipe, target, original, inputs, samples, equivalence, warnings, metadata
     )
-
-
-def _as_resolved(sample: Sample) -> Sample:
-    """Return the sample with the default mean and std stated, so that they are no assumption."""
-    inputs = with_resolved_defaults([part.model_input for part in sample.parts], [sample])
-    parts = zip(sample.parts, inputs, strict=True)
-    return replace(sample, parts=[replace(part, model_input=each) for part, each in parts])

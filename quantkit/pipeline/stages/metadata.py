@@ -1,9 +1,10 @@
 """Take the options that the user left out from the metadata of an Ultralytics export."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
-from quantkit.data.sample import Sample
+from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.graph.metadata import ModelMetadata
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import declared_shape
@@ -38,7 +39,20 @@ def with_normalization(
     return recipe.model_copy(update=_preset_options(recipe, metadata, network, keys))
 
 
-def log_what_was_taken(given: Recipe, resolved: Recipe, metadata: ModelMetadata) -> None:
+def without_assumptions(sample: Sample, metadata: ModelMetadata) -> Sample:
+    """State the default mean and std if they are the metadata's, so that they get no warning."""
+    if not metadata.task:
+        return sample
+    inputs = with_resolved_defaults([part.model_input for part in sample.parts], [sample])
+    parts = zip(sample.parts, inputs, strict=True)
+    return replace(sample, parts=[replace(part, model_input=each) for part, each in parts])
+
+
+def log_what_was_taken(
+    given: Recipe, resolved: Recipe, metadata: ModelMetadata | None = None
+) -> None:
+    """Log the options that were added, and the task and names of `metadata` if they are used."""
+    metadata = metadata or ModelMetadata()
     taken = [f"task {metadata.task}"] if metadata.task and not given.task else []
     if metadata.names and not given.names:
         taken.append(count_text(len(metadata.names), "class name"))

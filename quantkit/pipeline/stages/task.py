@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from quantkit.data.class_folders import train_and_val
 from quantkit.data.sample import with_resolved_defaults
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, located
 from quantkit.graph.class_ids import class_counts
 from quantkit.graph.metadata import ModelMetadata
 from quantkit.pipeline.stages.job import CalibrationJob
@@ -13,6 +13,7 @@ from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
+from quantkit.tasks.detection.pose import Pose
 from quantkit.tasks.folder_labels import folder_names, names_in_class_order
 from quantkit.tasks.task import Example, Task
 
@@ -33,17 +34,23 @@ def choose_task(job: CalibrationJob) -> Task | None:
         )
     if recipe.output_range and not (task and task.decibel_metrics):
         raise QuantkitError("--output-range is only for --task restoration. Remove it.")
-    if task and task.reads_names:
-        return task
+    if isinstance(task, Pose) and (data := data_yaml_of(recipe)) and data.keypoint_sigmas:
+        with located(data.file):
+            task.use_sigmas(data.keypoint_sigmas)
+    if not (task and task.reads_names):
+        _name_classes(job, task)
+    return task
+
+
+def _name_classes(job: CalibrationJob, task: Task | None) -> None:
     if isinstance(task, Detection) and not task.class_count:
         _count_classes(job, task)
-    elif recipe.names:
+    elif job.recipe.names:
         if not (task and task.class_count):
             raise QuantkitError("--names needs a task that has classes. Give --task.")
-        task.class_names = read_class_names(recipe.names, task.class_count)
+        task.class_names = read_class_names(job.recipe.names, task.class_count)
     elif task and task.class_count:
         task.class_names = _known_names(job, task) or task.class_names
-    return task
 
 
 def _count_classes(job: CalibrationJob, task: Detection) -> None:

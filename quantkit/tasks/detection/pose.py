@@ -1,10 +1,12 @@
 """Pose estimation, measured by COCO mAP with object keypoint similarity (OKS) in place of IoU."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from quantkit.data.images import Placement
+from quantkit.errors import QuantkitError
 from quantkit.tasks.detection.average_precision import match
 from quantkit.tasks.detection.boxes import areas
 from quantkit.tasks.detection.detection import Detection, SampleMatches
@@ -22,11 +24,12 @@ MOST_POSES = 20  # of each class in an image, as in COCO
 VISIBLE_SCORE = 0.5
 
 
-def keypoint_similarities(points: Array, truth: Objects) -> Array:
+def keypoint_similarities(points: Array, truth: Objects, sigmas: Sequence[float] = ()) -> Array:
     """Return the OKS of each of [detections, keypoints, (x, y)] with each object."""
     assert truth.keypoints is not None
     count = points.shape[1]
-    sigmas = COCO_SIGMAS if count == len(COCO_SIGMAS) else np.full(count, 1 / count)
+    usual = COCO_SIGMAS if count == len(COCO_SIGMAS) else np.full(count, 1 / count)
+    spreads = 8 * np.square(sigmas or usual)
     sizes = AREA_OF_BOX * areas(truth.boxes) if truth.areas is None else truth.areas
     similarities = np.zeros((len(points), len(sizes)))
     for index, (keypoints, box) in enumerate(zip(truth.keypoints, truth.boxes, strict=True)):
@@ -34,13 +37,24 @@ def keypoint_similarities(points: Array, truth: Objects) -> Array:
             nearest = keypoints[:, :2]
         else:  # An object without keypoints excuses any pose in or around its box.
             counted, nearest = ~counted, points.clip(2 * box[:2] - box[2:], 2 * box[2:] - box[:2])
-        errors = ((points - nearest) ** 2).sum(axis=2) / (8 * sigmas**2 * max(sizes[index], 1e-9))
+        errors = ((points - nearest) ** 2).sum(axis=2) / (spreads * max(sizes[index], 1e-9))
         similarities[:, index] = np.exp(-errors[:, counted]).mean(axis=1)
     return similarities
 
 
 class Pose(Detection):
     kind = LabelKind.KEYPOINTS
+    _sigmas: Sequence[float] = ()
+
+    def use_sigmas(self, sigmas: Sequence[float]) -> None:
+        """Take a dataset's own sigmas, in place of the usual ones."""
+        assert self._head.keypoint_shape
+        if len(sigmas) != (count := self._head.keypoint_shape[0]):
+            raise QuantkitError(
+                f"`kpt_oks_sigmas` has {len(sigmas)} numbers, but the model has {count} "
+                "keypoints. Give one for each."
+            )
+        self._sigmas = sigmas
 
     def _keypoints(self, found: Detections) -> tuple[Array, Array]:
         """Return the position of each keypoint, and whether the model sees it."""
@@ -62,7 +76,7 @@ class Pose(Detection):
         if placement:
             points = placement.points_to_image(points).clip(0, placement.size)
         unlabelled = truth.keypoints[..., 2].max(axis=1, initial=0) <= 0
-        similarities = keypoint_similarities(points, truth)
+        similarities = keypoint_similarities(points, truth, self._sigmas)
         return {
             "pose ": match(similarities, found, truth, MOST_POSES, unlabelled),
             "box ": super()._match(found, truth, placement)[""],

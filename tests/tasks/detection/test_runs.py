@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import head_forms as forms
@@ -10,6 +11,7 @@ from samples_on_disk import image_samples, model_input
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.data.data_yaml import read_data_yaml
 from quantkit.data.images import Placement
 from quantkit.tasks.choose import guessed_task
 from quantkit.tasks.class_names import read_class_names
@@ -53,6 +55,26 @@ def test_a_run_names_the_classes_of_an_end_to_end_head_and_draws_its_keypoints()
         ("41.67%", "31.25%"),
         ("62.50%", "25.00%"),
     ]
+
+
+def test_a_dataset_may_have_its_own_sigmas():
+    task, answer = task_and_answer("yolov8-pose")
+    [truth] = task.as_truth(answer)
+    truth = replace(truth, keypoints=truth.keypoints + np.array([1, 0, 0]))
+
+    def score():
+        return task.metrics([task.score_sample(answer, truth, None)], np.ones((1, 1)))["pose mAP"]
+
+    assert score() == pytest.approx(100)
+    Path("data.yaml").write_text("kpt_oks_sigmas: [0.025, 25e-3, .025]")
+    task.use_sigmas(read_data_yaml(Path("data.yaml")).keypoint_sigmas)
+    assert score() == pytest.approx(50)  # The OKS is exp(-1 / (8 x 0.025^2 x 0.53 x 1120)) = 0.71.
+    with pytest.raises(QuantkitError, match="has 2 numbers, but the model has 3"):
+        task.use_sigmas((1, 1))
+    for text in ("0.1", "[0.1, 0]", "[a]", "[nan]", "[[1]]"):
+        Path("data.yaml").write_text(f"kpt_oks_sigmas: {text}")
+        with pytest.raises(QuantkitError, match="positive numbers"):
+            read_data_yaml(Path("data.yaml"))
 
 
 def test_an_end_to_end_head_needs_names_only_to_match_categories():

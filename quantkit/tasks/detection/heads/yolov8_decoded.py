@@ -58,7 +58,8 @@ class YoloV8Decoded(Head):
         self.class_count, self.keypoint_shape = scores.shape[1], self._extras.keypoint_shape
         self.parts = self._layout.parts(self._extras)
         self.needs_nms = not example.metadata.end2end
-        if example.kind is LabelKind.KEYPOINTS:
+        is_as_exported = example.metadata.task == "pose" and len(branches) == 1
+        if example.kind is LabelKind.KEYPOINTS and not is_as_exported:
             # Raw keypoints, or the coefficients of masks, would be taken for positions.
             require(follows_grid(rest) or not follows_grid(boxes))
         has_own_extras = not rest.size or not are_scores(rest)  # An angle may be one more class.

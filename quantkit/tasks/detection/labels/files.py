@@ -47,6 +47,13 @@ def common_folder(files: Iterable[Path]) -> Path:
     return Path(os.path.commonpath({file.parent for file in files}))
 
 
+def find_class_list(files: Sequence[Path | None]) -> Path | None:
+    """Return the classes.txt that labelImg saves among the labels, and Label Studio beside them."""
+    folder = common_folder(_absolute(file) for file in files if file)
+    found = FileFinder([folder, folder.parent], ()).file("classes.txt")
+    return None if any(file and file.name == "classes.txt" for file in files) else found
+
+
 def _find_most(rules: Iterable[Rule], samples: Sequence[Sample], suffix: str) -> list[Path | None]:
     found = (find_by_rule(rule, samples, suffix) for rule in rules)
     return max(found, key=lambda files: len(set(files) - {None}))

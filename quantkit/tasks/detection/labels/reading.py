@@ -9,8 +9,9 @@ from quantkit.data.data_yaml import DataYaml, is_yaml, read_data_yaml
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.tasks.class_matching import match_classes
+from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.detection.labels.coco import read_coco
-from quantkit.tasks.detection.labels.files import find_beside, find_in_folder
+from quantkit.tasks.detection.labels.files import find_beside, find_class_list, find_in_folder
 from quantkit.tasks.detection.labels.objects import LabelKind, LabelSpec, Objects
 from quantkit.tasks.detection.labels.voc import read_voc
 from quantkit.tasks.detection.labels.yolo import read_yolo
@@ -44,7 +45,7 @@ def read_objects(
         return read_coco(path, samples, spec)
     if any(files := find_in_folder(path, samples, ".txt")):
         _warn_of_missing(files, samples)
-        return read_yolo(files, samples, spec, range(classes))
+        return read_yolo(files, samples, spec, _classes_beside(files, spec))
     if any(files := find_in_folder(path, samples, ".xml")):
         _warn_of_missing(files, samples)
         return read_voc(path, files, samples, spec)
@@ -83,6 +84,18 @@ def _classes_of(data: DataYaml, spec: LabelSpec) -> Sequence[int | None]:
             f"{data.file}: has {data.classes} classes, but the model has {spec.classes}, so it is "
             f"unclear which is which. {fix}."
         )
+    return range(spec.classes)
+
+
+def _classes_beside(files: Sequence[Path | None], spec: LabelSpec) -> Sequence[int | None]:
+    """Return the model's class for each class of the labelling tool's own list, if there is one."""
+    if spec.names and (path := find_class_list(files)):
+        try:
+            if (names := read_class_names(path)) != list(spec.names[: len(names)]):
+                log.info("the class numbers of the labels are those of %s", path)
+                return match_classes(path, names, spec.names)
+        except QuantkitError as error:  # The user did not give this file, and it may be outdated.
+            log.warning("The class numbers of the labels are taken as the model's: %s", error)
     return range(spec.classes)
 
 
