@@ -49,7 +49,7 @@ def measure_outputs(
     task: Task | None = None,
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
-    scores_task = scoring is not None  # The running totals of `scoring` are not sent to workers.
+    scores_task = scoring is not None  # So `scoring` itself is not sent to the workers.
 
     def compare(feed: Feed) -> tuple[dict[str, _OutputResult], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)

@@ -7,6 +7,7 @@ from pathlib import Path
 from quantkit.data.data_yaml import VAL_NAMES
 from quantkit.data.fields import is_sample_name
 from quantkit.data.paths import plain
+from quantkit.utils.paths import real_path
 
 # Datasets of other tasks have these folders where a classification dataset has its classes.
 OTHER_FOLDERS = {"images", "jpegimages", "labels", "masks", "annotations"}
@@ -32,3 +33,11 @@ def train_and_val(folder: Path) -> tuple[Path, Path] | None:
     if train and val and len(class_folders(train)) > 1 and class_folders(val):
         return train, val
     return None
+
+
+def split_of(folder: Path) -> tuple[Path, Path] | None:
+    """Return the `train` and `val` that the folder holds, or of which it is one."""
+    if subsets := train_and_val(folder):
+        return subsets
+    subsets = train_and_val(folder.absolute().parent) or train_and_val(real_path(folder).parent)
+    return subsets if real_path(folder) in map(real_path, subsets or ()) else None

@@ -26,6 +26,7 @@ class Subset:
     source: Path  # the data.yaml, or the folder that holds both subsets
     name: str
     entries: Sequence[Entry]
+    folder: Path | None = None  # if that one folder is the whole subset
 
 
 Dataset = Path | Subset | Iterable[Any]
@@ -88,7 +89,8 @@ def _subset(source: Path, name: str, places: Sequence[Path], roots: Sequence[Pat
         has_images = any(map(_is_image, found))
         entries += [entry for entry in found if not has_images or entry.error or _is_image(entry)]
         capacity.SAMPLES.check(len(entries), str(source))
-    return Subset(source, name, entries)
+    is_one_folder = len(places) == 1 and places[0].is_dir()
+    return Subset(source, name, entries, places[0] if is_one_folder else None)
 
 
 def _is_image(entry: Entry) -> bool:

@@ -31,7 +31,10 @@ def named_task(
     if callable(name) or ":" in name:
         return Custom(load_function(name), lower_is_better)
     if (name := name.strip().lower()) not in TASKS:
-        raise QuantkitError(f"unknown --task {name!r}. Give {either([*TASKS, 'module:function'])}.")
+        fix = either([*TASKS, "module:function"])
+        if name in ULTRALYTICS_TASKS:
+            fix = f"--task {ULTRALYTICS_TASKS[name]} for that task of Ultralytics, or else {fix}"
+        raise QuantkitError(f"unknown --task {name!r}. Give {fix}.")
     try:
         task: Task = resolve_entry(TASKS[name])(example)
     except UnsupportedOutputsError as error:

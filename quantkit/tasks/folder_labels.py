@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from quantkit.data.class_folders import class_folders, train_and_val
+from quantkit.data.class_folders import class_folders, split_of, train_and_val
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.tasks.class_matching import find_names, match_classes
@@ -16,9 +16,7 @@ SYNSET = re.compile(r"n\d{8}")  # an ImageNet folder, whose class is `n01440764 
 
 def folder_names(folder: Path) -> list[str]:
     """Return the dataset's classes. `val` may lack some, so those of `train` count too."""
-    subsets = train_and_val(folder) or train_and_val(real_path(folder).parent)
-    if not subsets or real_path(folder) not in map(real_path, (*subsets, subsets[0].parent)):
-        return class_folders(folder)
+    subsets = split_of(folder) or [folder]
     return sorted({name for subset in subsets for name in class_folders(subset)})
 
 

@@ -17,6 +17,7 @@ from quantkit.utils.arrays import Array
 
 IGNORED = -1
 WHITE = 255
+MOST_OTHER_MASKS = 1000  # that are read only to learn what WHITE means
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ class MaskFile(NamedTuple):
 def find_masks(folder: Path, samples: Sequence[Sample], classes: int) -> dict[str, MaskFile]:
     """Return the mask of each sample, keyed by the sample's name."""
     files = find_label_images(folder, samples, {".png"}, "mask")
-    white_class = _white_class(files.values(), classes)
+    # The folder's other masks count too, so that the result does not depend on the samples taken.
+    others = sorted(set(folder.glob("[!.]*.[pP][nN][gG]")) - set(files.values()))[:MOST_OTHER_MASKS]
+    white_class = _white_class([*files.values(), *others], classes)
     masks = {name: MaskFile(path, white_class) for name, path in files.items()}
     _read_class_map(masks[samples[0].name], classes)  # Fail before calibration.
     return masks
@@ -41,13 +44,17 @@ def _white_class(files: Iterable[Path], classes: int) -> int:
     """Decide what 255 means. One mask cannot show it, because it may lack class 1."""
     if classes != 2:
         return WHITE if classes > WHITE else IGNORED
-    for path in files:
-        pixels = _read_pixels(path)
-        if pixels.dtype != bool and (pixels == 1).any():  # A 1-bit PNG is black and white.
-            log.info("%s holds class 1, so 255 marks ignored pixels in all masks.", path)
-            return IGNORED
+    if path := next(filter(_holds_class_1, files), None):
+        log.info("%s holds class 1, so 255 marks ignored pixels in all masks.", path)
+        return IGNORED
     log.info("No mask holds class 1, so all are read as black and white: 255 is class 1.")
     return 1
+
+
+def _holds_class_1(path: Path) -> bool:
+    pixels = _read_pixels(path)
+    is_mask = pixels.ndim == 2 and np.isin(pixels, (0, 1, WHITE)).all()
+    return bool(is_mask and pixels.dtype != bool and (pixels == 1).any())  # 1 bit: black and white
 
 
 def read_mask(

@@ -104,6 +104,15 @@ def test_kpt_shape_tells_how_a_model_without_metadata_packs_its_keypoints():
     assert objects.keypoints[0, :, :2].tolist() == [[4, 4], [1, 8], [12, 1]]
 
 
+def test_unused_labels_get_a_warning(caplog):
+    write_images(count=1)
+    Path("d.yaml").write_text("train: img")
+    recipe = quantkit.Recipe(model=plain_net().save(), dataset="d.yaml", **FAST)
+    job = open_job(recipe, load_target("uint8"), (recipe.dataset, None), None, Path())
+    assert choose_task(job) is None
+    assert "the labels of d.yaml are not used. Give --task" in caplog.text
+
+
 def test_class_folders_are_labels_if_they_fit_the_model(caplog):
     net = Net()
     colours = net.op("Flatten", net.op("GlobalAveragePool", net.x))
@@ -119,6 +128,8 @@ def test_class_folders_are_labels_if_they_fit_the_model(caplog):
 
     found = task("set")
     assert (found.against, found.metrics[0].float_value) == ("labels", 100)
+    Path("d.yaml").write_text("path: set\ntrain: train\nval: val")
+    assert task("d.yaml") == found == task("set/train", eval_dataset="set/val")
     assert task("set", no_labels=True).against != "labels"
     shutil.rmtree("set/train/red"), shutil.rmtree("set/val")
     assert task("set/train", task="classification").against != "labels"

@@ -42,6 +42,12 @@ def test_the_whole_dataset_decides_what_255_means(masks, answers):
     assert {each.index: each.count for each in result.classes}[1] == 2
 
 
+def test_a_mask_of_another_sample_shows_what_255_means():
+    samples = image_samples([[[0, 0], [255, 255]], [[0, 0], [1, 1]]], model_input((1, 3, 2, 2)))
+    task, outputs = Segmentation(Example({"y": scores(IDS)})), [scores(0 * IDS)]
+    assert values(score(task, samples[:1], outputs, outputs, labels="img")) == {"mIoU": 100}
+
+
 def test_ids_are_scored_as_the_classes_that_they_name():
     facts = {"layout": "nchw", "class_counts": {"y": 9}}
     assert guessed_task(Example({"y": IDS}, has_labels=True, **facts)).name == "segmentation"

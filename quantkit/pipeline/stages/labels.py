@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantkit.data.class_folders import class_folders
 from quantkit.data.data_yaml import DataYaml, is_yaml, read_data_yaml
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.stages.job import CalibrationJob
@@ -14,6 +13,7 @@ from quantkit.recipe import Recipe
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.detection.labels.files import common_folder, find_beside
+from quantkit.tasks.folder_labels import folder_names
 from quantkit.tasks.retrieval import Retrieval
 from quantkit.tasks.task import Task
 
@@ -64,7 +64,7 @@ def _warn_if_numbered_otherwise(labels: Path, data: DataYaml | None, task: Task)
 def _find_labels(job: CalibrationJob, task: Task) -> Path | None:
     samples, source = job.samples.listed, job.samples.report_path
     if isinstance(task, Classification | Retrieval):
-        return source if source and len(class_folders(source)) > 1 else None
+        return source if source and len(folder_names(source)) > 1 else None
     if not isinstance(task, Detection):
         return None
     files = [file for file in find_beside(samples) if file]

@@ -47,7 +47,7 @@ class DataSplit:
     listed: Sequence[Sample]  # all that is used of the list of the report's samples
     dataset: Sequence[Sample]  # all that is used of the list of the calibration samples
     skipped: Sequence[str] = ()
-    report_path: Path | None = None  # the list, folder or data.yaml of the report's samples
+    report_path: Path | None = None  # the list or folder of the report's samples
     report_skipped: int = 0
     # `SampleCounts` explains these.
     calibration_available: int | None = None
@@ -134,7 +134,7 @@ def _assign_roles(
 
 
 def _path_of(dataset: Dataset) -> Path | None:
-    path = dataset.source if isinstance(dataset, Subset) else dataset
+    path = dataset.folder if isinstance(dataset, Subset) else dataset
     return path if isinstance(path, Path) else None
 
 

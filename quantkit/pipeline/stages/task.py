@@ -1,8 +1,9 @@
 """Choose the task of a job, and give it the names of the classes."""
 
+import logging
 from collections.abc import Sequence
 
-from quantkit.data.class_folders import train_and_val
+from quantkit.data.class_folders import split_of
 from quantkit.data.sample import with_resolved_defaults
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.class_ids import class_counts
@@ -16,6 +17,8 @@ from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.detection.pose import Pose
 from quantkit.tasks.folder_labels import folder_names, names_in_class_order
 from quantkit.tasks.task import Example, Task
+
+log = logging.getLogger(__name__)
 
 
 def choose_task(job: CalibrationJob) -> Task | None:
@@ -31,6 +34,11 @@ def choose_task(job: CalibrationJob) -> Task | None:
         option = "--labels" if recipe.labels else "--max-drop"
         raise QuantkitError(
             f"{option} needs a task, which the outputs do not identify. Give --task."
+        )
+    if task is None and not recipe.no_labels and (data := data_yaml_of(recipe)):
+        log.warning(
+            "The outputs do not identify a task, so the labels of %s are not used. Give --task.",
+            data.file,
         )
     if recipe.output_range and not (task and task.decibel_metrics):
         raise QuantkitError("--output-range is only for --task restoration. Remove it.")
@@ -79,7 +87,7 @@ def _known_names(job: CalibrationJob, task: Task) -> Sequence[str]:
 def _has_labels(job: CalibrationJob) -> bool:
     path, samples = job.samples.report_path, job.samples.listed
     sizes = {array.size for array in job.equivalence.expected[0].values()}
-    is_by_class = path and train_and_val(path) and len(folder_names(path)) in sizes
+    is_by_class = path and split_of(path) and len(folder_names(path)) in sizes
     return bool(job.recipe.labels or is_by_class) or any(s.label is not None for s in samples)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.data.data_yaml import is_yaml
 from quantkit.data.images import ImageSize, Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
@@ -102,7 +103,7 @@ class Detection(Task):
     ) -> Mapping[str, Objects] | None:
         if not path:
             return None
-        if not self.class_count and path.is_file():
+        if not self.class_count and path.is_file() and not is_yaml(path):
             raise QuantkitError(
                 f"{path}: its classes cannot be matched to the model's, because an end-to-end "
                 "output does not show how many there are. Give --names."

@@ -91,7 +91,7 @@ def _format(example: Example, output: Array, ends: Sequence[float]) -> PixelForm
 
 
 def _input_format(image: Input, values: Array) -> PixelFormat | None:
-    """Return the format that the preprocessing makes. or else the usual range that fits values."""
+    """Return the format that the preprocessing makes, or else the usual range that fits values."""
     mean, std, layout = image.options.mean, image.options.std, image.layout or ""
     if mean is None or std is None:
         low, high = np.percentile(values, [5, 95])  # Added noise goes beyond the range.

@@ -26,7 +26,7 @@ class HeadExample:
     channels_last: bool  # in the input, and so probably in feature maps
     anchors: Sequence[float]
     metadata: ModelMetadata
-    accepts_noise: bool = False  # scores like an untrained model's, which fit no head and defy none
+    accepts_noise: bool = False  # whether scores like an untrained model's are accepted
 
 
 class Head(ABC):
