@@ -148,8 +148,8 @@ def _at_objects(array: Array, parts: Sequence[OutputPart], object_cells: Array) 
     """Return a copy in which the parts that only an object has are zero on the background."""
     array = array.copy()
     for part in (part for part in parts if part.only_at_objects):
-        index = (*[slice(None)] * part.axis, list(part.channels))
-        array[index] = np.where(object_cells, array[index], 0)
+        channels, cells = (np.moveaxis(each, part.axis, 0) for each in (array, object_cells))
+        channels[list(part.channels)] *= cells  # This is a view of the array.
     return array
 
 

@@ -162,7 +162,7 @@ class _ListReader:
 
     def _why_unreadable(self, text: str) -> str:
         if self._file.path.suffix.lower() == ".json" and text.startswith("{"):
-            return "JSON is not a list of samples. Give the images' folder, and a COCO file as --labels."
+            return "JSON is not a list of samples. Give the images' folder, and COCO as --labels."
         names = [field for field in re.split(r"[\s,;\"]+", text) if is_sample_name(field)]
         missing = [name for name in names if not self._finder.file(name)]
         if len(names) != len(self._inputs) and names and not missing:

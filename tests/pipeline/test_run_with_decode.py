@@ -154,6 +154,8 @@ def test_float_operators_that_remain_are_named(caplog):
     assert findings["float-operators"] in caplog.text
 
 
-def test_nothing_is_promoted_to_float():
-    with pytest.raises(QuantkitError, match=r"rv1106 cannot promote to float\. Remove"):
-        plain_net().calibrate(target="rv1106", mixed_precision="float", min_sqnr=20)
+def test_promotion_to_float_gets_a_warning(caplog):
+    run = plain_net().calibrate(target="rv1106", mixed_precision="float", min_sqnr=45)
+    assert "rv1106 has no float operators" in caplog.text
+    assert run.recipe.promoted
+    assert run.report.outputs[0].sqnr_db >= 45

@@ -22,8 +22,8 @@ def check_promotion(recipe: Recipe, target: Target) -> None:
     if not recipe.mixed_precision:
         if recipe.promoted:
             raise QuantkitError("the recipe has a `promoted` list. Give --mixed-precision too.")
-    elif recipe.mixed_precision not in target.usable_promotions:
-        others = " or ".join(target.usable_promotions)
+    elif recipe.mixed_precision not in target.promotions:
+        others = " or ".join(target.promotions)
         fix = (
             f"Give --mixed-precision {others}, or"
             if others
@@ -36,6 +36,11 @@ def check_promotion(recipe: Recipe, target: Target) -> None:
         recipe.min_sqnr or recipe.min_cosine or recipe.max_drop is not None
     ):
         raise QuantkitError("--mixed-precision needs --min-sqnr, --min-cosine or --max-drop.")
+    elif recipe.mixed_precision not in target.usable_promotions:  # Version 0.1.0 allowed it.
+        log.warning(
+            "%s has no float operators, so its toolchain may refuse what is promoted to float.",
+            target.name,
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,11 @@ NO_FLOAT_ARITHMETIC = (
     FloatReason.TYPE_CONVERSION,
     FloatReason.MOVES_FLOATS,
 )
+OPTION_FIXES = {
+    FloatReason.REQUESTED: "Remove them from --keep-float.",
+    FloatReason.PROMOTED: "Remove --mixed-precision.",
+}
+MODEL_FIX = "Replace them with operators of the target, or cut before them with --outputs."
 
 
 def floats_on_chip(float_nodes: Sequence[NodeState]) -> Iterator[Finding]:
@@ -20,16 +25,14 @@ def floats_on_chip(float_nodes: Sequence[NodeState]) -> Iterator[Finding]:
     nodes = [n for n in float_nodes if not n.in_decode and n.float_kind not in NO_FLOAT_ARITHMETIC]
     if nodes:
         first = min(nodes, key=lambda node: node.float_kind is FloatReason.FLOAT_NEIGHBOURS)
-        is_requested = any(node.float_kind is FloatReason.REQUESTED for node in nodes)
+        kinds = {node.float_kind for node in nodes}
         yield Finding(
             kind="float-operators",
             cause="The chip has no float operators, but some remain in its model, so its "
             f"toolchain may refuse it: {tally(node.op for node in nodes)}.",
             evidence="A decode can take only what follows the last 8-bit layer. "
             f"The first is {first.name!r}: {first.float_reason}.",
-            mend="Remove them from --keep-float."
-            if is_requested
-            else "Replace them with operators of the target, or cut before them with --outputs.",
+            mend=next((fix for kind, fix in OPTION_FIXES.items() if kind in kinds), MODEL_FIX),
         )
 
 
@@ -38,7 +41,7 @@ def layers_on_host(report: Report) -> Iterator[Finding]:
     layers = [
         layer
         for layer in report.float_layers()
-        if layer.in_decode and layer.float_kind is not FloatReason.REQUESTED
+        if layer.in_decode and layer.float_kind not in OPTION_FIXES
     ]
     if layers:
         yield Finding(

@@ -76,8 +76,8 @@ def _known_names(job: CalibrationJob, task: Task) -> Sequence[str]:
         return job.metadata.names
     if job.recipe.no_labels:
         return ()
-    if data := data_yaml_of(job.recipe):
-        return data.names if len(data.names) == task.class_count else ()
+    if (data := data_yaml_of(job.recipe)) and len(data.names) == task.class_count:
+        return data.names
     folder = job.recipe.labels or job.samples.report_path
     if folder and isinstance(task, Classification):
         return names_in_class_order(folder, task.class_count)
