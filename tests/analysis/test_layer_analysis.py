@@ -78,3 +78,13 @@ def test_a_layer_is_not_blamed_for_the_error_that_it_corrects():
     assert second.accumulated_db > first.accumulated_db + 3
     assert second.weight_db > 30
     assert first.share > 0.99
+
+
+def test_a_reconstructed_weight_is_compared_in_its_own_layout():
+    net = Net()
+    x = net.op("Relu", net.conv(net.x, 3, 8))
+    x = net.op("Relu", net.op("ConvTranspose", x, net.weights(8, 6, 2, 2), strides=[2, 2]))
+    x = net.op("Flatten", net.op("MaxPool", x, kernel_shape=[12, 12], strides=[12, 12]))
+    net.op("MatMul", net.op("Relu", net.op("Gemm", x, net.weights(24, 7))), net.weights(7, 5))
+    report = net.calibrate(feeds=net.feeds(64), effort="balanced").report
+    assert min(layer.weight_db for layer in report.layers) > 30

@@ -115,7 +115,8 @@ class LayerFit:
         scales, integers = quantize_weights(solution, importance, tries, self._layer, scales_for)
         stored = self._linear.weight(integers.reshape(self._matrices.shape))
         fitted = solution.weights[:, np.argsort(solution.order)]
-        unrounded = {self._layer.weight: self._linear.weight(fitted.swapaxes(1, 2))}
+        matrices = fitted.swapaxes(1, 2).reshape(self._matrices.shape)
+        unrounded = {self._layer.weight: self._linear.weight(matrices)}
         if self._bias is None or not self._layer.bias:
             return scales.stored(stored, None).rounded_from(unrounded)
         dequantized = (integers.reshape(len(scales.scale), -1).T - scales.zero_point) * scales.scale
