@@ -12,7 +12,7 @@ demo: .venv/runtime
 # Many tests start the command. Compiling first keeps that quick where Python may not write bytecode.
 test: .venv/dev
 	$(BIN)/python -m compileall -q quantkit
-	$(BIN)/pytest --numprocesses=auto
+	$(BIN)/pytest --numprocesses=auto --dist=worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .
