@@ -11,8 +11,11 @@ from quantkit.utils.units import shape_text
 
 def refusals(network: Network, target: Target) -> Iterator[str]:
     """Yield one message for each operator or input shape that the target rejects."""
-    on_host = () if target.float_operators else make_plan(network, target, PlanOptions()).decoded
-    for node in (n for n in network.nodes if n.op in target.refused and n.output not in on_host):
+    refused = [node for node in network.nodes if node.op in target.refused]
+    if refused and not target.float_operators:
+        on_host = make_plan(network, target, PlanOptions()).decoded
+        refused = [node for node in refused if node.output not in on_host]
+    for node in refused:
         yield f"{target.name} cannot run {node}. Cut the model before it with --outputs."
     for name in network.inputs if target.static_shapes else ():
         if (tensor := network.tensors[name]).sizes is None:

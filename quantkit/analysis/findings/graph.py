@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from quantkit.analysis.findings.decode import MODEL_FIX
 from quantkit.analysis.grades import is_healthy
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Report
@@ -67,5 +68,5 @@ def left_in_float(report: Report) -> Iterator[Finding]:
             kind="float-operators",
             cause=f"Some operators stay in float, so the NPU must hand them to the CPU: {ops}.",
             evidence=f"The first is {causes[0].name!r}: {causes[0].float_reason}.",
-            mend="Replace them with operators of the target, or cut before them with --outputs.",
+            mend=MODEL_FIX,
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from quantkit.data.data_yaml import DataYaml, is_yaml, read_data_yaml
 from quantkit.data.index import Dataset
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
@@ -52,6 +53,12 @@ class CalibrationJob:
     equivalence: EquivalenceCheck
     warnings: list[str]
     metadata: ModelMetadata
+
+    @cached_property
+    def data_yaml(self) -> DataYaml | None:
+        """The data.yaml that describes the report's samples, if there is one."""
+        paths = (self.recipe.labels, self.recipe.eval_dataset, self.recipe.dataset)
+        return next((read_data_yaml(path) for path in paths if path and is_yaml(path)), None)
 
     @cached_property
     def prepared_graph(self) -> PreparedGraph:

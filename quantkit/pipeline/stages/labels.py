@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantkit.data.data_yaml import DataYaml, is_yaml, read_data_yaml
+from quantkit.data.data_yaml import DataYaml, is_yaml
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.stages.job import CalibrationJob
-from quantkit.recipe import Recipe
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.detection.labels.files import common_folder, find_beside
@@ -22,19 +21,13 @@ NO_LABELS = "Or give --no-labels, to compare with the float model."
 log = logging.getLogger(__name__)
 
 
-def data_yaml_of(recipe: Recipe) -> DataYaml | None:
-    """Return the data.yaml that describes the report's samples, if there is one."""
-    paths = (recipe.labels, recipe.eval_dataset, recipe.dataset)
-    return next((read_data_yaml(path) for path in paths if path and is_yaml(path)), None)
-
-
 def read_labels(job: CalibrationJob, task: Task) -> Mapping[str, Any] | None:
     """Return the ground truth of the report's samples by name, or None if there is none."""
     recipe, samples = job.recipe, job.samples.listed
     if recipe.no_labels:
         return None
     if recipe.labels and isinstance(task, Detection):
-        _warn_if_numbered_otherwise(recipe.labels, data_yaml_of(recipe), task)
+        _warn_if_numbered_otherwise(recipe.labels, job.data_yaml, task)
     if recipe.labels or not (found := _find_labels(job, task)):
         return task.read_labels(recipe.labels, samples)
     try:
@@ -68,7 +61,7 @@ def _find_labels(job: CalibrationJob, task: Task) -> Path | None:
     if not isinstance(task, Detection):
         return None
     files = [file for file in find_beside(samples) if file]
-    if not (data := data_yaml_of(job.recipe)):
+    if not (data := job.data_yaml):
         return common_folder(files) if 2 * len(files) > len(samples) else None
     if not files:
         log.warning(

@@ -9,7 +9,6 @@ from quantkit.errors import QuantkitError, located
 from quantkit.graph.class_ids import class_counts
 from quantkit.graph.metadata import ModelMetadata
 from quantkit.pipeline.stages.job import CalibrationJob
-from quantkit.pipeline.stages.labels import data_yaml_of
 from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.classification import Classification
@@ -35,14 +34,14 @@ def choose_task(job: CalibrationJob) -> Task | None:
         raise QuantkitError(
             f"{option} needs a task, which the outputs do not identify. Give --task."
         )
-    if task is None and not recipe.no_labels and (data := data_yaml_of(recipe)):
+    if task is None and not recipe.no_labels and (data := job.data_yaml):
         log.warning(
             "The outputs do not identify a task, so the labels of %s are not used. Give --task.",
             data.file,
         )
     if recipe.output_range and not (task and task.decibel_metrics):
         raise QuantkitError("--output-range is only for --task restoration. Remove it.")
-    if isinstance(task, Pose) and (data := data_yaml_of(recipe)) and data.keypoint_sigmas:
+    if isinstance(task, Pose) and (data := job.data_yaml) and data.keypoint_sigmas:
         with located(data.file):
             task.use_sigmas(data.keypoint_sigmas)
     if not (task and task.reads_names):
@@ -66,7 +65,7 @@ def _count_classes(job: CalibrationJob, task: Detection) -> None:
     if job.recipe.names:
         task.class_names = read_class_names(job.recipe.names)
         task.class_count = len(task.class_names)
-    elif data := data_yaml_of(job.recipe):
+    elif data := job.data_yaml:
         task.class_names, task.class_count = data.names, data.classes
 
 
@@ -76,7 +75,7 @@ def _known_names(job: CalibrationJob, task: Task) -> Sequence[str]:
         return job.metadata.names
     if job.recipe.no_labels:
         return ()
-    if (data := data_yaml_of(job.recipe)) and len(data.names) == task.class_count:
+    if (data := job.data_yaml) and len(data.names) == task.class_count:
         return data.names
     folder = job.recipe.labels or job.samples.report_path
     if folder and isinstance(task, Classification):
@@ -94,7 +93,7 @@ def _has_labels(job: CalibrationJob) -> bool:
 def _with_keypoint_shape(job: CalibrationJob) -> ModelMetadata:
     """A model without metadata may not show how many keypoints it has, but its dataset does."""
     metadata = job.metadata
-    if metadata.keypoint_shape or job.recipe.no_labels or not (data := data_yaml_of(job.recipe)):
+    if metadata.keypoint_shape or job.recipe.no_labels or not (data := job.data_yaml):
         return metadata
     return metadata.model_copy(update={"keypoint_shape": data.keypoint_shape})
 
