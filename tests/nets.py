@@ -1,5 +1,6 @@
 """Small seeded networks, and ways to run them, for all the tests."""
 
+import json
 import math
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from PIL import Image
 import quantkit
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
+from quantkit.run.destination import write_digests
 
 ROOT = Path(__file__).parents[1]
 IMAGE = (1, 3, 12, 12)
@@ -161,6 +163,22 @@ def write_images(folder="img", count=4, size=(12, 12)):
         Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)).save(name)
     Path("dataset.txt").write_text("\n".join(names) + "\n", encoding="utf-8")
     return names
+
+
+def accept_edits(run):
+    """List the digests of a run's files as they are now, after a test has edited them."""
+    listed = json.loads(Path(run, "digests.json").read_bytes())["files"]
+    write_digests(Path(run), [name for name in listed if Path(run, name).exists()])
+
+
+def without_digests(run):
+    """Make a run like those of the releases that kept neither digests nor inputs."""
+    for name in ("digests.json", "inputs.npz"):
+        Path(run, name).unlink(missing_ok=True)
+    for name, key in (("encodings.json", "has_digests"), ("samples.json", "kept")):
+        content = json.loads(Path(run, name).read_bytes())
+        del content[key]
+        Path(run, name).write_text(json.dumps(content))
 
 
 def contents(folder):

@@ -14,7 +14,7 @@ from quantkit.pipeline.stages.quantization import quantize
 from quantkit.pipeline.stages.run_files import RunFiles
 from quantkit.pipeline.stages.statistics import checkpoint_path
 from quantkit.recipe import Limits, Recipe
-from quantkit.run import folder
+from quantkit.run.destination import check_destination, write_run
 from quantkit.targets.target import Target, load_target
 from quantkit.utils.atomic_folder import prepare_destination
 from quantkit.utils.parallel import Executor
@@ -59,13 +59,13 @@ def calibrate(
             log.warning("%s", finding)
     if job.cache.reused:
         log.info("results of an earlier run were taken from the cache")
-    folder.write_folder(recipe.out, files.contents)
+    write_run(recipe.out, files.contents)
     checkpoint_path(recipe).unlink(missing_ok=True)
 
 
 def _check_before_work(recipe: Recipe, target: Target) -> None:
     """Refuse bad options and a bad destination before the slow work starts."""
-    folder.check_destination(recipe.out, [model_path(recipe)])
+    check_destination(recipe.out, [model_path(recipe)])
     prepare_destination(recipe.out)
     if recipe.no_report and recipe.given().keys() & Limits.model_fields:
         raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")

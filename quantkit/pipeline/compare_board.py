@@ -22,12 +22,12 @@ from quantkit.backends.deploy.device_port import to_model
 from quantkit.backends.deploy.mistakes import OTHER_ANSWER, BoardOutput, find_mistake
 from quantkit.backends.export_job import ExportJob
 from quantkit.errors import QuantkitError
-from quantkit.graph.load import load_network
-from quantkit.pipeline.export import export_formats, export_job
+from quantkit.pipeline.export import export_job
+from quantkit.pipeline.stages.export_samples import export_formats
 from quantkit.pipeline.stages.model import describe_inputs
-from quantkit.pipeline.stages.stored_model import check_unchanged
+from quantkit.pipeline.stages.stored_model import stored_float_model
 from quantkit.pipeline.stages.stored_task import StoredTask
-from quantkit.run.folder import FLOAT_MODEL, is_run
+from quantkit.run.folder import is_run
 from quantkit.run.stored import StoredRun, read_run
 from quantkit.utils.arrays import Array
 from quantkit.utils.paths import file_errors
@@ -70,7 +70,6 @@ def compare_board(
     contract = read_contract(export)
     if contract.model_sha256 != run.encodings.model_sha256:
         raise QuantkitError(f"{export} was exported from another run than {run.folder}. Give that.")
-    check_unchanged(run)
     outputs = [
         BoardOutput(port, file.name, read_output(file, port), read_golden(export, port))
         for port, file in zip(contract.outputs, find_outputs(dumps, contract.outputs), strict=True)
@@ -109,7 +108,7 @@ def compare_board(
 
 
 def _golden_job(run: StoredRun, export: Path, contract: Contract, scratch: Path) -> ExportJob:
-    network = load_network(run.folder / FLOAT_MODEL)
+    network = stored_float_model(run)
     inputs = describe_inputs(network, run.recipe)
     golden = to_model(contract.inputs, [read_golden(export, port) for port in contract.inputs])
     # An input that only the decode reads is not on the device. Both sides get ones for it.

@@ -7,7 +7,7 @@ from pathlib import Path
 from quantkit.analysis.records.common import Check
 from quantkit.backends.backend import Backend
 from quantkit.backends.deploy.writer import write_contract
-from quantkit.backends.export_job import ExportJob, save_model
+from quantkit.backends.export_job import ExportJob, save_model, worst_db
 from quantkit.backends.toolchain import FailedBuildError
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError, suggestion
@@ -16,30 +16,39 @@ from quantkit.graph.load import load_network
 from quantkit.graph.network import Network
 from quantkit.graph.opsets import with_ir_at_most
 from quantkit.graph.shapes import trace
-from quantkit.pipeline.stages.export_samples import inputs_and_feeds
-from quantkit.pipeline.stages.stored_model import check_unchanged, stored_encodings
+from quantkit.pipeline.stages.export_samples import export_formats, stored_inputs
+from quantkit.pipeline.stages.stored_model import stored_encodings, stored_float_model
 from quantkit.pipeline.stages.stored_task import StoredTask
 from quantkit.recipe.registry import BACKENDS, resolve_entry
 from quantkit.run import folder
+from quantkit.run.destination import check_export_destination, replacing_export
+from quantkit.run.digests_file import file_digests
 from quantkit.run.export_file import Export
+from quantkit.run.report_file import changed_run
 from quantkit.run.stored import StoredRun
-from quantkit.targets.target import BUILT_IN, Target, load_target
+from quantkit.targets.target import BUILT_IN, load_target
 from quantkit.utils.arrays import Feed
-from quantkit.utils.atomic_folder import prepare_destination, replacing
+from quantkit.utils.atomic_folder import prepare_destination
+
+SAME_DB = 60
 
 
 def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: Path) -> Export:
     _check_exportable(run, name)
-    folder.check_export_destination(out)
+    check_export_destination(out)
     prepare_destination(out)
-    network = load_network(run.folder / folder.FLOAT_MODEL)
-    inputs, feeds, sample = inputs_and_feeds(run, network, scratch)
+    network = stored_float_model(run)
+    checked = stored_inputs(run, network, scratch)
+    inputs, sample = checked.inputs, checked.names[0] if checked.names else None
+    feeds = [{key: feed[key] for key in network.inputs} for feed in checked.feeds]
     stored = StoredTask(run, network, inputs, feeds[0])
     backend: Backend = resolve_entry(BACKENDS[name])
     failure = None
-    with replacing(out) as staging:
+    with replacing_export(out) as staging:
         job = export_job(run, network, inputs, feeds, staging, scratch)
         job = replace(job, python=python, task=stored.task)
+        if not run.encodings.has_digests:
+            _check_same_model(run, job)
         try:
             checks, notes, device = backend.export(job)
         except FailedBuildError as error:  # The folder is kept, for its script and its log.
@@ -51,17 +60,18 @@ def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: P
         if job.decode:
             save_model(job.decode, staging / folder.DECODE)
             notes.append(f"Run {folder.DECODE} in float on the chip's outputs, dequantized.")
+        files = folder.files_in(staging)
         result = Export(
             format=name,
             model_sha256=run.encodings.model_sha256,
-            files=folder.files_in(staging),
+            files=files,
             checks=checks,
             notes=notes,
+            digests=file_digests(staging, files),
         )
         (staging / folder.EXPORT).write_text(
             result.model_dump_json(indent=1) + "\n", encoding="utf-8"
         )
-        folder.check_export_destination(out)
     if failure:
         raise QuantkitError(f"{failure}\nThe build's script and its whole log are in {out}.")
     return result
@@ -89,8 +99,14 @@ def export_job(
     )
 
 
+def _check_same_model(run: StoredRun, job: ExportJob) -> None:
+    """An older run has no digest of its float graph. With the encodings, it must give the model."""
+    if worst_db(job.outputs(load_network(run.model_path)), job.simulated_outputs) < SAME_DB:
+        raise changed_run(run.folder / folder.FLOAT_MODEL, f"or {folder.ENCODINGS} was changed")
+
+
 def _check_exportable(run: StoredRun, name: str) -> None:
-    """Refuse a run that was made for another format, or whose model was changed.
+    """Refuse a run that was made for another format.
 
     An export never patches encodings, because the report would then describe another model.
     """
@@ -104,9 +120,3 @@ def _check_exportable(run: StoredRun, name: str) -> None:
             f"{run.folder} was made for the target {target.name}, whose arithmetic is not that of "
             f"{name}. Calibrate with --target {' or '.join(matching)}."
         )
-    check_unchanged(run)
-
-
-def export_formats(target: Target) -> list[str]:
-    """A run for onnxruntime needs no export, but can have one for the sake of deploy.json."""
-    return [*filter(None, [target.export]), *["onnxruntime"] * target.runs_in_onnxruntime]

@@ -38,7 +38,6 @@ class EncodingsFile(EncodingsHeader):
     tensors: dict[str, TensorEncoding]
     float_tensors: dict[str, str]  # tensor name -> why it stays in float
     equalization: list[Scaling]
-    decode: Decode | None = None
 
 
 def encodings_file(
@@ -79,6 +78,7 @@ def encodings_file(
     return EncodingsFile(
         format="quantkit.encodings",
         model_sha256=digest,
+        has_digests=True,
         target=target,
         tensors=tensors,
         float_tensors=float_tensors,

@@ -1,5 +1,7 @@
 """export.json: the files of an export, and the results of its checks."""
 
+from pydantic import Field
+
 from quantkit.analysis.records.common import Check
 from quantkit.utils.records import Record
 
@@ -13,6 +15,7 @@ class Export(Record):
     files: list[str]
     checks: list[Check]
     notes: list[str]  # what was not checked, and what to do next
+    digests: dict[str, str] = Field(default_factory=dict)  # of `files`; older exports have none
 
     def __bool__(self) -> bool:
         return all(check.passed for check in self.checks)

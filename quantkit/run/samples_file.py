@@ -4,6 +4,7 @@ With this file, a run needs neither the list of samples nor the user's functions
 0.1.0 do not have it.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -46,3 +47,4 @@ class SamplesFile(Record):
     inputs: list[FedInput]
     calibration: list[str]  # the content digest of each sample, in the order of its list
     report: list[str]  # empty if the run has no report
+    kept: Sequence[str] = ()  # the names of the samples in inputs.npz

@@ -9,7 +9,7 @@ import mock_device
 import numpy as np
 import pytest
 from examples import run_example
-from nets import Net, plain_net, write_images
+from nets import Net, accept_edits, plain_net, write_images
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -116,9 +116,7 @@ def test_a_run_needs_neither_its_samples_nor_its_names(contract, monkeypatch):
     Path("names.txt").unlink()
     quantkit.export("run", "rknn")
     again = read_contract(Path("run/rknn"))
-    assert (again.golden_sample, again.postprocessing.class_names) == (None, NAMES)
-    assert again.inputs == contract.inputs
-    assert again.postprocessing.tables
+    assert again == contract
 
 
 def test_a_report_without_the_description_gives_the_same_contract(contract, monkeypatch):
@@ -126,6 +124,7 @@ def test_a_report_without_the_description_gives_the_same_contract(contract, monk
     report = json.loads(Path("run/report.json").read_bytes())
     del report["task"]["postprocessing"]
     Path("run/report.json").write_text(json.dumps(report))
+    accept_edits("run")
     quantkit.export("run", "rknn")
     assert read_contract(Path("run/rknn")) == contract
     Path("run/rknn/golden/mine.bin").touch()

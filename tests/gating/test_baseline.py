@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nets import Net, plain_net
+from nets import Net, accept_edits, plain_net
 
 import quantkit
 from quantkit import QuantkitError
@@ -76,5 +76,6 @@ def test_one_more_mistake_passes_only_if_it_is_a_small_share(version, count, pas
         report["task"]["metrics"][0] |= {"resampled_drop": [], "resampled_float": []}
         report["samples"]["content_fingerprint"] = None
         Path("old/report.json").write_text(json.dumps(report))
+        accept_edits("old")
         assert "Only the names" in quantkit.gate(new, baseline=old).warnings[-1]
     assert drop_check(new, old).passed is passes

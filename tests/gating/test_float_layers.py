@@ -4,7 +4,7 @@ import json
 
 import onnx
 import pytest
-from nets import Net
+from nets import Net, accept_edits
 from onnx import helper, numpy_helper
 
 import quantkit
@@ -72,4 +72,5 @@ def test_an_old_report_lists_them_only_as_nodes(name):
     for node in report["float_nodes"]:
         del node["float_kind"]
     file.write_text(json.dumps(report))
+    accept_edits(file.parent)
     assert not quantkit.gate("quantkit-out", max_float_layers=0)

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from nets import ROOT, Net, command, plain_net, write_images
+from nets import ROOT, Net, accept_edits, command, plain_net, write_images
 
 import quantkit
 from quantkit import QuantkitError
@@ -129,6 +129,7 @@ def test_nan_fails():
     report["outputs"][0] |= {"sqnr_db": float("nan"), "cosine": None}
     report["task"]["metrics"][0]["drop"] = None
     file.write_text(json.dumps(report))
+    accept_edits(file.parent)
     for limits in ({"min_sqnr": -500}, {"min_cosine": -2}, {"max_drop": 500}):
         assert not quantkit.gate("quantkit-out", **limits)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
-from nets import ROOT, Net, command, run_model
+from nets import ROOT, Net, accept_edits, command, run_model
 
 import quantkit
 from quantkit import QuantkitError
@@ -52,6 +52,7 @@ def edit_report(run, edit):
     report = json.loads((path := Path(run, "report.json")).read_text())
     edit(report)
     path.write_text(json.dumps(report))
+    accept_edits(run)
 
 
 def agreement(run):
@@ -172,9 +173,7 @@ def test_what_else_differs_is_noted(runs):
         report["task"]["metrics"][0]["float_value"] = 90
 
     edit_report("clipped", other_model)
-    Path("good/model.quant.onnx").write_bytes(b"changed")
     assert quantkit.diff("good", "clipped").notes == [
-        "A's model was changed after the run, so its figures are of another file.",
         "The float scores differ, so the models, the preprocessing or the labels differ.",
         "The runs were made from different float models.",
         "Layers that only A has are left out: 'first_node'.",

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from nets import Net, command, plain_net, write_images
+from nets import Net, accept_edits, command, plain_net, write_images
 
 import quantkit
 from quantkit.graph.metadata import read_metadata
@@ -70,6 +70,7 @@ def test_what_if_keeps_the_preprocessing_of_a_run_that_ignored_the_metadata():
     run = quantkit.calibrate("model.onnx", "img", effort="fast", resize="stretch", task="embedding")
     recipe = run.folder / "recipe.toml"  # Version 0.1.0 did not store the default.
     recipe.write_text(recipe.read_text().replace('resize = "stretch"\n', ""))
+    accept_edits(run.folder)
     before = quantkit.load(run.folder).what_if(keep_float="y").before
     assert before.outputs[0].sqnr_db == pytest.approx(run.report.outputs[0].sqnr_db)
 

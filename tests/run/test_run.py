@@ -79,6 +79,7 @@ def test_an_earlier_run_is_replaced_whole():
         "encodings.json",
         "recipe.toml",
         "samples.json",
+        "digests.json",
     }
     assert contents(run.folder).keys() == wanted
     assert {path.name for path in Path().iterdir()} == {"model.onnx", "quantkit-out"}
@@ -89,7 +90,7 @@ def test_a_run_that_holds_a_file_of_the_users_is_not_replaced():
     with pytest.raises(QuantkitError, match="would be replaced"):
         quantkit.calibrate(run.folder / "model.float.onnx", plain_net().feeds())
     (run.folder / "notes.txt").write_text("mine")
-    with pytest.raises(QuantkitError, match=r"holds other files \(notes\.txt\)"):
+    with pytest.raises(QuantkitError, match=r"holds other files \('notes\.txt'\)"):
         plain_net().calibrate()
 
 

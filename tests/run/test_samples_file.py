@@ -57,7 +57,7 @@ def test_an_export_is_the_same_after_the_samples_are_gone():
     quantkit.export(run, "rknn", out="before")
     shutil.rmtree("img")
     quantkit.export(run, "rknn", out="after")
-    for name in ("model.onnx", "build.json", "build.py"):  # The golden input is now noise.
+    for name in ("model.onnx", "build.json", "deploy.json", "golden/input_0.bin"):
         assert Path("before", name).read_bytes() == Path("after", name).read_bytes()
     assert json.loads(Path("after/build.json").read_text())["std_values"] == [[255] * 3]
 

@@ -10,11 +10,12 @@ from quantkit.analysis.inspection import output_ports
 from quantkit.analysis.records.decode import Decode
 from quantkit.analysis.records.report import Report
 from quantkit.backends.importing import source_copies
-from quantkit.data.sample import with_resolved_defaults
+from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.graph.external_data import model_files
 from quantkit.graph.factors import with_factors
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import trace
+from quantkit.pipeline.stages.export_samples import chosen_inputs, export_formats
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.model_in_memory import is_in_memory
@@ -28,7 +29,9 @@ from quantkit.recipe.toml_file import recipe_text
 from quantkit.report.sentences import float_tensor_reasons
 from quantkit.run import folder
 from quantkit.run.encodings_file import encodings_file
+from quantkit.run.inputs_file import inputs_file
 from quantkit.run.samples_file import FedInput, SamplesFile
+from quantkit.utils.paths import escaped
 from quantkit.utils.records import Record
 
 
@@ -58,7 +61,7 @@ class RunFiles:
         reasons = float_tensor_reasons(best.plan, best.encodings)
         self.contents |= model_files(network, folder.FLOAT_MODEL)
         self.contents[folder.RECIPE] = [self.recipe_text.encode()]
-        self._add_json(folder.SAMPLES, _samples_file(job))
+        self._add_samples(job)
         self._add_json(
             folder.ENCODINGS,
             encodings_file(
@@ -81,6 +84,17 @@ class RunFiles:
         self._add_json(folder.REPORT, report)
         self.contents[folder.REPORT_PAGE] = [report_page(report, self._cache).encode()]
 
+    def _add_samples(self, job: CalibrationJob) -> None:
+        samples = _samples_file(job)
+        if export_formats(job.target):  # Other runs have no use for the user's data.
+            inputs = [each.as_input() for each in samples.inputs]
+            kept = chosen_inputs(inputs, _every_sample(job))
+            samples = samples.model_copy(update={"kept": [*map(escaped, kept.names)]})
+            if kept.feeds:
+                names = [each.name for each in inputs]
+                self.contents[folder.INPUTS] = [inputs_file(kept.feeds, names)]
+        self._add_json(folder.SAMPLES, samples)
+
     def _add_model(self, name: str, model: Network) -> tuple[int, str]:
         """Check a model and add its files. Return their size and their SHA-256."""
         onnx.checker.check_model(model.to_proto(apart=model.large_constants), full_check=True)
@@ -92,6 +106,12 @@ class RunFiles:
 
     def _add_json(self, name: str, record: Record) -> None:
         self.contents[name] = [record.model_dump_json(indent=1).encode() + b"\n"]
+
+
+def _every_sample(job: CalibrationJob) -> list[Sample]:
+    """The report's list comes first, and so gives the shape at which a model is exported."""
+    samples = job.samples
+    return [*samples.listed, *(samples.dataset if samples.source == "eval-dataset" else ())]
 
 
 def _samples_file(job: CalibrationJob) -> SamplesFile:

@@ -4,23 +4,31 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.graph.load import load_network
+from quantkit.graph.network import Network
 from quantkit.graph.suffixes import SCALE, ZERO_POINT
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
-from quantkit.run.decode_file import verified_decode
-from quantkit.run.folder import model_digest
-from quantkit.run.stored import StoredRun
+from quantkit.run.folder import ENCODINGS, FLOAT_MODEL
+from quantkit.run.report_file import changed_run
+from quantkit.run.stored import StoredRun, read_run
 
 
 def check_unchanged(run: StoredRun) -> None:
-    if model_digest(run.folder) != run.encodings.model_sha256:
-        raise QuantkitError(f"{run.model_path} was changed after the run. Calibrate again.")
-    if run.encodings.decode:
-        verified_decode(run.folder, run.encodings.decode)
+    """Refuse a run whose folder has changed since it was read."""
+    if read_run(run.folder).encodings != run.encodings:
+        raise QuantkitError(f"{run.folder} holds another run now. Load it again.")
+
+
+def stored_float_model(run: StoredRun) -> Network:
+    if not (path := run.folder / FLOAT_MODEL).is_file():
+        raise changed_run(path, "is missing")
+    return load_network(path)
 
 
 def stored_encodings(run: StoredRun) -> Encodings:
     model, tensors, constants = load_network(run.model_path), {}, {}
     stored = model.constants
+    if not run.encodings.has_digests and not _describes(run, model):
+        raise changed_run(run.folder / ENCODINGS)
     for name, entry in run.encodings.tensors.items():
         if entry.parts:
             continue
@@ -40,3 +48,19 @@ def stored_encodings(run: StoredRun) -> Encodings:
                 bits=entry.bits,
             )
     return Encodings(tensors, constants)
+
+
+def _describes(run: StoredRun, model: Network) -> bool:
+    """Return whether encodings.json has the model's own scales, zero points and types."""
+    entries = {name: entry for name, entry in run.encodings.tensors.items() if not entry.parts}
+    in_model = {
+        name
+        for name in (key.removesuffix(SCALE) for key in model.constants if key.endswith(SCALE))
+        if name + ZERO_POINT in model.constants
+    }
+    return in_model <= entries.keys() and all(
+        np.array_equal(np.float32(entries[name].scale), model.constants[name + SCALE])
+        and np.array_equal(entries[name].zero_point, model.constants[name + ZERO_POINT])
+        and entries[name].type == model.constants[name + ZERO_POINT].dtype.name
+        for name in in_model
+    )

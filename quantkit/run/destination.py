@@ -1,0 +1,177 @@
+"""Replace an earlier run or export, and lose nothing that the user added to it or edited in it."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from quantkit.errors import QuantkitError
+from quantkit.run import folder as names
+from quantkit.run.digests_file import DigestsFile, changed_files, file_digests, settings_digest
+from quantkit.run.export_file import Export
+from quantkit.run.folder import files_in, is_run
+from quantkit.run.report_file import read_record
+from quantkit.utils.atomic_folder import Pieces, clear_leftovers_in, replacing, write_files
+from quantkit.utils.paths import check_path, file_errors, real_path
+from quantkit.utils.units import listed
+
+# File managers, notebooks and Python create these without the user's knowledge.
+IGNORED = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__pycache__"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _UsersFiles:
+    """The files of a folder that are not known to be as quantkit wrote them."""
+
+    added: list[str] = field(default_factory=list)
+    edited: list[str] = field(default_factory=list)
+    to_save: list[str] = field(default_factory=list)  # They may go once there is a copy.
+
+    def include(self, subfolder: str, inner: "_UsersFiles") -> None:
+        self.added += (f"{subfolder}/{name}" for name in inner.added)
+        self.edited += (f"{subfolder}/{name}" for name in inner.edited)
+        self.to_save += (f"{subfolder}/{name}" for name in inner.to_save)
+
+    def check(self, subject: str, fix: str) -> None:
+        if self.added:
+            raise QuantkitError(f"{subject} holds other files ({listed(self.added)}). {fix}")
+        if self.edited:
+            raise QuantkitError(
+                f"{subject} holds files that were edited ({listed(self.edited)}), and would be "
+                "replaced. Move them out of it or delete them, or give another --out."
+            )
+
+
+@file_errors()
+def check_destination(folder: Path, sources: Iterable[Path] = ()) -> list[str]:
+    """Raise an error unless a new run can replace `folder`. Return the files to save first.
+
+    `sources` are the user's files, which must not be deleted together with an earlier run.
+    """
+    fix = "Give --out a new folder, an empty one, or an earlier run."
+    check_path(folder)
+    nearest_existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    if not nearest_existing.is_dir():
+        raise QuantkitError(f"--out {folder}: {nearest_existing} is a file. {fix}")
+    if not folder.exists():
+        return []
+    clear_leftovers_in(folder)
+    found = _in_run(folder)
+    found.check(f"--out {folder}", fix)
+    for source in (*sources, Path.cwd()):
+        if real_path(source).is_relative_to(folder.resolve()):
+            raise QuantkitError(f"--out {folder} would be replaced, with {source} in it. {fix}")
+    return found.to_save
+
+
+@file_errors()
+def check_export_destination(folder: Path) -> list[str]:
+    """Raise an error unless a new export can replace `folder`. Return the files to save first."""
+    fix = "Give --out a new or empty folder, or an earlier export."
+    check_path(folder)
+    if not folder.exists():
+        return []
+    if not folder.is_dir():
+        raise QuantkitError(f"{folder} is a file. {fix}")
+    found = _in_export(folder) or _UsersFiles(added=_entries(folder))
+    found.check(str(folder), fix)
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise QuantkitError(
+            f"{folder} is the current folder, and would be replaced. Leave it first."
+        )
+    return found.to_save
+
+
+def write_run(folder: Path, files: Mapping[str, Pieces]) -> None:
+    """Replace the run folder atomically with one that holds these files and their digests."""
+    with replacing(folder) as new:
+        write_files(new, files)
+        write_digests(new, files)
+        _save(folder, check_destination(folder))  # It may have changed during calibration.
+
+
+def write_digests(run: Path, files: Iterable[str]) -> None:
+    digests = DigestsFile(
+        files=file_digests(run, files), settings=settings_digest(run / names.RECIPE)
+    )
+    (run / names.DIGESTS).write_bytes(digests.model_dump_json(indent=1).encode() + b"\n")
+
+
+@contextmanager
+def replacing_export(folder: Path) -> Iterator[Path]:
+    """Yield a new folder to fill, which then replaces the export in `folder`."""
+    with replacing(folder) as new:
+        yield new
+        _save(folder, check_export_destination(folder))
+
+
+def _entries(folder: Path) -> list[str]:
+    return sorted({path.name for path in folder.iterdir()} - IGNORED)
+
+
+def _in_run(run: Path) -> _UsersFiles:
+    if not is_run(run):
+        return _UsersFiles(added=_entries(run))
+    try:
+        digests = read_record(run / names.DIGESTS, DigestsFile).files
+    except QuantkitError:  # Without digests, any file may have been edited.
+        own = _usual_files(run)
+        found = _UsersFiles(to_save=[name for name in _entries(run) if name in own])
+    else:
+        own, changed = {names.DIGESTS, *digests}, changed_files(run, digests)
+        found = _UsersFiles(
+            edited=[name for name in changed if name != names.RECIPE],
+            to_save=[name for name in changed if name == names.RECIPE],  # It may give the new run.
+        )
+    for name in _entries(run):
+        if export := _in_export(run / name):
+            found.include(name, export)
+        elif name not in own or (run / name).is_dir():
+            found.added.append(name)
+    return found
+
+
+def _usual_files(run: Path) -> set[str]:
+    """Return the files that this run may have. If it wrote no decode.onnx, that is the user's."""
+    usual = names.RUN_FILES | {names.INPUTS, names.DIGESTS}
+    with suppress(ValueError, AttributeError, RecursionError):
+        if json.loads((run / names.ENCODINGS).read_bytes()).get("decode"):
+            return usual | {names.DECODE, names.DECODE_WEIGHTS}
+    return usual
+
+
+def _in_export(folder: Path) -> _UsersFiles | None:
+    """Return None if the folder is not an export."""
+    try:
+        export = read_record(folder / names.EXPORT, Export)
+    except QuantkitError:
+        return None
+    files = [name for name in files_in(folder) if IGNORED.isdisjoint(name.split("/"))]
+    own = {names.EXPORT, names.RKNN_MODEL, *export.files}
+    # Older exports list a folder, and not its files.
+    added = [name for name in files if own.isdisjoint({name, name.split("/")[0]})]
+    if not export.digests:
+        return _UsersFiles(added, to_save=files)
+    # Nothing shows how a model that was built after the export was made.
+    built_later = [name for name in files if name == names.RKNN_MODEL and name not in export.files]
+    return _UsersFiles(added, changed_files(folder, export.digests), built_later)
+
+
+def _save(folder: Path, files: list[str]) -> None:
+    """Copy files to a new folder beside the one that is replaced, or beside its run."""
+    if not files:
+        return
+    source = folder.resolve()
+    stem = f"{source.parent}-{source.name}" if is_run(source.parent) else str(source)
+    free = (Path(f"{stem}.old{number or ''}") for number in count())
+    copy = next(path for path in free if not path.exists())
+    for name in files:
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(source / name, copy / name, follow_symlinks=False)
+    log.warning("%s may hold your own work, so a copy is in %s.", listed(files), copy)
