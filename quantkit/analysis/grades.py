@@ -1,9 +1,10 @@
-"""The one-line verdict of a report."""
+"""Grade a loss. A task metric is better evidence than the SQNR, and labels are the best."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantkit.analysis.metric import is_significant, metric_fault
 from quantkit.analysis.records.report import Grade, OutputLoss
 from quantkit.tasks.results import TaskLoss
 
@@ -17,62 +18,112 @@ class Bounds:
     relative_drop: float  # the same, as a fraction of the float model's score
     # In points, against the float model's predictions. Most changed answers are as good as before.
     disagreement: float
-    sentence: str
 
 
 GRADES: dict[Grade, Bounds] = {
-    "close": Bounds(25, 1, 0.03, 3, "The quantized model is close to float."),
-    "fair": Bounds(12, 3, 0.07, 30, "The quantized model has lost a little accuracy."),
-    "damaged": Bounds(
-        3, 20, 0.4, 70, "The quantized model is damaged; expect it to lose accuracy."
-    ),
-    "ruined": Bounds(
-        -math.inf, math.inf, math.inf, math.inf, "The quantized model is ruined; do not deploy it."
-    ),
+    "close": Bounds(25, 1, 0.03, 3),
+    "fair": Bounds(12, 3, 0.07, 30),
+    "damaged": Bounds(3, 20, 0.4, 70),
+    "ruined": Bounds(-math.inf, math.inf, math.inf, math.inf),
 }
-# With fewer samples, a drop of 3 points may show in none of them.
+FEW_CHANGED_ANSWERS = 15  # in points against the float model
+# A ruined model gets this many answers right by luck in under 2% of the runs.
+FEWEST_SAMPLES_TO_OUTWEIGH = 8
+# With fewer samples, one of them is worth more than the point that a small drop may be.
 FEWEST_CONVINCING_SAMPLES = 100
 
 
-def summarize(
+def grade_of(outputs: Sequence[OutputLoss], task: TaskLoss | None, sample_count: int) -> Grade:
+    """Return the grade of the SQNR or of the task metric, whichever is worse.
+
+    But a model whose metric held is "fair" at worst, however much its logits moved.
+    """
+    if not outputs or not all(output.is_valid for output in outputs):
+        return "ruined"
+    by_sqnr = grade_of_output(worst_output(outputs))
+    if task is None:
+        return by_sqnr
+    by_metric = grade_of_drop(task, task.metrics[0].drop or 0)
+    if is_significant(task):
+        beyond_chance = by_metric
+    elif task.against == "labels":
+        beyond_chance = "close" if by_metric == "close" else "fair"
+    else:
+        beyond_chance = "close"
+    if metric_held(outputs, task, sample_count):
+        by_sqnr = min(by_sqnr, "fair", key=_badness)
+    return max(by_sqnr, beyond_chance, key=_badness)
+
+
+def metric_held(outputs: Sequence[OutputLoss], task: TaskLoss, sample_count: int) -> bool:
+    """Return whether the metric could have shown a large loss, and did not.
+
+    An output that became constant is lost, even if the metric does not look at it.
+    """
+    if sample_count < FEWEST_SAMPLES_TO_OUTWEIGH or metric_fault(task) or task.is_similarity:
+        return False
+    if any(output.is_constant for output in outputs):
+        return False
+    drop = task.metrics[0].drop or 0
+    if task.against == "float":
+        return 100 * relative_drop(task, drop) <= FEW_CHANGED_ANSWERS
+    return grade_of_drop(task, drop) in ("close", "fair")
+
+
+def labels_show_small_loss(
     outputs: Sequence[OutputLoss], task: TaskLoss | None, sample_count: int
-) -> tuple[Grade, str]:
-    """Return the report's grade, and the sentences that explain it."""
-    if not outputs:
-        return "ruined", "The model has no numeric output to measure."
-    for output in (output for output in outputs if not output.is_valid):
-        return "ruined", f"The quantized model cannot be compared with float. {invalidity(output)}."
-    worst = min(outputs, key=_rank)
-    drop = (task.metrics[0].drop or 0) if task and is_significant(task) else 0
-    grade = next(
-        name
-        for name, bounds in GRADES.items()
-        if _is_within(bounds, worst) and (not task or _allows(bounds, task, drop))
-    )
-    if grade != "close" and task and _labels_show_little_loss(task, sample_count):
-        grade = "fair"  # The error lies where the task ignores it, as in cells without an object.
-    sentences = [GRADES[grade].sentence, _error_sentence(worst, len(outputs))]
-    if task and task.against == "labels":
-        sentences += _drop_sentences(task, GRADES[grade])
-    return grade, " ".join(sentences)
-
-
-def is_significant(task: TaskLoss) -> bool:
-    """Return whether the samples show a drop in the first metric: its interval is above 0."""
-    return (task.metrics[0].drop_low or 0) > 0
+) -> bool:
+    """Return whether even the upper end of the drop's interval is within the grade "close"."""
+    if not (task and task.against == "labels"):
+        return False
+    metric = task.metrics[0]
+    if metric.drop_high is None or not metric_held(outputs, task, sample_count):
+        return False
+    has_enough = metric.is_in_db or sample_count >= FEWEST_CONVINCING_SAMPLES
+    return has_enough and grade_of_drop(task, max(metric.drop_high, metric.drop or 0)) == "close"
 
 
 def is_notable(task: TaskLoss | None) -> bool:
     """Return whether the drop is significant, and too large for the best grade."""
     if not (task and is_significant(task)):
         return False
-    return not _allows(GRADES["close"], task, task.metrics[0].drop or 0)
+    return grade_of_drop(task, task.metrics[0].drop or 0) != "close"
 
 
 def is_healthy(grade: Grade, task: TaskLoss | None) -> bool:
     """Return whether nothing shows that the model loses accuracy on its task."""
     has_lost = is_notable(task) and bool(task and task.against == "labels")
     return grade in ("close", "fair") and not has_lost
+
+
+def worst_output(outputs: Sequence[OutputLoss]) -> OutputLoss:
+    """Return the output with the worst grade, and among those the one with the lowest SQNR."""
+    return min(outputs, key=lambda out: (-_badness(grade_of_output(out)), out.judged_db))
+
+
+def grade_of_output(output: OutputLoss) -> Grade:
+    if output.equal_share is None:
+        return grade_of_sqnr(output.judged_db)
+    changed = 100 * (1 - output.equal_share)
+    return next(name for name, bounds in GRADES.items() if changed <= bounds.disagreement + 1e-9)
+
+
+def grade_of_sqnr(sqnr_db: float) -> Grade:
+    return next(name for name, bounds in GRADES.items() if sqnr_db >= bounds.sqnr_db)
+
+
+def grade_of_drop(task: TaskLoss, drop: float) -> Grade:
+    """Return the grade of this drop in the task's first metric."""
+    return next(name for name, bounds in GRADES.items() if _allows(bounds, task, drop - 1e-9))
+
+
+def relative_drop(task: TaskLoss, drop: float) -> float:
+    """Return the drop as a fraction of the float model's score."""
+    metric = task.metrics[0]
+    score = abs(metric.float_value or 0)
+    if not task.is_in_points:  # Only its distance from chance gives such a metric a scale.
+        score = abs((metric.float_value or 0) - (metric.chance_value or 0))
+    return drop / score if score else 0
 
 
 def invalidity(output: OutputLoss) -> str:
@@ -83,59 +134,13 @@ def invalidity(output: OutputLoss) -> str:
     return f"Output {output.name!r} changed its shape, or is no longer finite"
 
 
-def _labels_show_little_loss(task: TaskLoss, sample_count: int) -> bool:
-    """Return whether even the upper end of the drop's interval is within the grade "fair"."""
-    metric = task.metrics[0]
-    if task.against != "labels" or not metric.beats_chance or metric.drop_high is None:
-        return False
-    is_within = _allows(GRADES["fair"], task, metric.drop_high)
-    return is_within and sample_count >= FEWEST_CONVINCING_SAMPLES
-
-
-def _rank(output: OutputLoss) -> tuple[int, float]:
-    """The output that decides the grade sorts first."""
-    return sum(_is_within(bounds, output) for bounds in GRADES.values()), output.judged_db
-
-
-def _is_within(bounds: Bounds, output: OutputLoss) -> bool:
-    if output.equal_share is not None:
-        return 100 * (1 - output.equal_share) <= bounds.disagreement + 1e-9
-    return output.judged_db >= bounds.sqnr_db
-
-
 def _allows(bounds: Bounds, task: TaskLoss, drop: float) -> bool:
-    metric = task.metrics[0]
-    score = abs(metric.float_value or 0)
-    if not task.is_in_points:  # Only its distance from chance gives such a metric a scale.
-        score = abs((metric.float_value or 0) - (metric.chance_value or 0))
-    fraction = drop / score if score else 0
+    fraction = relative_drop(task, drop)
     if task.against == "float":
         return 100 * fraction <= bounds.disagreement
-    return fraction <= bounds.relative_drop and (
-        drop <= bounds.drop * metric.point or not task.is_in_points
-    )
+    is_few_points = drop <= bounds.drop * task.metrics[0].point or not task.is_in_points
+    return fraction <= bounds.relative_drop and is_few_points
 
 
-def _error_sentence(output: OutputLoss, count: int) -> str:
-    is_by_variation = output.judged_db < output.worst_db
-    place = repr(output.name) if is_by_variation else output.worst_place
-    location = f"its worst output, {place}," if count > 1 else place
-    if output.equal_share is not None:
-        return f"The ids in {location} are {output.equal_share:.1%} equal to the float model's."
-    signal = "what differs between samples" if is_by_variation else "the signal"
-    return f"The error in {location} is {10 ** (-output.judged_db / 20):.1%} of {signal}."
-
-
-def _drop_sentences(task: TaskLoss, bounds: Bounds) -> list[str]:
-    metric = task.metrics[0]
-    if is_significant(task):
-        unit = f" {metric.unit}" * task.is_in_points
-        return [
-            f"Its {metric.name} drops by {metric.drop:.3g}{unit}, from {metric.float_value:.3g}."
-        ]
-    if metric.drop_high is None or _allows(bounds, task, metric.drop_high):
-        return []
-    return [
-        f"There are not enough samples to tell whether its {metric.name} drops: the drop may be "
-        f"as large as {metric.drop_high:.3g}."
-    ]
+def _badness(grade: Grade) -> int:
+    return list(GRADES).index(grade)

@@ -1,9 +1,8 @@
 """Checks that the calibration samples are like the data that the model was trained on."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from quantkit.analysis.records.report import SampleHealth
 from quantkit.data.samples import Samples
 from quantkit.graph.linear import Linear
 from quantkit.graph.network import Network
@@ -12,18 +11,6 @@ from quantkit.targets.plan import Plan
 from quantkit.utils.arrays import Array, Feed, coprime_stride, digest
 
 CHECKED_SAMPLES, SIGNAL_SAMPLES = 128, 4
-
-
-@dataclass(frozen=True)
-class SampleHealth:
-    """The duplicate and blank samples among those checked, and the layers' response to them."""
-
-    checked: int
-    duplicates: list[str]  # each repeats an earlier sample
-    blank: list[str]
-    # For each convolution, the standard deviation of its output divided by the RMS of its biases.
-    # After training, the two are similar.
-    signal_to_bias: list[float]
 
 
 def check_samples(network: Network, plan: Plan, samples: Samples) -> SampleHealth:
@@ -36,7 +23,9 @@ def check_samples(network: Network, plan: Plan, samples: Samples) -> SampleHealt
             blank.append(samples.items[index].short_name)
         digests.add(key)
     signal_to_bias = _signal_to_bias(network, plan, samples.first(SIGNAL_SAMPLES))
-    return SampleHealth(len(samples), duplicates, blank, signal_to_bias)
+    return SampleHealth(
+        checked=len(samples), duplicates=duplicates, blank=blank, signal_to_bias=signal_to_bias
+    )
 
 
 def _digest_and_blankness(feed: Feed) -> tuple[bytes, bool]:

@@ -139,6 +139,7 @@ class _OutputTotal:
             non_finite_share=self.non_finite / count,
             varying_db=None if are_ids else self.variation.varying_db(self.sums.whole.sqnr_db),
             is_constant=self.variation.is_constant,
+            never_varied=self.variation.never_varied,
             levels=None if are_ids else self.variation.levels,
         )
 

@@ -14,7 +14,7 @@ from typing_extensions import Self
 from quantkit.utils.arrays import Array, coprime_stride
 
 SUBSAMPLE = 8192
-FEWEST_SAMPLES = 4
+FEWEST_DIFFERENCES = 3  # between samples, counted over all values, to estimate a variance
 FEW_VALUES = 16
 FLOAT_NOISE = 1e-10  # a smaller share of the energy is only the rounding error of float32
 
@@ -26,14 +26,19 @@ class OutputSummary:
     shape: tuple[int, ...]
     subsample: Array  # of the float output
     checksum: int  # of the quantized output
+    float_checksum: int
     float_values: frozenset[float]  # each set is cut off at FEW_VALUES
     quantized_values: frozenset[float]
 
     @classmethod
     def of(cls, expected: Array, actual: Array) -> Self:
         subsample = np.nan_to_num(_subsample(expected).astype(float), posinf=0, neginf=0)
-        checksum = zlib.crc32(np.ascontiguousarray(actual).tobytes())
-        return cls(expected.shape, subsample, checksum, _values(expected), _values(actual))
+        checksums = _checksum(actual), _checksum(expected)
+        return cls(expected.shape, subsample, *checksums, _values(expected), _values(actual))
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32((array + array.dtype.type(0)).tobytes())  # Adding zero turns -0.0 into 0.0.
 
 
 def _subsample(array: Array) -> Array:
@@ -54,6 +59,7 @@ class Variation:
     count: int = 0
     has_one_shape: bool = True
     is_always_equal: bool = True  # in the quantized model
+    is_always_equal_in_float: bool = True
     # Of the differences from the first sample, which keeps a large mean from costing precision.
     sums: Array | float = 0
     squares: float = 0
@@ -64,6 +70,7 @@ class Variation:
         self.count += 1
         self.has_one_shape &= summary.shape == self.first.shape
         self.is_always_equal &= summary.checksum == self.first.checksum
+        self.is_always_equal_in_float &= summary.float_checksum == self.first.float_checksum
         if self.has_one_shape:
             differences = summary.subsample - self.first.subsample
             self.sums += differences
@@ -77,7 +84,8 @@ class Variation:
     @property
     def varying_share(self) -> float | None:
         """The float output's variance between samples, as a fraction of its energy."""
-        if self.count < FEWEST_SAMPLES or not self.has_one_shape:
+        differences = (self.count - 1) * self.first.subsample.size
+        if differences < FEWEST_DIFFERENCES or not self.has_one_shape:
             return None
         mean = self.sums / self.count
         variance = (self.squares - self.count * np.square(mean).sum()) / (self.count - 1)
@@ -92,6 +100,11 @@ class Variation:
     def is_constant(self) -> bool:
         """Whether all samples get the same answer, unlike in float."""
         return self.is_always_equal and self.varying_share is not None
+
+    @property
+    def never_varied(self) -> bool:
+        """Whether the float model gave one answer only. A single sample counts if it is flat."""
+        return self.is_always_equal_in_float and (self.count > 1 or len(self.float_values) <= 1)
 
     @property
     def levels(self) -> int | None:

@@ -24,8 +24,10 @@ from quantkit.recipe.resolve import resolve
 from quantkit.recipe.values import spelling
 from quantkit.report.diff_views import NotebookDiff
 from quantkit.report.notebook import NotebookComparison, NotebookReport
-from quantkit.report.terminal import as_text, run_view
+from quantkit.report.run_view import run_view
+from quantkit.report.terminal import as_text
 from quantkit.report.what_if import NotebookWhatIf
+from quantkit.run.decision import run_decision
 from quantkit.run.encodings_file import EncodingsFile
 from quantkit.run.export_file import Export
 from quantkit.run.folder import FLOAT_MODEL, QUANTIZED_MODEL, is_run
@@ -47,7 +49,7 @@ class Run(StoredRun):
     report: NotebookReport | None
 
     def __repr__(self) -> str:
-        return as_text(run_view(self.report, self.folder))
+        return as_text(run_view(self))
 
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_() if self.report else None
@@ -185,7 +187,8 @@ def compare(
         first, second = _own_float_model(first), first
     first, second = _quantized_if_run(first), _quantized_if_run(second)
     folders = (model.parent for model in (second, first) if isinstance(model, Path))
-    run_recipe = next((load(folder).recipe for folder in folders if is_run(folder)), None)
+    run = next((load(folder) for folder in folders if is_run(folder)), None)
+    run_recipe = run.recipe if run else None
     settings = resolve({"model": _model_name(first), **options}, as_recipe(recipe) or run_recipe)
     samples = (settings.eval_dataset or settings.dataset) if dataset is None else dataset
     if samples is None:
@@ -197,7 +200,8 @@ def compare(
             second = model_in_memory.save_model(second, scratch, f"second {model_in_memory.NAME}")
         is_stored = run_recipe is not None and recipe is None
         comparison = compare(settings, second, source, min_sqnr, workers, scratch, is_stored)
-    return NotebookComparison(**dict(comparison))
+    decided = dict(run_decision(run.folder, run.recipe, run.report)) if run else {}
+    return NotebookComparison(**dict(comparison) | decided)
 
 
 def diff(a: Run | FilePath, b: Run | FilePath) -> NotebookDiff:

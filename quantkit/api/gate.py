@@ -22,9 +22,8 @@ def gate(
     """Check a run as it is stored on disk. The verdict is true if the run meets every limit.
 
     `limits` override those of `recipe` (by default the current folder's), which override the run's
-    own limits.
+    own limits. A run that was not measured raises `QuantkitError`.
     """
     baseline_folder = None if baseline is None else folder_of(baseline)
-    return pipeline.gate(
-        folder_of(run), baseline_folder, as_recipe(recipe), limits, allow_calibration_samples
-    )
+    limits["allow_calibration_samples"] = allow_calibration_samples or None
+    return pipeline.gate(folder_of(run), baseline_folder, as_recipe(recipe), limits)

@@ -47,7 +47,8 @@ def root(
 ) -> None:
     """Quantize a float model to 8 bits for an edge NPU, and measure the loss in accuracy.
 
-    Exit status: 0 done, 1 a limit was not met, 2 bad input or usage, 3 a bug in quantkit.
+    Exit status: 0 done, 1 a limit was not met or the model must not ship, 2 bad input or a run
+    that cannot be judged, 3 a bug in quantkit.
     """
 
 
@@ -58,6 +59,9 @@ def calibrate(
     *,
     recipe: RecipeFile = None,
     json: Json = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Print all findings, outputs, steps and rewrites.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Quantize a float model, and report the loss in accuracy.
@@ -73,7 +77,8 @@ def calibrate(
           --mean 127.5 --std 127.5 --target rk3588 \\
           --labels labels.txt --max-drop 1
     """
-    from quantkit.report.terminal import run_view, show
+    from quantkit.report.run_view import run_view
+    from quantkit.report.terminal import show
 
     if more:  # A shell expands --statistics *.npz into several arguments.
         if not options["statistics"]:
@@ -84,10 +89,12 @@ def calibrate(
         options["statistics"] += more
     run = quantkit.calibrate(recipe=recipe, **options)
     if json:
-        print((run.report or run.encodings).model_dump_json(indent=1))
+        result = run.report.without_pictures() if run.report else run.encodings
+        print(result.model_dump_json(indent=1))
     else:
-        show(run_view(run.report, run.folder))
-    if run.report and not all(check.passed for check in run.report.checks):
+        show(run_view(run, verbose))
+    checks = run.report.checks if run.report else []
+    if not all(check.passed for check in checks) and not quantkit.gate(run, recipe=run.recipe):
         raise typer.Exit(LIMIT_MISSED)
 
 
@@ -216,12 +223,6 @@ def gate(
     baseline: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Fail if the result is worse than this run.")
     ] = None,
-    allow_calibration_samples: Annotated[
-        bool,
-        typer.Option(
-            "--allow-calibration-samples", help="Accept a report made on calibration samples."
-        ),
-    ] = False,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     markdown: MarkdownFile = None,
     recipe: RecipeFile = None,
@@ -229,27 +230,20 @@ def gate(
     **options: Any,
 ) -> None:
     """Check a run against limits, for CI."""
-    from quantkit.report.ci import error_as_check, write_checks
-    from quantkit.report.terminal import checks_view, show
+    from quantkit.report.ci import error_as_verdict, write_verdict
+    from quantkit.report.terminal import show, verdict_view
 
     try:
-        verdict = quantkit.gate(
-            run,
-            baseline=baseline,
-            allow_calibration_samples=allow_calibration_samples,
-            recipe=recipe,
-            **options,
-        )
+        verdict = quantkit.gate(run, baseline=baseline, recipe=recipe, **options)
     except quantkit.QuantkitError as error:
         # Overwrite the files, which may still say that an earlier run passed.
-        write_checks([error_as_check(error)], junit, markdown)
+        write_verdict(error_as_verdict(error), junit, markdown)
         raise
-    write_checks(verdict.checks, junit, markdown, verdict.warnings)
+    write_verdict(verdict, junit, markdown)
     if json:
         print(verdict.model_dump_json(indent=1))
     else:
-        show(checks_view(verdict.checks))
-        print(f"The gate {'passed' if verdict else 'failed'}.")
+        show(verdict_view(verdict))
     raise typer.Exit(0 if verdict else LIMIT_MISSED)
 
 

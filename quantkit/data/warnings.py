@@ -16,11 +16,6 @@ WHITE_OF_12_BITS = 16  # 4095 / 257
 def preprocessing_warnings(sample: Sample) -> Iterator[str]:
     for part in sample.parts:
         model_input, options = part.model_input, part.model_input.options
-        if part.is_image and options.mean is None and model_input.dtype.kind == "f":
-            yield (
-                f"--mean 0 --std 255 was assumed for input {model_input.name!r}. "
-                "If the model was trained with other values, give them."
-            )
         if part.is_image and options.resize_short and options.resize != "center-crop":
             yield f"--resize-short does nothing with --resize {options.resize}."
         if part.is_image and is_16_bit(part.file):

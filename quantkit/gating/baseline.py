@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.analysis.limits import with_limits
+from quantkit.analysis.metric import metric_fault, task_of
 from quantkit.analysis.pairing import badness, drops, paired_interval, same_metric, same_samples
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.report import OutputLoss, Report
 from quantkit.errors import QuantkitError
 from quantkit.gating.checks import sqnr_check
-from quantkit.gating.metric import metric_fault, task_of
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.utils.arrays import Array
 from quantkit.utils.records import or_lowest

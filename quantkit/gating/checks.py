@@ -1,13 +1,13 @@
 """Check a report against limits."""
 
+import math
 from collections.abc import Collection, Iterator
 
-from quantkit.analysis.grades import invalidity
 from quantkit.analysis.limits import Limited, with_limits
+from quantkit.analysis.metric import metric_fault, sample_worth, task_of
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.report import OutputLoss, Report
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.gating.metric import metric_fault, task_of
 from quantkit.recipe import Limits
 from quantkit.utils.units import listed, size_text
 
@@ -45,21 +45,6 @@ def check_limits(report: Report, limits: Limits) -> list[Check]:
             Check(name="different samples", passed=count >= minimum, found=str(count), limit=limit)
         )
     return checks
-
-
-def with_preconditions(report: Report, checks: list[Check]) -> list[Check]:
-    """Put a failed check in front for each fault under which no limit can be met."""
-    failed = [
-        Check(name="finite outputs", passed=False, found=invalidity(output), limit="all finite")
-        for output in report.worse_outputs()
-        if not output.is_valid
-    ]
-    if (counts := report.samples).skipped > counts.report:
-        found = f"{counts.skipped} of {counts.skipped + counts.report} were skipped"
-        failed.append(
-            Check(name="evaluation samples", passed=False, found=found, limit="half at most")
-        )
-    return [*failed, *checks] if checks else []
 
 
 def sqnr_check(output: OutputLoss, limited: Limited, limit: str) -> Check:
@@ -102,12 +87,18 @@ def _output_check(output: OutputLoss, name: str, is_met: bool, found: str, limit
 def _drop_check(report: Report, maximum: float) -> Check:
     task = task_of(report)
     metric, fault = task.metrics[0], metric_fault(task)
-    return Check(
-        name=f"drop in {metric.name}",
-        passed=not fault and metric.drop is not None and metric.drop <= maximum + 1e-9,
-        found=fault or metric.drop_text,
-        limit=f"{maximum:g} {metric.unit} at most",
-    )
+    name, limit = f"drop in {metric.name}", f"{maximum:g} {metric.unit} at most"
+    is_over = metric.drop_low is not None and metric.drop_low > maximum
+    if not (fault or is_over) and (worth := sample_worth(report)) > maximum + 1e-9:
+        count = report.samples.different
+        more = math.ceil(worth * count / maximum - 1e-9) if maximum > 0 else None
+        found = (
+            f"one sample in {count} is worth {worth:.3g}, which is over the limit of {maximum:g}. "
+            f"Give a larger --max-drop" + (f", or {more} samples in --eval-dataset" if more else "")
+        )
+        return Check(name=name, passed=False, judged=False, found=found, limit=limit)
+    is_met = not fault and metric.drop is not None and metric.drop <= maximum + 1e-9
+    return Check(name=name, passed=is_met, found=fault or metric.drop_text, limit=limit)
 
 
 def _float_layers_check(report: Report, maximum: int) -> Check:

@@ -1,13 +1,11 @@
 """The gate's warnings: what does not change the verdict, but limits what the verdict shows."""
 
 import math
-import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
+from quantkit.analysis.metric import sample_worth
 from quantkit.analysis.records.report import Report
 from quantkit.recipe import Limits
-from quantkit.utils.hashing import files_digest
 from quantkit.utils.units import count_text
 
 # If no sample of n shows a loss, the 95% upper bound of its rate is 3/n: the "rule of three".
@@ -33,6 +31,8 @@ def about_drop(report: Report, limits: Limits) -> Iterator[str]:
     metric, count, limit = report.task.metrics[0], report.samples.different, limits.max_drop
     if metric.drop is None or metric.drop_high is None or metric.drop > limit:
         return
+    if sample_worth(report) > limit:  # Then the limit is not judged at all.
+        return
     high = metric.drop_high
     if report.task.is_in_points and metric.drop_low == high:
         high += UNSEEN_POINTS * metric.point / count
@@ -46,24 +46,6 @@ def about_drop(report: Report, limits: Limits) -> Iterator[str]:
             f"Too few samples to show a drop of {limit:g} or less: with {count}, it may be as "
             f"large as {high:.3g}.{needed}"
         )
-
-
-def about_float_model(report: Report, places: Iterable[Path]) -> Iterator[str]:
-    """Warn of each float model in `places` that is not the one that the run was made from."""
-    for model in dict.fromkeys(place.resolve() for place in places if os.path.exists(place)):  # noqa: PTH110
-        if report.source_sha256 and not is_source(report, model):
-            yield f"The float model {model} has changed since the run. Calibrate again."
-
-
-def is_source(report: Report, model: Path) -> bool:
-    """Return whether the model's files hold what the run's float model held, under any name."""
-    files = {
-        model if name == report.model else model.parent / name: digest
-        for name, digest in report.source_sha256.items()
-    }
-    return bool(files) and all(
-        file.is_file() and files_digest([file]) == digest for file, digest in files.items()
-    )
 
 
 def about_baseline(report: Report, baseline: Report) -> Iterator[str]:

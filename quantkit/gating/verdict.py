@@ -1,70 +1,69 @@
-"""Decide whether a run folder passes the gate."""
+"""Join the decision about a run with the checks of its limits."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from quantkit.analysis.records.common import Check
-from quantkit.analysis.records.report import Report
-from quantkit.errors import QuantkitError, located
-from quantkit.gating import doubts
-from quantkit.gating.checks import check_limits, with_preconditions
+from quantkit.analysis.records.decision import Decided, Reason
 from quantkit.recipe import Limits
-from quantkit.run.decode_file import verified_decode
-from quantkit.run.folder import QUANTIZED_MODEL, model_digest
-from quantkit.utils.records import Record
+
+# The reasons that a user may waive, each with its option.
+WAIVERS = {
+    "calibration-samples": "allow_calibration_samples",
+    "silent-outputs": "allow_silent_outputs",
+}
 
 
-class Verdict(Record):
+class Verdict(Decided):
     """The result of the gate. It is true in a condition if every check passed."""
 
     passed: bool
     checks: list[Check]
+    overridden: Sequence[str] = ()  # the kinds of the reasons that an option waived
     warnings: Sequence[str] = ()
 
     def __bool__(self) -> bool:
         return self.passed
 
 
-def decide(
-    report: Report, limits: Limits, baseline: Report | None, float_models: Sequence[Path]
-) -> Verdict:
-    """Check a report against the limits and the baseline. Raise an error if nothing was checked.
-
-    `float_models` are the places where the run's float model may be now.
-    """
-    checks = list(check_limits(report, limits))
-    if baseline:
-        from quantkit.gating.baseline import check_baseline  # It is slow to import.
-
-        checks += check_baseline(report, baseline)
-    if not checks:
-        raise QuantkitError("no limit was given. Give one, such as --min-sqnr 20, or a --baseline.")
-    checks = with_preconditions(report, checks)
-    warnings = [
-        *doubts.about_float_model(report, float_models),
-        *doubts.about_samples(report),
-        *doubts.about_drop(report, limits),
-        *(doubts.about_baseline(report, baseline) if baseline else ()),
-    ]
-    return Verdict(passed=all(check.passed for check in checks), checks=checks, warnings=warnings)
+def verdict_of(decided: Decided, checks: Sequence[Check], limits: Limits) -> Verdict:
+    """Put a check in front for each reason under which no limit can be met."""
+    waived = [reason for reason in decided.blockers if _is_waived(reason, limits)]
+    blockers = [reason for reason in decided.blockers if reason not in waived]
+    if any(reason.decision == "not measured" for reason in blockers):
+        checks = [each.model_copy(update={"passed": False, "judged": False}) for each in checks]
+    checks = [*_as_checks(blockers), *checks]
+    return Verdict(
+        decision=decided.decision,
+        reasons=decided.reasons,
+        passed=all(check.passed for check in checks),
+        checks=checks,
+        overridden=list(dict.fromkeys(reason.kind for reason in waived)),
+    )
 
 
-def verified_report(folder: Path, report: Report | None, allow_calibration_samples: bool) -> Report:
-    """Return the run's report, or raise an error if it is not valid evidence for the model."""
-    with located(folder):
-        if report is None:
-            raise QuantkitError("has no report. Calibrate without --no-report.")
-        if model_digest(folder) != report.model_sha256:
-            raise QuantkitError(
-                f"{QUANTIZED_MODEL} is not the model that the report measured. Calibrate again."
-            )
-        if (counts := report.samples).shared and not allow_calibration_samples:
-            raise QuantkitError(
-                f"{counts.shared} of its report's {counts.report} samples are calibration samples, "
-                "or copies of them, so its figures are too optimistic. Calibrate with other "
-                "samples in --eval-dataset, or with --holdout and no repeats in --dataset; or give "
-                "--allow-calibration-samples."
-            )
-    if report.decode:
-        verified_decode(folder, report.decode)
-    return report
+def why_unjudged(verdict: Verdict) -> str | None:
+    """Say what is missing, if the run has neither passed nor been shown to fail."""
+    unjudged = [check for check in verdict.checks if not check.judged]
+    if verdict or any(check.judged and not check.passed for check in verdict.checks):
+        return None
+    missing = [check.found for check in unjudged if check.name == "not measured"]
+    if missing:
+        return f"not measured. {' '.join(missing)}"
+    return " ".join(f"the {check.name} cannot be judged: {check.found}." for check in unjudged)
+
+
+def _is_waived(reason: Reason, limits: Limits) -> bool:
+    return reason.kind in WAIVERS and getattr(limits, WAIVERS[reason.kind])
+
+
+def _as_checks(reasons: Sequence[Reason]) -> Iterator[Check]:
+    for reason in reasons:
+        option = WAIVERS.get(reason.kind, "").replace("_", "-")
+        sentences = [reason.text, reason.fix, f"Or give --{option}." if option else ""]
+        yield Check(
+            name=reason.decision,
+            passed=False,
+            judged=reason.decision == "do not ship",
+            found=" ".join(filter(None, sentences)),
+            limit="",
+        )

@@ -13,7 +13,7 @@ from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import quantize
 from quantkit.pipeline.stages.run_files import RunFiles
 from quantkit.pipeline.stages.statistics import checkpoint_path
-from quantkit.recipe import Limits, Recipe
+from quantkit.recipe import Recipe
 from quantkit.run.destination import check_destination, write_run
 from quantkit.targets.target import Target, load_target
 from quantkit.utils.atomic_folder import prepare_destination
@@ -50,7 +50,7 @@ def calibrate(
         from quantkit.pipeline.stages.advice import advised
 
         report = reporter.report(shipped, files)
-        files.add_report(advised(report, job, quantization.best, task))
+        files.add_report(advised(report, job, quantization.best, task, files.recipe))
     elif not target.float_operators:
         from quantkit.analysis.findings.decode import floats_on_chip
         from quantkit.report.node_states import float_states
@@ -67,7 +67,7 @@ def _check_before_work(recipe: Recipe, target: Target) -> None:
     """Refuse bad options and a bad destination before the slow work starts."""
     check_destination(recipe.out, [model_path(recipe)])
     prepare_destination(recipe.out)
-    if recipe.no_report and recipe.given().keys() & Limits.model_fields:
+    if recipe.no_report and recipe.has_limit:
         raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")
     if recipe.no_labels and recipe.labels:
         raise QuantkitError("--no-labels contradicts --labels. Remove one of them.")

@@ -1,6 +1,6 @@
 """`quantkit compare`: compare a model with another model, or with a folder of dumped tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,6 @@ from quantkit.backends.backend import InputShapes
 from quantkit.backends.importing import read_model
 from quantkit.data.dumps import find_dumps, read_dump
 from quantkit.data.index import Dataset
-from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.data.subsets import for_evaluation
 from quantkit.errors import QuantkitError, located
@@ -31,11 +30,12 @@ from quantkit.graph.shapes import trace
 from quantkit.pipeline.stages.metadata import (
     log_what_was_taken,
     with_size_and_resize,
-    without_assumptions,
 )
 from quantkit.pipeline.stages.model import describe_inputs, model_path
 from quantkit.pipeline.stages.model_in_memory import shown_name
+from quantkit.pipeline.stages.normalization import with_normalization
 from quantkit.pipeline.stages.samples import (
+    DataSplit,
     preflight,
     read_samples,
     thread_count,
@@ -71,10 +71,12 @@ def compare(
     network = _read_with_decode(first, recipe.input_shape)
     given, metadata = recipe, ModelMetadata() if is_stored else read_metadata(network, first)
     recipe = with_size_and_resize(recipe, metadata, network)
-    items = _compared_samples(network, recipe, dataset, second.is_dir(), scratch)
+    split = _compared_samples(network, recipe, dataset, second.is_dir(), scratch)
     log_what_was_taken(given, recipe)
+    recipe, split, _ = with_normalization(recipe, None if is_stored else metadata, network, split)
+    items = split.listed[:1] if second.is_dir() else split.listed
     network = preflight(network, items, recipe)
-    warn_of_preprocessing(without_assumptions(items[0], metadata))
+    warn_of_preprocessing(items[0])
     samples = Samples(items, thread_count(network, recipe), cluster)
     samples = samples.in_sequence() if recipe.feedback else samples
     if second.is_dir():
@@ -100,14 +102,13 @@ def _read_with_decode(path: Path, shapes: InputShapes) -> Network:
 
 def _compared_samples(
     network: Network, recipe: Recipe, dataset: Dataset, with_dumps: bool, scratch: Path
-) -> Sequence[Sample]:
+) -> DataSplit:
     """Dumps belong to the first sample of the whole list, so it is not sampled for them."""
     options = {"holdout": 0}
     if with_dumps and not recipe.feedback:
         options["max_samples"] = capacity.SAMPLES.maximum
     inputs, datasets = describe_inputs(network, recipe), (for_evaluation(dataset), None)
-    split = read_samples(network, inputs, datasets, recipe.model_copy(update=options), scratch)
-    return split.listed[:1] if with_dumps else split.listed
+    return read_samples(network, inputs, datasets, recipe.model_copy(update=options), scratch)
 
 
 def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples) -> PairReader:

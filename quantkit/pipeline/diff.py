@@ -5,6 +5,7 @@ from pathlib import Path
 from quantkit.analysis import changes
 from quantkit.analysis.records.diff import RunDiff, RunSummary
 from quantkit.report.diff_sentences import notes, summary
+from quantkit.run.decision import run_decision
 from quantkit.run.folder import QUANTIZED_WEIGHTS
 from quantkit.run.setting_changes import setting_changes
 from quantkit.run.stored import StoredRun, read_run
@@ -30,9 +31,11 @@ def _run_summary(run: StoredRun) -> RunSummary:
     files = filter(Path.exists, (run.model_path, run.folder / QUANTIZED_WEIGHTS))
     size = sum(file.stat().st_size for file in files)
     size += run.encodings.decode.float_bytes if run.encodings.decode else 0
+    decided = dict(run_decision(run.folder, run.recipe, run.report))
     if not (report := run.report):
-        return RunSummary(folder=str(run.folder), quantized_bytes=size)
+        return RunSummary(folder=str(run.folder), quantized_bytes=size, **decided)
     return RunSummary(
+        **decided,
         folder=str(run.folder),
         quantized_bytes=size,
         grade=report.grade,

@@ -7,10 +7,12 @@ from typing import Any
 
 from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError, located
-from quantkit.gating.doubts import is_source
-from quantkit.gating.verdict import Verdict, decide, verified_report
+from quantkit.gating import doubts
+from quantkit.gating.checks import check_limits
+from quantkit.gating.verdict import Verdict, verdict_of, why_unjudged
 from quantkit.recipe import Limits, Recipe
 from quantkit.recipe.toml_file import find_recipe, read_recipe
+from quantkit.run.decision import is_source, run_decision
 from quantkit.run.report_file import read_recipe_and_report
 from quantkit.utils.paths import real_path
 
@@ -18,27 +20,54 @@ log = logging.getLogger(__name__)
 
 
 def gate(
-    folder: Path,
-    baseline: Path | None,
-    recipe: Recipe | None,
-    limits: Mapping[str, Any],
-    allow_calibration_samples: bool,
+    folder: Path, baseline: Path | None, recipe: Recipe | None, limits: Mapping[str, Any]
 ) -> Verdict:
     """Check a run. `limits` override those of `recipe`, which override the run's own."""
     if unknown := sorted(limits.keys() - Limits.model_fields):
         raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
     given = Recipe(**{key: value for key, value in limits.items() if value is not None})
-    own, stored = read_recipe_and_report(folder)
-    old = read_recipe_and_report(baseline)[1] if baseline else None
-    report = verified_report(folder, stored, allow_calibration_samples)
-    old = verified_report(baseline, old, allow_calibration_samples) if baseline else None
+    own, report = _read(folder)
     recipe = recipe or _current_folder_recipe(own, report)
-    float_models = [each.model for each in (own, recipe) if each.model]
+    merged = Limits.merged(own, recipe, given)
+    old = _read_baseline(baseline, merged) if baseline else None
     with located(folder):
-        verdict = decide(report, Limits.merged(own, recipe, given), old, float_models)
-    for warning in verdict.warnings:
+        if not (merged.has_limit or old):
+            raise QuantkitError(
+                "no limit was given. Give one, such as --min-sqnr 20, or a --baseline."
+            )
+        checks = check_limits(report, merged)
+        if old:
+            from quantkit.gating.baseline import check_baseline  # It is slow to import.
+
+            checks += check_baseline(report, old)
+        verdict = verdict_of(run_decision(folder, own, report, [recipe.model]), checks, merged)
+        if cause := why_unjudged(verdict):
+            raise QuantkitError(cause)
+    warnings = [
+        *doubts.about_samples(report),
+        *doubts.about_drop(report, merged),
+        *(doubts.about_baseline(report, old) if old else ()),
+    ]
+    for warning in warnings:
         log.warning("%s", warning)
-    return verdict
+    return verdict.model_copy(update={"warnings": warnings})
+
+
+def _read(folder: Path) -> tuple[Recipe, Report]:
+    recipe, report = read_recipe_and_report(folder)
+    if report is None:
+        reasons = run_decision(folder, recipe, None).reasons
+        missing = " ".join(f"{reason.text} {reason.fix}" for reason in reasons)
+        raise QuantkitError(f"{folder}: not measured. {missing}")
+    return recipe, report
+
+
+def _read_baseline(folder: Path, limits: Limits) -> Report:
+    """A baseline may be of an earlier float model, but its own figures must be evidence."""
+    report = _read(folder)[1]
+    if cause := why_unjudged(verdict_of(report, [], limits)):
+        raise QuantkitError(f"{folder}: {cause}")
+    return report
 
 
 def _current_folder_recipe(own: Recipe, report: Report) -> Recipe:

@@ -81,6 +81,11 @@ class Preprocessing(Settings):
     )
 
     @property
+    def is_stated(self) -> bool:
+        """Whether these options say how pixels are normalized."""
+        return self.mean is not None or bool(self.preset or self.preprocess)
+
+    @property
     def function_name(self) -> str | None:
         """The name of the `preprocess` function, without its file, because the file may move."""
         if isinstance(self.preprocess, str):
@@ -126,6 +131,16 @@ class Limits(Settings):
     min_samples: int | None = _option(
         None, "N", "The minimum number of different samples behind the report.", gt=0
     )
+    allow_calibration_samples: bool = _option(
+        False, "", "Accept a report made on calibration samples."
+    )
+    allow_silent_outputs: bool = _option(
+        False, "", "Accept outputs that never varied, and scores that never passed 0.5."
+    )
+
+    @property
+    def has_limit(self) -> bool:
+        return any(not name.startswith("allow_") for name in self.given().keys() & LIMIT_NAMES)
 
     @staticmethod
     def merged(*sources: "Limits") -> "Limits":
@@ -140,6 +155,9 @@ class Limits(Settings):
                     is_partial = isinstance(value, dict) and "" not in value
                     merged[key] = merged.get(key, {}) | value if is_partial else value
         return Limits(**merged)
+
+
+LIMIT_NAMES = frozenset(Limits.model_fields)
 
 
 class Recipe(Limits, Preprocessing):

@@ -1,32 +1,30 @@
 """Write a gate's checks for CI, as JUnit XML and as Markdown."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 from quantkit.analysis.records.common import Check
+from quantkit.gating.verdict import Verdict
+from quantkit.report import phrases
 from quantkit.utils.text_files import write_text
 from quantkit.utils.units import printable
 
 
-def error_as_check(error: Exception) -> Check:
-    """Return a failed check that stands for an error which stopped the gate."""
-    return Check(name="the run", passed=False, found=str(error), limit="a run that can be checked")
+def error_as_verdict(error: Exception) -> Verdict:
+    """Return a failed verdict that stands for an error which stopped the gate."""
+    check = Check(name="the run", passed=False, found=str(error), limit="a run that can be checked")
+    return Verdict(passed=False, checks=[check])
 
 
-def write_checks(
-    checks: Sequence[Check],
-    junit_file: Path | None,
-    markdown_file: Path | None,
-    warnings: Sequence[str] = (),
-) -> None:
+def write_verdict(verdict: Verdict, junit_file: Path | None, markdown_file: Path | None) -> None:
     for path, view in ((junit_file, junit), (markdown_file, markdown)):
         if path:
-            write_text(path, view(checks, warnings))
+            write_text(path, view(verdict))
 
 
-def junit(checks: Sequence[Check], warnings: Sequence[str]) -> str:
+def junit(verdict: Verdict) -> str:
+    checks, warnings = verdict.checks, verdict.warnings
     failures = sum(not check.passed for check in checks)
     counts = {"tests": str(len(checks)), "failures": str(failures)}
     suites = ElementTree.Element("testsuites")
@@ -35,25 +33,27 @@ def junit(checks: Sequence[Check], warnings: Sequence[str]) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname="quantkit", name=printable(check.name)
         )
-        text = printable(f"{check.found}; the limit is {check.limit}")
+        text = printable(check.finding)
         if check.passed:
             ElementTree.SubElement(case, "system-out").text = text
         else:
             ElementTree.SubElement(case, "failure", message=text)
+    if verdict.decision:
+        ElementTree.SubElement(suite, "system-out").text = printable(phrases.gate_decision(verdict))
     if warnings:
         ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, warnings))
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode") + "\n"
 
 
-def markdown(checks: Sequence[Check], warnings: Sequence[str]) -> str:
-    passed = all(check.passed for check in checks)
-    lines = [f"### quantkit gate: {'passed' if passed else 'failed'}", ""]
+def markdown(verdict: Verdict) -> str:
+    lines = [f"### quantkit gate: {'passed' if verdict else 'failed'}", ""]
+    lines += [markdown_text(phrases.gate_decision(verdict)), ""] if verdict.decision else []
     lines += ["| | check | found | limit |", "|---|---|---|---|"]
-    for check in checks:
+    for check in verdict.checks:
         cells = " | ".join(map(markdown_text, (check.name, check.found, check.limit)))
-        lines.append(f"| {'pass' if check.passed else '**FAIL**'} | {cells} |")
-    lines += [f"\nWarning: {markdown_text(warning)}" for warning in warnings]
+        lines.append(f"| {'pass' if check.passed else f'**{check.result}**'} | {cells} |")
+    lines += [f"\nWarning: {markdown_text(warning)}" for warning in verdict.warnings]
     return "\n".join(lines) + "\n"
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from quantkit.analysis.metric import metric_fault
 from quantkit.analysis.pairing import same_metric, same_samples
 from quantkit.analysis.records.diff import MetricChange
 from quantkit.analysis.records.report import Report
-from quantkit.gating.metric import metric_fault
 from quantkit.run.folder import model_digest
 from quantkit.run.stored import StoredRun, read_samples_file
 from quantkit.utils.units import count_text, listed

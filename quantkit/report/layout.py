@@ -11,7 +11,7 @@ from rich.text import Text
 
 from quantkit.utils.units import printable
 
-COMMAND_WIDTH = 70
+COMMAND_WIDTH = 90
 
 
 def paragraphs(*parts: RenderableType) -> Group:

@@ -7,6 +7,7 @@ from quantkit.analysis.records.comparison import Comparison
 from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.report import terminal
+from quantkit.report.run_view import report_view
 from quantkit.utils.records import Record
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class NotebookReport(Tables, Report):
         }
 
     def __repr__(self) -> str:
-        return terminal.as_text(terminal.run_view(self, None))
+        return terminal.as_text(report_view(self))
 
     __str__ = __repr__
 

@@ -12,6 +12,7 @@ from quantkit.analysis.records.report import (
     StepTrial,
     TimeSlice,
 )
+from quantkit.gating.verdict import WAIVERS, Verdict
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.utils.difference import EXACT_DB
 from quantkit.utils.units import count_text, listed, tally
@@ -27,6 +28,12 @@ def loss_figures(loss: TensorLoss) -> tuple[str, str, str]:
     if loss.id_count:
         return loss.level_text, "-", "-"
     return figure(loss.sqnr_db), figure(loss.cosine, ".5f"), figure(loss.worst_error, ".3g")
+
+
+def gate_decision(verdict: Verdict) -> str:
+    """Give the decision that a gate started from, and the options that waived a part of it."""
+    options = [f"--{WAIVERS[kind].replace('_', '-')}" for kind in verdict.overridden]
+    return verdict.verdict + (f" Overridden by {' and '.join(options)}." if options else "")
 
 
 def samples(counts: SampleCounts) -> str:
@@ -99,11 +106,9 @@ def decode(states: Sequence[NodeState]) -> Iterator[str]:
 def metric(task: TaskLoss, loss: MetricLoss) -> str:
     if task.against == "float" and loss.is_in_db:  # It drops from infinity.
         return f"{loss.name}: {figure(loss.quantized_value)} dB against the float model"
+    change = f"{loss.value_text(loss.float_value)} to {loss.value_text(loss.quantized_value)}"
     if task.against == "float":
-        change = f"{figure(loss.quantized_value)} against the float model"
-    else:
-        style = ".2f" if loss.is_in_db else ".1f"
-        change = f"{figure(loss.float_value, style)} to {figure(loss.quantized_value, style)}"
+        change = f"{loss.value_text(loss.quantized_value)} against the float model"
     return (
         f"{loss.name}: {change}, a {'rise' if loss.lower_is_better else 'drop'} of {loss.drop_text}"
     )

@@ -1,7 +1,6 @@
 """Show results as terminal text. Names come from the user, so none is parsed as markup."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
@@ -9,14 +8,21 @@ from rich.text import Text
 
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
 from quantkit.analysis.records.comparison import Comparison
+from quantkit.analysis.records.decision import Decided
 from quantkit.analysis.records.inspection import Inspection, Port
-from quantkit.analysis.records.report import Report
+from quantkit.analysis.records.report import OutputLoss
+from quantkit.gating.verdict import Verdict
 from quantkit.report import layout, phrases
 from quantkit.report.phrases import figure
-from quantkit.run.folder import DECODE, QUANTIZED_MODEL, REPORT_PAGE
-from quantkit.utils.units import count_text, shape_text, size_text
+from quantkit.utils.units import count_text, printable, shape_text, size_text
 
-COLOURS = {"close": "green", "fair": "yellow", "damaged": "red", "ruined": "bold red"}
+COLOURS = {
+    None: "",
+    "ship": "green",
+    "check first": "yellow",
+    "not measured": "yellow",
+    "do not ship": "bold red",
+}
 NEIGHBOURS = 3  # tensors shown on each side of the divergence
 
 
@@ -36,56 +42,22 @@ def as_text(view: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def run_view(report: Report | None, folder: Path | None) -> RenderableType:
-    if report is None:
-        return Text(f"Wrote {folder}. The model's accuracy was not measured.")
-    outputs = [
-        row
-        for out in report.outputs
-        for row in _loss_rows(
-            out, f"{out.clipped_share:.3%}", figure(out.zero_point, "d"), figure(out.scale, ".6g")
-        )
-    ]
-    most_sensitive = ", ".join(
-        f"{layer.name!r} {layer.share:.0%}" for layer in report.ranking()[:3]
-    )
-    sizes, task = report.sizes, report.task
-    written = [QUANTIZED_MODEL, *([DECODE] if report.decode else []), REPORT_PAGE]
-    facts = [
-        *(("Task", text) for text in (phrases.main_metrics(task) if task else ())),
-        *([("Fused", phrases.fused(report.fused_outputs))] if report.fused_outputs else []),
-        ("Samples", phrases.samples(report.samples)),
-        *(("Skipped", text) for text in phrases.skipped(report.skipped_samples)),
-        *_layer_facts(report.layers, report.float_nodes),
-        *(
-            [("Work", phrases.trade_off(report))]
-            if report.trade_off or 0 < report.share_in_8_bits < 1
-            else []
-        ),
-        *(("Over time", text) for text in phrases.over_time(report.over_time)),
-        *([("Sensitive", most_sensitive)] if most_sensitive else []),
-        *(("Rewrite", phrases.rewrite(rewrite)) for rewrite in report.rewrites),
-        *(("Step", phrases.step(step)) for step in report.steps),
-        *(("Price", text) for text in phrases.priced_rewrites(report.priced_rewrites)),
-        ("Size", f"{size_text(sizes.float_bytes)} to {size_text(sizes.quantized_bytes)}"),
-        *([("Wrote", ", ".join(str(folder / name) for name in written))] if folder else []),
-    ]
-    headers = ("output", "SQNR dB", "cosine", "worst error", "clipped", "zp", "scale")
+def decision_view(decided: Decided, text: str | None = None) -> RenderableType:
+    return Text(printable(text or decided.verdict), COLOURS[decided.decision])
+
+
+def verdict_view(verdict: Verdict) -> RenderableType:
+    limits = [check for check in verdict.checks if check.limit]
     return layout.paragraphs(
-        Text(report.summary, COLOURS[report.grade]),
-        *_findings(report.findings),
-        layout.table(headers, outputs),
-        *([_chip_outputs(report.decode.chip_outputs)] if report.decode else []),
-        layout.facts(facts),
-        *([checks_view(report.checks)] if report.checks else []),
+        decision_view(verdict, phrases.gate_decision(verdict)),
+        Group(checks_view(limits), f"The gate {'passed' if verdict else 'failed'}."),
     )
 
 
 def checks_view(checks: Sequence[Check]) -> RenderableType:
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for check in checks:
-        mark = Text("pass", "green") if check.passed else Text("FAIL", "bold red")
-        table.add_row(mark, Text(f"{check.name}: {check.found}; the limit is {check.limit}"))
+        table.add_row(Text(check.result, "green" if check.passed else "bold red"), Text(str(check)))
     return table
 
 
@@ -101,7 +73,7 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     )
     headers = ("SQNR dB", "cosine", "worst error", "made by")
     tables = [
-        layout.table((title, *headers), [row for gap in gaps for row in _loss_rows(gap, gap.op)])
+        layout.table((title, *headers), [row for gap in gaps for row in loss_rows(gap, gap.op)])
         for title, gaps in (("around the divergence", nearby), ("output", comparison.outputs))
         if gaps
     ]
@@ -109,7 +81,12 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     scope = f"Compared {count_text(len(names), 'tensor')} on {samples}."
     return layout.paragraphs(
         Text(comparison.summary),
-        *_findings(comparison.findings),
+        *(
+            [decision_view(comparison, f"The run: {comparison.verdict}")]
+            if comparison.decision
+            else []
+        ),
+        *findings_view(comparison.findings),
         *tables,
         checks_view(comparison.checks) if comparison.checks else Text(scope),
     )
@@ -138,18 +115,18 @@ def inspection_view(inspection: Inspection) -> RenderableType:
         ("Operators", ", ".join(f"{op} {count}" for op, count in inspection.operators.items())),
         ("Shapes", largest),
         *([("Target", inspection.target)] if inspection.target else []),
-        *_layer_facts(inspection.layers, inspection.float_nodes),
+        *layer_facts(inspection.layers, inspection.float_nodes),
         *(("Refused", text) for text in inspection.refusals),
     ]
     return layout.paragraphs(
         Text(f"{inspection.model}: {kind}, opset {inspection.opset}"),
         layout.table(("tensor", "shape", "layout", "type", "on chip", "zp", "scale"), ports),
-        *([_chip_outputs(inspection.chip_outputs)] if inspection.chip_outputs else []),
+        *([chip_outputs_view(inspection.chip_outputs)] if inspection.chip_outputs else []),
         layout.facts(facts),
     )
 
 
-def _chip_outputs(ports: Sequence[Port]) -> RenderableType:
+def chip_outputs_view(ports: Sequence[Port]) -> RenderableType:
     rows = [
         (port.name, shape_text(port.shape), figure(port.zero_point, "d"), figure(port.scale, ".6g"))
         for port in ports
@@ -157,14 +134,16 @@ def _chip_outputs(ports: Sequence[Port]) -> RenderableType:
     return layout.table(("output of the chip", "shape", "zp", "scale"), rows)
 
 
-def _loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
+def loss_rows(loss: TensorLoss, *more: str) -> Iterator[Sequence[str]]:
     """Yield a table row for the tensor, then one for each of its parts and channel slices."""
     yield loss.name, *phrases.loss_figures(loss), *more
     for channels in loss.slices:
         yield f"  {channels}", figure(channels.sqnr_db), figure(channels.cosine, ".5f")
+    if isinstance(loss, OutputLoss) and loss.is_mostly_offset:
+        yield "  what differs between samples", figure(loss.varying_db)
 
 
-def _findings(findings: Sequence[Finding]) -> list[RenderableType]:
+def findings_view(findings: Sequence[Finding]) -> list[RenderableType]:
     views: list[RenderableType] = []
     for number, each in enumerate(findings, 1):
         views.append(layout.facts([(f"{number}.", f"{each.cause} {each.evidence} {each.advice}")]))
@@ -172,7 +151,7 @@ def _findings(findings: Sequence[Finding]) -> list[RenderableType]:
     return [Group(*views)] if views else []
 
 
-def _layer_facts(layers: Sequence[NodeState], floats: Sequence[NodeState]) -> list[tuple[str, str]]:
+def layer_facts(layers: Sequence[NodeState], floats: Sequence[NodeState]) -> list[tuple[str, str]]:
     return [
         ("Layers", phrases.layers(layers)),
         *(("In float", text) for text in phrases.floats(floats)),

@@ -12,6 +12,7 @@ ENCODINGS = "encodings.json"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 RECIPE = "recipe.toml"
+FIX = "fix.toml"  # the recipe, with the best measured fix
 SAMPLES = "samples.json"
 INPUTS = "inputs.npz"
 DIGESTS = "digests.json"

@@ -13,12 +13,14 @@ from quantkit.run import folder as names
 from quantkit.run.decode_file import verified_decode
 from quantkit.run.digests_file import DigestsFile, changed_files, settings_digest
 from quantkit.run.folder import DIGESTS, ENCODINGS, QUANTIZED_MODEL, RECIPE, REPORT, model_digest
+from quantkit.run.upgrade import upgraded
 from quantkit.utils.paths import check_path
 from quantkit.utils.records import STORED, Record
 
 StoredRecord = TypeVar("StoredRecord", bound=Record)
 # A user may delete these, to save space or to share no samples. No result changes without them.
 DISPENSABLE = {names.REPORT_PAGE, names.INPUTS, names.FLOAT_MODEL, names.FLOAT_WEIGHTS}
+DISPENSABLE |= {names.FIX}
 
 
 class EncodingsHeader(Record):
@@ -46,7 +48,7 @@ def read_recipe_and_report(folder: Path) -> tuple[Recipe, Report | None]:
         _check_files(folder)
     else:
         _check_models(folder, header, report)
-    return recipe, report
+    return recipe, upgraded(report) if report else None
 
 
 def _check_files(folder: Path) -> None:

@@ -43,6 +43,14 @@ class MetricLoss(Record):
     def unit(self) -> str:
         return "dB" if self.is_in_db else "points"
 
+    def value_text(self, value: float | None) -> str:
+        """Write a value of this metric. The user's own may lie between 0 and 1."""
+        if value is None:
+            return "-"
+        if 0 < abs(value) < 1:
+            return f"{value:.3g}"
+        return f"{value:.2f}" if self.is_in_db else f"{value:.1f}"
+
     @property
     def drop_text(self) -> str:
         if self.drop is None or self.drop_low is None or self.drop_high is None:
@@ -76,6 +84,11 @@ class TaskLoss(Record):
     def is_in_points(self) -> bool:
         """Whether the metrics have a known scale: 0 to 100, or dB. The user's own may have any."""
         return self.name in TASKS
+
+    @property
+    def is_similarity(self) -> bool:
+        """Whether the first metric compares values, as the SQNR does, and not answers."""
+        return self.against == "float" and self.metrics[0].name in ("cosine", "SSIM")
 
 
 Point = tuple[float, float]  # x and y, as fractions of the image

@@ -5,7 +5,7 @@ import pytest
 from samples_on_disk import array_samples, image_samples, model_input, score, values
 
 from quantkit import QuantkitError
-from quantkit.gating.metric import metric_fault
+from quantkit.analysis.metric import metric_fault
 from quantkit.tasks import retrieval
 from quantkit.tasks.retrieval import Retrieval
 from quantkit.tasks.task import Example, UnsupportedOutputsError

@@ -1,4 +1,4 @@
-"""Try options on calibration samples, and return the first that helps.
+"""Try options on calibration samples, and return those that help.
 
 Each try reconstructs the model once, so the causes are chosen from an estimate and tried together.
 """
@@ -41,24 +41,21 @@ class Advisor:
         """`suspects` are tensors that are known to need more than one 8-bit scale."""
         can_use_float = "float" in self.best.model.context.target.usable_promotions
         outcome = NoFix.NOTHING_TO_FREE if can_use_float else NoFix.NO_FLOAT
+        fixes = []
         for observer, names in self._options(suspects, can_use_float):
             candidate = self._changed(observer, names)
-            if (gain := self.measurement.gain(self.best, candidate)) is not None:
-                return TestedFix(
-                    observer,
-                    names,
-                    gain,
-                    len(self.measurement.samples),
-                    share_in_8_bits(candidate.network, candidate.plan),
-                    100 * (candidate.model.time_on_chip / max(self.best.model.time_on_chip, 1) - 1),
-                )
+            if gain := self.measurement.gain(self.best, candidate):
+                share = share_in_8_bits(candidate.network, candidate.plan)
+                time_ratio = candidate.model.time_on_chip / max(self.best.model.time_on_chip, 1)
+                samples, overhead = len(self.measurement.samples), 100 * (time_ratio - 1)
+                fixes.append(TestedFix(observer, names, gain, samples, share, overhead))
             outcome = NoFix.NO_GAIN if names else outcome
-        return outcome
+        return fixes or outcome
 
     def _options(
         self, suspects: Sequence[str], can_use_float: bool
     ) -> Iterator[tuple[str | None, list[str]]]:
-        """Yield an observer or names to keep in float. What costs nothing on the chip is first."""
+        """Yield an observer or names to keep in float."""
         effects = [(error.effect, error.clipping_effect) for error in self._errors.values()]
         total, clipping = (sum(column) for column in zip((0, 0), *effects, strict=True))
         if self.best.model.context.range_options.observer != "minmax" and clipping > total / 2 > 0:

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantkit.algorithms.candidates import Candidate
 from quantkit.analysis.channel_slices import ErrorSums, output_sums
+from quantkit.analysis.findings.advice import Gain
 from quantkit.data.samples import Samples
 from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
@@ -31,8 +32,8 @@ class GainMeasurement:
     samples: Samples
     task: Task | None = None
 
-    def gain(self, old: Candidate, new: Candidate) -> float | None:
-        """Return the gain in dB, or None if it is too small to be worth a new calibration.
+    def gain(self, old: Candidate, new: Candidate) -> Gain | None:
+        """Return the gain, or None if it is too small to be worth a new calibration.
 
         One sample can hold most of the noise. So the gain is the lower of two figures: with all
         samples, and without the one that was worst.
@@ -51,15 +52,20 @@ class GainMeasurement:
         pairs = list(self.samples.map(compare, "Trying a fix"))
         noises = [sum(sums.whole.noise for sums in before.values()) for before, _ in pairs]
         worst = int(np.argmax(noises))
-        gain = min(_gain(pairs), _gain([*pairs[:worst], *pairs[worst + 1 :]] or pairs))
-        return gain if gain >= LEAST_GAIN_DB else None
+        others = [*pairs[:worst], *pairs[worst + 1 :]] or pairs
+        gain = min(_gain(pairs), _gain(others), key=lambda each: each.mean)
+        return gain if gain.mean >= LEAST_GAIN_DB else None
 
 
-def _gain(pairs: Sequence[Sequence[Sums]]) -> float:
+def _gain(pairs: Sequence[Sequence[Sums]]) -> Gain:
     """Compare output by output, so that one that becomes exact still counts."""
-    before, after = (
-        np.array([sums.loss(name).worst_db for name, sums in merged(side).items()])
-        for side in zip(*pairs, strict=True)
-    )
-    gains = after.clip(LOWEST_DB, HIGHEST_DB) - before.clip(LOWEST_DB, HIGHEST_DB)
-    return float(gains[before < HIGHEST_DB].mean()) if (before < HIGHEST_DB).any() else 0
+    before, after = (_levels(side) for side in zip(*pairs, strict=True))
+    gains = {name: after[name] - level for name, level in before.items() if level < HIGHEST_DB}
+    return Gain(float(np.mean(list(gains.values()))) if gains else 0, gains)
+
+
+def _levels(samples: Sequence[Sums]) -> dict[str, float]:
+    return {
+        name: float(np.clip(sums.loss(name).worst_db, LOWEST_DB, HIGHEST_DB))
+        for name, sums in merged(samples).items()
+    }

@@ -43,10 +43,11 @@ def check_promotion(recipe: Recipe, target: Target) -> None:
         recipe.min_sqnr or recipe.min_cosine or recipe.max_drop is not None
     ):
         raise QuantkitError("--mixed-precision needs --min-sqnr, --min-cosine or --max-drop.")
-    elif recipe.mixed_precision not in target.usable_promotions:  # Version 0.1.0 allowed it.
-        log.warning(
-            "%s has no float operators, so its toolchain may refuse what is promoted to float.",
-            target.name,
+    elif recipe.mixed_precision not in target.usable_promotions:
+        others = " or ".join(target.usable_promotions)
+        raise QuantkitError(
+            f"{target.name} has no float operators, so it could not run what is promoted to float. "
+            + (f"Give --mixed-precision {others}." if others else "Remove --mixed-precision.")
         )
 
 

@@ -1,16 +1,31 @@
-"""Put the result of the search for a fix into the findings."""
+"""Put the commands that recover accuracy into the findings, the largest gain first."""
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import count
+from pathlib import Path
 
+from quantkit.analysis.grades import grade_of_drop, grade_of_sqnr, is_notable
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Fix, Report
 from quantkit.recipe import Recipe
 
 # The findings that options of `calibrate` can fix. The others need other samples or another model.
 FIXABLE = ("mixed-scales", "uneven-channels", "clipping", "collapse", "loss")
+# No effort removes these causes, so they come before it.
+BEYOND_EFFORT = ("mixed-scales", "normalization", "unseen-values")
+UNFIT = ("damaged", "ruined")
+
+
+@dataclass(frozen=True)
+class Gain:
+    """What a change gains in dB: in the mean, and in each output's worst slice."""
+
+    mean: float
+    by_output: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -19,7 +34,7 @@ class TestedFix:
 
     observer: str | None
     keep_float: Sequence[str]
-    gain_db: float
+    gain: Gain
     samples: int
     share_in_8_bits: float
     overhead: float
@@ -33,7 +48,7 @@ class NoFix(Enum):
     NO_GAIN = auto()
 
 
-Advice = TestedFix | NoFix
+Advice = Sequence[TestedFix] | NoFix
 
 _LIMITS = {
     NoFix.NO_FLOAT: "The target runs nothing in float, so its arithmetic is the limit.",
@@ -45,49 +60,115 @@ _LIMITS = {
 
 
 def with_advice(report: Report, advice: Advice, recipe: Recipe) -> Report:
-    """Return the report with the advice in its first fixable finding. Later ones refer to it."""
-    fix = _fix(advice, recipe) if isinstance(advice, TestedFix) else None
-    text = _LIMITS[advice] if isinstance(advice, NoFix) else _offer(advice)
-    if recipe.effort == "fast":
-        text = (
-            "This run only rounded to nearest; --effort balanced does much more, but trying it "
-            f"takes a whole calibration. {text}"
-        )
+    """Return the report with the best fix in its first fixable finding. Later ones refer to it."""
+    if isinstance(advice, NoFix):
+        fixes, text, command = [], _LIMITS[advice], None
+    else:
+        by_gain = sorted(advice, key=lambda tested: -tested.gain.mean)
+        fixes = [_fix(tested, report, recipe) for tested in by_gain]
+        text, command = fixes[0].text, fixes[0].command
     findings: list[Finding] = []
-    command = fix.command if fix else None
     for finding in report.findings:
         if finding.kind in FIXABLE:
             mend = " ".join(filter(None, [finding.mend, text, command]))
             finding = finding.model_copy(update={"mend": mend, "command": command})
             text, command = "See the fix above.", None
         findings.append(finding)
-    return report.model_copy(update={"findings": findings, "fixes": [fix] if fix else []})
+    return report.model_copy(update={"findings": findings, "fixes": fixes})
 
 
-def _offer(tested: TestedFix) -> str:
-    return (
-        f"On {tested.samples} calibration samples, the following gains {tested.gain_db:.1f} dB. It "
-        f"leaves {tested.share_in_8_bits:.0%} of the multiply-adds at the target's precision, "
-        f"and adds about {max(tested.overhead, 0):.0f}% to the time on the chip:"
+def with_default_effort(report: Report, recipe: Recipe) -> Report:
+    """Lead with the default effort. It is not tried, because that takes a whole calibration."""
+    options = ["--effort=balanced"]
+    fix = Fix(
+        options=options,
+        command=calibrate_command(recipe, options),
+        text="The default effort usually gains the most, and was not tried. Start with it:",
+        samples=0,
+        gain_db=None,
+        share_in_8_bits=report.share_in_8_bits,
+        overhead=0,
     )
+    finding = Finding(
+        kind="effort",
+        cause="--effort fast only chooses ranges.",
+        evidence="It does not equalize channels or reconstruct layers.",
+        mend=f"{fix.text} {fix.command}",
+        command=fix.command,
+    )
+    before = [each for each in report.findings if each.kind in BEYOND_EFFORT]
+    findings = [*before, finding, *(each for each in report.findings if each not in before)]
+    has_better = any(each.command for each in before)
+    fixes = [*report.fixes, fix] if has_better else [fix, *report.fixes]
+    return report.model_copy(update={"findings": findings, "fixes": fixes})
 
 
-def _fix(tested: TestedFix, recipe: Recipe) -> Fix:
+def fixed_recipe(recipe: Recipe, report: Report) -> Recipe | None:
+    """Return the recipe with the first fix, if its patterns would make a long command."""
+    flags = [option.split("=", 1) for option in (report.fixes[0].options if report.fixes else ())]
+    patterns = tuple(value for flag, value in flags if flag == "--keep-float")
+    if not (patterns and is_repeatable(recipe)):
+        return None
+    return recipe.model_copy(update={"keep_float": patterns})
+
+
+def is_repeatable(recipe: Recipe) -> bool:
+    """A model or samples that were given in Python are not in the stored recipe."""
+    return bool(recipe.dataset and recipe.model)
+
+
+def calibrate_command(recipe: Recipe, options: Sequence[str], file: str = "recipe.toml") -> str:
+    """Return the command that repeats a run with these `--flag=value`, into a new folder.
+
+    If no command can repeat it, return only the options.
+    """
+    parts = (option.partition("=") for option in options)
+    quoted = [f"{flag}={shlex.quote(value)}" for flag, _, value in parts]
+    if not is_repeatable(recipe):
+        return " ".join(quoted)
+    start = ["quantkit", "calibrate", "--recipe", as_argument(recipe.out / file)]
+    return " ".join([*start, "--out", as_argument(next_folder(recipe.out)), *quoted])
+
+
+def next_folder(out: Path) -> Path:
+    """Return a name beside the run folder that is not in use, such as quantkit-out-2."""
+    stem = re.sub(r"-\d{1,2}$", "", out.name)
+    folders = (out.parent / f"{stem}-{number}" for number in count(2))
+    return next(folder for folder in folders if folder != out and not folder.exists())
+
+
+def as_argument(path: Path) -> str:
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+def _fix(tested: TestedFix, report: Report, recipe: Recipe) -> Fix:
     options = [f"--observer={tested.observer}"] if tested.observer else []
     if tested.keep_float:  # The flag replaces the recipe's patterns. A `?` matches a `*` in a name.
         patterns = [*recipe.keep_float, *(name.replace("*", "?") for name in tested.keep_float)]
         options += [f"--keep-float={pattern}" for pattern in patterns]
-    quoted = [
-        f"{flag}={shlex.quote(value)}" for flag, _, value in (o.partition("=") for o in options)
-    ]
-    start = ["quantkit", "calibrate", "--recipe", str(recipe.out / "recipe.toml")]
-    start += ["--out", str(recipe.out)] if "out" in recipe.model_fields_set else []
+    unfit = ", but the model would still be unfit" * _stays_unfit(report, tested.gain)
     return Fix(
         options=options,
-        # Samples that were given in Python are not in the recipe, so only the options are shown.
-        command=" ".join([shlex.join(start), *quoted] if recipe.dataset else quoted),
+        command=calibrate_command(recipe, options),
+        text=f"This gains {tested.gain.mean:.1f} dB on {tested.samples} calibration samples{unfit}. "
+        f"It leaves {tested.share_in_8_bits:.0%} of the work at the target's precision, and adds "
+        f"about {max(tested.overhead, 0):.0f}% to the time on the chip:",
         samples=tested.samples,
-        gain_db=tested.gain_db,
+        gain_db=tested.gain.mean,
         share_in_8_bits=tested.share_in_8_bits,
         overhead=tested.overhead,
     )
+
+
+def _stays_unfit(report: Report, gain: Gain) -> bool:
+    """Estimate whether the model would still be damaged. A drop shrinks about as the error does."""
+    if report.grade not in UNFIT:
+        return False
+    valid = [output for output in report.outputs if output.is_valid]
+    levels = [output.judged_db + gain.by_output.get(output.name, 0) for output in valid]
+    if levels and grade_of_sqnr(min(levels)) in UNFIT:
+        return True
+    if not (report.task and is_notable(report.task)):
+        return False
+    drop = (report.task.metrics[0].drop or 0) * 10 ** (-gain.mean / 20)
+    return grade_of_drop(report.task, drop) in UNFIT

@@ -28,8 +28,8 @@ def floats_on_chip(float_nodes: Sequence[NodeState]) -> Iterator[Finding]:
         kinds = {node.float_kind for node in nodes}
         yield Finding(
             kind="float-operators",
-            cause="The chip has no float operators, but some remain in its model, so its "
-            f"toolchain may refuse it: {tally(node.op for node in nodes)}.",
+            cause="The chip has no float operators, so it cannot run those that remain in its "
+            f"model: {tally(node.op for node in nodes)}.",
             evidence="A decode can take only what follows the last quantized layer. "
             f"The first is {first.name!r}: {first.float_reason}.",
             mend=next((fix for kind, fix in OPTION_FIXES.items() if kind in kinds), MODEL_FIX),

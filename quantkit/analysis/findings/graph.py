@@ -15,8 +15,6 @@ UNEVEN_SPREAD = 8  # the widest channel's range divided by the median channel's
 
 def uneven_channels(report: Report) -> Iterator[Finding]:
     """Find sensitive layers whose channels differ too much in range for one scale."""
-    if report.grade == "close":
-        return
     uneven = []
     for layer in report.ranking():
         spread = (layer.weight_spread if layer.weight_part > 0.5 else layer.activation_spread) or 1
@@ -48,7 +46,7 @@ def heavy_clipping(report: Report) -> Iterator[Finding]:
         and (layer.clipped_share or 0) > 0.005
         and layer.clipping_effect_db < (layer.activation_effect_db or 0) + 3
     ]
-    if layers and report.grade != "close":
+    if layers:
         worst = layers[0]
         yield Finding(
             kind="clipping",

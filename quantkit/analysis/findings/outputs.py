@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from quantkit.analysis.grades import invalidity, is_healthy, is_notable
+from quantkit.analysis.grades import GRADES, invalidity, is_healthy, is_notable
 from quantkit.analysis.records.common import ChannelSlice, Finding
-from quantkit.analysis.records.report import OutputLoss, Report
+from quantkit.analysis.records.report import BY_VARIATION, OutputLoss, Report
 from quantkit.utils.records import or_lowest
 from quantkit.utils.units import MOST_NAMED, count_text, listed
 
@@ -42,6 +42,8 @@ def mixed_scales(report: Report) -> Iterator[Finding]:
 
 def collapsed_outputs(report: Report) -> Iterator[Finding]:
     """Name the outputs that carry almost no signal, the worst first."""
+    if is_healthy(report.grade, report.task) and any(map(_is_low, report.outputs)):
+        return  # The task's metric held, so the lost values are those that it ignores.
     symptoms = [(out, text) for out in report.outputs if (text := _collapse(out))]
     for output, symptom in sorted(symptoms, key=lambda pair: pair[0].judged_db)[:MOST_NAMED]:
         yield Finding(
@@ -50,6 +52,10 @@ def collapsed_outputs(report: Report) -> Iterator[Finding]:
             evidence=f"{symptom}{_where(report)}.",
             mend="",
         )
+
+
+def _is_low(output: OutputLoss) -> bool:
+    return output.judged_db < GRADES["fair"].sqnr_db
 
 
 def _collapse(output: OutputLoss) -> str | None:
@@ -81,10 +87,9 @@ def changed_answers(report: Report) -> Iterator[Finding]:
         metric = task.metrics[0]
         yield Finding(
             kind="changed-answers",
-            cause="Some answers differ from the float model's. That need not be a loss, because an "
-            "answer near a threshold changes for the better as often as for the worse.",
-            evidence=f"With the float answers as the truth, {metric.name} drops by "
-            f"{metric.drop:.3g}{_where(report)}.",
+            cause=f"{metric.name} drops by {metric.drop:.2f}, with float's answers as the truth.",
+            evidence="The real loss is usually smaller, because an answer near a threshold also "
+            f"changes for the better{_where(report)}.",
             mend="Give --labels to measure the real loss.",
         )
 
@@ -92,7 +97,7 @@ def changed_answers(report: Report) -> Iterator[Finding]:
 def _sqnr(output: OutputLoss) -> str:
     if output.id_count:
         return f"It has {output.level_text}"
-    varying = " on what differs between samples" * (output.judged_db < output.worst_db)
+    varying = BY_VARIATION * (output.judged_db < output.worst_db)
     return f"Its SQNR is {output.judged_db:.1f} dB{varying}"
 
 

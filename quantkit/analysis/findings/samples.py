@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
-from quantkit.analysis.health import SampleHealth
 from quantkit.analysis.records.common import Finding
-from quantkit.analysis.records.report import Report
+from quantkit.analysis.records.report import Report, SampleHealth
 from quantkit.utils.units import listed
 
 FEWEST_SAMPLES = 16
@@ -49,8 +48,7 @@ def unseen_values(report: Report) -> Iterator[Finding]:
         for layer in (*report.inputs, *report.layers)
         if (layer.unseen_share or 0) > UNSEEN_SHARE
     ]
-    is_clipped = any((layer.clipped_share or 0) > UNSEEN_SHARE for layer in layers)
-    if is_clipped and report.grade != "close":
+    if any((layer.clipped_share or 0) > UNSEEN_SHARE for layer in layers):
         worst = max(layers, key=lambda layer: layer.unseen_share or 0)
         yield Finding(
             kind="unseen-values",
@@ -58,6 +56,24 @@ def unseen_values(report: Report) -> Iterator[Finding]:
             evidence=f"At {worst.name!r}, {worst.unseen_share:.1%} of their values lie beyond any "
             "that calibration saw.",
             mend="Add samples like them to --dataset.",
+        )
+
+
+def silent_outputs(report: Report) -> Iterator[Finding]:
+    """Find the outputs that the samples did not excite."""
+    if names := [output.name for output in report.outputs if output.never_varied]:
+        yield Finding(
+            kind="silent-outputs",
+            cause=f"The float model gives the same {listed(names)} for every sample.",
+            evidence="So no loss can show there.",
+            mend="Add samples that change it, to --dataset and to --eval-dataset.",
+        )
+    if names := [out.name for out in report.outputs if out.never_fires and not out.never_varied]:
+        yield Finding(
+            kind="silent-outputs",
+            cause=f"The quantized scores in {listed(names)} can never pass 0.5.",
+            evidence="Their range ends below that, because no calibration sample made them fire.",
+            mend="Add positive samples to --dataset.",
         )
 
 

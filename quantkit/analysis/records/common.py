@@ -133,5 +133,17 @@ class Check(Record):
 
     name: str
     passed: bool
+    judged: bool = True  # False if it did not pass because the evidence cannot show it
     found: str
     limit: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.finding}"
+
+    @property
+    def finding(self) -> str:
+        return f"{self.found}; the limit is {self.limit}" if self.limit else self.found
+
+    @property
+    def result(self) -> str:
+        return "pass" if self.passed else "FAIL" if self.judged else "unknown"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quantkit.analysis.records.common import Check, Finding, TensorLoss
-from quantkit.utils.records import Record
+from quantkit.analysis.records.decision import Decided
 
 DIVERGENCE_DB = 15  # the default of --min-sqnr
 
@@ -15,8 +15,11 @@ class TensorGap(TensorLoss):
     op: str
 
 
-class Comparison(Record):
-    """The differences between two models, and the first tensor at which they diverge."""
+class Comparison(Decided):
+    """The differences between two models, and the first tensor at which they diverge.
+
+    The decision is that of the run whose model was compared, if there is one.
+    """
 
     first: str
     second: str

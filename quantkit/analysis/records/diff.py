@@ -2,10 +2,11 @@
 
 from typing import Literal
 
+from quantkit.analysis.records.decision import Decided
 from quantkit.utils.records import Measurement, Record
 
 
-class RunSummary(Record):
+class RunSummary(Decided):
     """One of the two runs as a whole. Without a report, only its folder and size are known."""
 
     folder: str

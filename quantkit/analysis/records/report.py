@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from quantkit.analysis.records.common import Check, Finding, NodeState, TensorLoss
+from quantkit.analysis.records.decision import Decided
 from quantkit.analysis.records.decode import Decode
 from quantkit.graph.operators import LAYER_OPERATORS
 from quantkit.targets.float_reasons import FloatReason
@@ -13,6 +14,7 @@ from quantkit.utils.difference import EXACT_DB
 from quantkit.utils.records import Measurement, Record, or_lowest
 
 Grade = Literal["close", "fair", "damaged", "ruined"]
+BY_VARIATION = " on what differs between samples"
 
 
 class OutputLoss(TensorLoss):
@@ -27,6 +29,8 @@ class OutputLoss(TensorLoss):
     varying_db: Measurement = None  # the SQNR if only what differs between samples is signal
     is_constant: bool = False  # every sample gets the same answer, unlike in float
     levels: int | None = None  # its different values, if they are few and float has many
+    never_varied: bool = False  # every sample gets the same answer from the float model
+    never_fires: bool = False  # it holds scores, whose calibrated range ends under 0.5
 
     @property
     def is_mostly_offset(self) -> bool:
@@ -42,6 +46,13 @@ class OutputLoss(TensorLoss):
     def judged_db(self) -> float:
         """The figure on which the verdict rests: the worst slice's, or that of what varies."""
         return min(self.worst_db, or_lowest(self.varying_db if self.is_mostly_offset else EXACT_DB))
+
+    @property
+    def judged_text(self) -> str:
+        """The place and the value of that figure, as in `'y', scores, has 9.5 dB`."""
+        if self.judged_db < self.worst_db:
+            return f"{self.name!r} has {self.judged_db:.1f} dB{BY_VARIATION}"
+        return f"{self.worst_place}{',' * (self.worst is not self)} has {self.level_text}"
 
     @property
     def is_valid(self) -> bool:
@@ -100,6 +111,8 @@ class LayerLoss(NodeState):
     activation_spread: Measurement = None
     histogram: ValueHistogram | None = None
     channels: ChannelRanges | None = None  # of the same tensor as the histogram
+    weight_histogram: ValueHistogram | None = None
+    weight_channels: ChannelRanges | None = None  # each output channel of the weight
     # The nearest layers before this one, each by its `output`, and the graph inputs that it reads.
     upstream: list[str] = Field(default_factory=list)
     parts: int = 1  # the layers that it was split into; local figures are of the most sensitive one
@@ -120,6 +133,15 @@ class SampleLoss(Record):
     thumbnail: str | None  # a JPEG, in base64
     float_answer: Answer
     quantized_answer: Answer
+    true_answer: Answer | None = None  # if there are labels
+
+    def without_pictures(self) -> "SampleLoss":
+        answers = {
+            key: value.model_copy(update={"mask": None})
+            for key, value in self
+            if isinstance(value, Answer)
+        }
+        return self.model_copy(update={"thumbnail": None, **answers})
 
 
 class SampleScore(Record):
@@ -132,12 +154,13 @@ class SampleScore(Record):
 
 
 class Fix(Record):
-    """Options that were tried on calibration samples, and that helped."""
+    """Options that help. All but a higher effort were tried on calibration samples."""
 
     options: list[str]
     command: str
+    text: str = ""  # what it gains and costs, in words that lead to the command
     samples: int
-    gain_db: float  # in the mean over the outputs
+    gain_db: Measurement  # in the mean over the outputs
     share_in_8_bits: float  # of the multiply-adds, with these options
     overhead: float  # the estimated time that they add on the chip, in percent
 
@@ -224,6 +247,17 @@ class SampleCounts(Record):
         return self.report if self.distinct is None else self.distinct
 
 
+class SampleHealth(Record):
+    """The duplicate and blank samples among those checked, and the layers' response to them."""
+
+    checked: int
+    duplicates: list[str]  # each repeats an earlier sample
+    blank: list[str]
+    # For each convolution, the standard deviation of its output divided by the RMS of its biases.
+    # After training, the two are similar.
+    signal_to_bias: list[float]
+
+
 class Sizes(Record):
     """The file sizes of the float model and the quantized model."""
 
@@ -231,7 +265,7 @@ class Sizes(Record):
     quantized_bytes: int  # with the decode, if there is one
 
 
-class Report(Record):
+class Report(Decided):
     """Everything that was measured about one quantized model."""
 
     version: Literal[1] = 1
@@ -241,6 +275,7 @@ class Report(Record):
     # Of each file of the float model, by its path from the model's folder. Empty in version 0.1.0.
     source_sha256: dict[str, str] = Field(default_factory=dict)
     target: str
+    chip_has_float: bool = True
     observer: str
     effort: str
     grade: Grade
@@ -264,9 +299,17 @@ class Report(Record):
     rewrites: list[RewriteResult]
     steps: list[StepTrial]
     priced_rewrites: list[PricedRewriteResult] = Field(default_factory=list)
+    found_preprocessing: list[str] = Field(default_factory=list)  # each with its source
+    assumed_inputs: list[str] = Field(default_factory=list)  # whose mean and std were a guess
     warnings: list[str]
     skipped_samples: list[str]  # each with its location and the cause
     recipe: str
+
+    def without_pictures(self) -> "Report":
+        """Return the report without the samples' thumbnails and masks, as fit for a public log."""
+        return self.model_copy(
+            update={"worst_samples": [sample.without_pictures() for sample in self.worst_samples]}
+        )
 
     def worse_outputs(self) -> list[OutputLoss]:
         """Return each output's figures with or without compiler fusion, whichever are worse."""

@@ -1,27 +1,36 @@
-"""Look for a fix, if the report has a finding that options can fix."""
+"""Look for a fix, if the model has lost more than a little."""
 
 from dataclasses import replace
 
 from quantkit.algorithms.advice.advisor import Advisor
 from quantkit.algorithms.advice.gain import GainMeasurement
 from quantkit.algorithms.candidates import Candidate
-from quantkit.analysis.findings.advice import FIXABLE, with_advice
+from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT
+from quantkit.analysis.decision import loses_little
+from quantkit.analysis.findings.advice import FIXABLE, with_advice, with_default_effort
 from quantkit.analysis.findings.outputs import starved_slice
 from quantkit.analysis.records.report import Report
 from quantkit.data.samples import Samples
 from quantkit.pipeline.stages.job import CalibrationJob
+from quantkit.recipe import Recipe
 from quantkit.tasks.task import Task
 
 MOST_SAMPLES, MOST_STEPS = 32, 512
 
 
-def advised(report: Report, job: CalibrationJob, best: Candidate, task: Task | None) -> Report:
-    if not (best.plan.groups and any(finding.kind in FIXABLE for finding in report.findings)):
+def advised(
+    report: Report, job: CalibrationJob, best: Candidate, task: Task | None, stored: Recipe
+) -> Report:
+    """`stored` is the recipe as the run holds it, from which a command can repeat the run."""
+    if not best.plan.groups or not report.outputs or loses_little(report):
         return report
-    measurement = GainMeasurement(job.original, job.recipe.feedback, _samples(job, best), task)
-    suspects = [output.name for output in report.outputs if starved_slice(output)]
-    advice = Advisor(best, job.prepared_graph.network, measurement, job.cache).advise(suspects)
-    return with_advice(report, advice, job.recipe)
+    if any(finding.kind in FIXABLE for finding in report.findings):
+        measurement = GainMeasurement(job.original, stored.feedback, _samples(job, best), task)
+        suspects = [output.name for output in report.outputs if starved_slice(output)]
+        advice = Advisor(best, job.prepared_graph.network, measurement, job.cache).advise(suspects)
+        report = with_advice(report, advice, stored)
+    can_do_more = stored.effort == "fast" and report.samples.calibration >= FEWEST_SAMPLES_TO_SELECT
+    return with_default_effort(report, stored) if can_do_more else report
 
 
 def _samples(job: CalibrationJob, best: Candidate) -> Samples:

@@ -17,11 +17,10 @@ from quantkit.graph.session import find_provider
 from quantkit.pipeline.stages.memory import threads_within_budget
 from quantkit.pipeline.stages.metadata import (
     log_what_was_taken,
-    with_normalization,
     with_size_and_resize,
-    without_assumptions,
 )
 from quantkit.pipeline.stages.model import describe_inputs, model_path, open_model
+from quantkit.pipeline.stages.normalization import PreprocessingSources, with_normalization
 from quantkit.pipeline.stages.preparation import (
     PreparedGraph,
     exemptions,
@@ -52,7 +51,7 @@ class CalibrationJob:
     inputs: Sequence[Input]
     samples: DataSplit
     equivalence: EquivalenceCheck
-    warnings: list[str]
+    preprocessing: PreprocessingSources
     metadata: ModelMetadata
     cache: Cache = field(default_factory=Cache)
 
@@ -100,14 +99,17 @@ def open_job(
     recipe = with_size_and_resize(recipe, defaults, original)
     inputs = describe_inputs(original, recipe)
     samples = read_samples(original, inputs, datasets, recipe, scratch)
-    recipe = with_normalization(recipe, defaults, original, first := samples.calibration.items[0])
     log_what_was_taken(given, recipe, defaults)
     all_samples = [*samples.calibration.items, *samples.report.items]
     original = preflight(original, all_samples, recipe, target.static_shapes)
+    recipe, samples, preprocessing = with_normalization(
+        recipe, None if is_stored else metadata, original, samples
+    )
+    inputs = describe_inputs(original, recipe)
     threads = threads_within_budget(original, all_samples, recipe, only_observes)
     samples = samples.run_on(threads, cluster, recipe.provider)
-    warnings = warn_of_preprocessing(without_assumptions(first, metadata))
+    warn_of_preprocessing(samples.calibration.items[0])
     equivalence = make_equivalence_check(original, samples.calibration, recipe)
     return CalibrationJob(
-        recipe, target, original, inputs, samples, equivalence, warnings, metadata
+        recipe, target, original, inputs, samples, equivalence, preprocessing, metadata
     )

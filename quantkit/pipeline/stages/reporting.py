@@ -5,21 +5,25 @@ import os
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from quantkit.analysis.findings import find
-from quantkit.analysis.grades import summarize
+from quantkit.analysis.decision import with_decision
+from quantkit.analysis.findings.find import find
+from quantkit.analysis.grades import grade_of
 from quantkit.analysis.health import check_samples
 from quantkit.analysis.layers import analyse_layers
 from quantkit.analysis.records.report import Report, RewriteResult, Sizes
+from quantkit.analysis.silent_outputs import with_silence_marked
 from quantkit.analysis.split_layers import merge_parts
 from quantkit.backends.importing import source_files
-from quantkit.gating.checks import check_limits, check_output_names, with_preconditions
+from quantkit.gating.checks import check_limits, check_output_names
 from quantkit.gating.doubts import about_drop
+from quantkit.gating.verdict import verdict_of
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.leaks import sample_counts
 from quantkit.pipeline.stages.measurement import Measurement
 from quantkit.pipeline.stages.model import model_path
 from quantkit.pipeline.stages.quantization import Quantization
 from quantkit.pipeline.stages.run_files import RunFiles
+from quantkit.recipe import Recipe
 from quantkit.report.node_states import float_states, layer_states
 from quantkit.report.sentences import priced_rewrite, step_trial
 from quantkit.targets.multiply_adds import share_in_8_bits
@@ -64,23 +68,25 @@ class Reporter:
             for node in prepared.nodes
             for new in best.model.lineage.current_names(node.output)[1:]
         }
-        grade, summary = summarize(measured.outputs, measured.task, len(samples.report))
+        outputs = with_silence_marked(measured.outputs, best.network, best.encodings, measured.task)
+        counts = sample_counts(self._job)
         report = Report(
             model=model_path(recipe).name,
             model_sha256=files.model_digest,
             decode=files.decode,
             source_sha256=self._source_sha256,
             target=self._job.target.name,
+            chip_has_float=self._job.target.float_operators,
             observer=recipe.observer,
             effort=recipe.effort,
-            grade=grade,
-            summary=summary,
+            grade=grade_of(outputs, measured.task, counts.different),
+            summary="",
             findings=[],
             checks=[],
-            outputs=measured.outputs,
+            outputs=outputs,
             fused_outputs=fused,
             task=measured.task,
-            samples=sample_counts(self._job),
+            samples=counts,
             worst_samples=measured.worst_samples,
             sample_scores=measured.sample_scores,
             inputs=inputs,
@@ -100,18 +106,25 @@ class Reporter:
             ],
             steps=[step_trial(trial) for trial in quantization.trials],
             priced_rewrites=[priced_rewrite(price, prepared) for price in quantization.prices],
-            warnings=self._job.warnings,
+            found_preprocessing=self._job.preprocessing.found,
+            assumed_inputs=self._job.preprocessing.assumed_inputs,
+            warnings=[],
             skipped_samples=list(samples.skipped),
             recipe=files.recipe_text,
         )
         health = self._job.cache.call(check_samples, best.network, plan, samples.calibration)
-        findings = find(report, health, self._job.target.float_operators)
-        checks = with_preconditions(report, check_limits(report, recipe))
-        for warning in (doubts := list(about_drop(report, recipe))):
-            log.warning("%s", warning)
-        return report.model_copy(
-            update={"findings": findings, "checks": checks, "warnings": report.warnings + doubts}
-        )
+        report = with_decision(report.model_copy(update={"findings": find(report, health)}))
+        return _with_checks(report.model_copy(update={"summary": report.verdict}), recipe)
+
+
+def _with_checks(report: Report, recipe: Recipe) -> Report:
+    """Check the recipe's limits as the gate would."""
+    if not recipe.has_limit:
+        return report
+    checks = verdict_of(report, check_limits(report, recipe), recipe).checks
+    for warning in (doubts := list(about_drop(report, recipe))):
+        log.warning("%s", warning)
+    return report.model_copy(update={"checks": checks, "warnings": doubts})
 
 
 def _source_digests(model: Path) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from quantkit.analysis.findings.advice import fixed_recipe
 from quantkit.analysis.inspection import output_ports
 from quantkit.analysis.records.decode import Decode
 from quantkit.analysis.records.report import Report
@@ -57,6 +58,7 @@ class RunFiles:
             recipe = recipe.model_copy(update={"promoted": quantization.promoted})
         if is_in_memory(model_path(recipe), scratch):
             recipe = recipe.model_copy(update={"model": None})
+        self.recipe = recipe
         self.recipe_text = recipe_text(recipe, recipe.out.resolve())
         reasons = float_tensor_reasons(best.plan, best.encodings)
         self.contents |= model_files(network, folder.FLOAT_MODEL)
@@ -81,6 +83,8 @@ class RunFiles:
     def add_report(self, report: Report) -> None:
         from quantkit.report.html import report_page  # Jinja is slow to import.
 
+        if fixed := fixed_recipe(self.recipe, report):
+            self.contents[folder.FIX] = [recipe_text(fixed, fixed.out.resolve()).encode()]
         self._add_json(folder.REPORT, report)
         self.contents[folder.REPORT_PAGE] = [report_page(report, self._cache).encode()]
 

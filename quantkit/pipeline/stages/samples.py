@@ -62,6 +62,29 @@ class DataSplit:
             report=replace(self.report, **settings),
         )
 
+    def fed_to(self, inputs: Sequence[Input]) -> Self:
+        """Return the same samples, with the preprocessing of these inputs."""
+        by_name = {each.name: each for each in inputs}
+
+        def changed(samples: Sequence[Sample]) -> list[Sample]:
+            return [
+                replace(
+                    sample,
+                    parts=[
+                        replace(p, model_input=by_name[p.model_input.name]) for p in sample.parts
+                    ],
+                )
+                for sample in samples
+            ]
+
+        return replace(
+            self,
+            calibration=replace(self.calibration, items=changed(self.calibration.items)),
+            report=replace(self.report, items=changed(self.report.items)),
+            listed=changed(self.listed),
+            dataset=changed(self.dataset),
+        )
+
 
 def read_samples(
     network: Network,

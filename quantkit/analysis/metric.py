@@ -13,6 +13,22 @@ def task_of(report: Report) -> TaskLoss:
     return report.task
 
 
+def is_significant(task: TaskLoss) -> bool:
+    """Return whether the samples show a drop in the first metric: its interval is above 0."""
+    return (task.metrics[0].drop_low or 0) > 0
+
+
+def sample_worth(report: Report) -> float:
+    """Return by how much one sample can change the first metric, or 0 if that has no bound."""
+    task, count = task_of(report), report.samples.different
+    if task.is_in_points:
+        return 0 if task.metrics[0].is_in_db else 100 / count
+    # The user's own metric has a known scale only if each sample is either right or wrong.
+    scores = report.sample_scores
+    values = {value for each in scores for value in (each.float_value, each.quantized_value)}
+    return next((right / count for right in (1, 100) if right in values <= {0, right}), 0)
+
+
 def metric_fault(task: TaskLoss) -> str | None:
     """Return the reason why a ruined model would show no drop in the task's first metric."""
     metric = task.metrics[0]

@@ -1,0 +1,153 @@
+"""Find the mean and std that a model's image input was trained with, from the model itself."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import numpy_helper
+
+from quantkit.data.inputs import Input
+from quantkit.graph.cut import without_dead_code
+from quantkit.graph.network import Network, Node
+from quantkit.graph.session import Session
+from quantkit.recipe.presets import HALF, IMAGENET_MEAN, IMAGENET_STD, PRESETS
+from quantkit.utils.arrays import Array
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """A mean and a std for 0-255 pixels in RGB order."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def in_order(self, color: str) -> "Normalization":
+        return self if color == "rgb" else Normalization(self.mean[::-1], self.std[::-1])
+
+    def applied_to(self, model_input: Input) -> Input:
+        return replace(model_input, options=model_input.options.model_copy(update=vars(self)))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A normalization, and the part of the model that shows it."""
+
+    normalization: Normalization
+    source: str
+
+
+RAW, UNIT, SIGNED = (
+    Normalization((0,), (1,)),
+    Normalization((0,), (255,)),
+    Normalization(HALF, HALF),
+)
+USUAL = (
+    RAW,
+    UNIT,
+    SIGNED,
+    Normalization(IMAGENET_MEAN, IMAGENET_STD),
+    Normalization(PRESETS["caffe"].mean[::-1], (1,)),
+)
+# The values of the key Image.NominalPixelRange, in the ONNX standard's image metadata.
+PIXEL_RANGES = {"nominalrange_0_255": RAW, "normalized_0_1": UNIT, "normalized_1_1": SIGNED}
+# Two usual normalizations are 0.6 or more apart. A guess must be clearly nearer to one of them.
+LARGEST_MISFIT, SMALLEST_MARGIN = 0.3, 2
+FEWEST_CHANNELS = 8
+
+
+def find_normalization(
+    network: Network, image_input: Input, read_pixels: Callable[[], Sequence[Array]]
+) -> Evidence | None:
+    """Return the normalization that the model shows clearly, if any.
+
+    `read_pixels` gives a few calibration images in the input's size and layout, from 0 to 255.
+    """
+    properties = {item.key.lower(): item.value.lower() for item in network.header.metadata_props}
+    if found := PIXEL_RANGES.get(properties.get("image.nominalpixelrange", "")):
+        return Evidence(found, "the model's metadata")
+    if found := _built_in(network, image_input.name):
+        return Evidence(found, "the model's first operators, which normalize the image")
+    if found := _by_batch_norm(network, image_input, read_pixels):
+        return Evidence(found, "the statistics of the model's first BatchNormalization")
+    return None
+
+
+def _built_in(network: Network, name: str) -> Normalization | None:
+    """Return what a model takes that starts by scaling and shifting its input."""
+    ends = np.array([0.0, 1.0])  # what becomes of the values 0 and 1
+    for node, operand in _first_arithmetic(network, name):
+        operator = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+        ends = operator[node.op](ends, operand)
+    black, gain = ends[0], ends[1] - ends[0]
+
+    def is_standard(white: float) -> bool:
+        """Whether pixels up to `white` end up from 0 to 1, or around 0 with a usual spread."""
+        span = gain * white
+        is_centred = -0.6 * span <= black <= -0.35 * span
+        return (is_centred and 0.99 < span < 5.2) or (
+            black == 0 and math.isclose(span, 1, rel_tol=0.01)
+        )
+
+    if is_standard(255) or (gain == 1 and -135 < black < -100):
+        return RAW
+    return UNIT if black and is_standard(1) else None
+
+
+def _first_arithmetic(network: Network, name: str) -> Iterator[tuple[Node, float]]:
+    """Yield the operators that combine the input with a constant, each with its mean."""
+    while node := network.sole_reader(name):
+        if node.op in ("Add", "Sub", "Mul", "Div"):
+            other = node.inputs[node.inputs[0] == name]
+            is_reversed = node.op in ("Sub", "Div") and node.inputs[0] != name
+            if is_reversed or (constant := _constant(network, other)) is None:
+                return
+            yield node, float(constant.mean())
+        elif node.op not in ("Cast", "Identity", "Transpose"):
+            return
+        name = node.output
+
+
+def _by_batch_norm(
+    network: Network, image_input: Input, read_pixels: Callable[[], Sequence[Array]]
+) -> Normalization | None:
+    """Training left the mean and variance of the first layer's output in the norm behind it."""
+    norms = (n for n in network.nodes if n.op == "BatchNormalization" and n.output in network.live)
+    if not (norm := next(norms, None)):
+        return None
+    mean, variance = (_constant(network, name) for name in norm.inputs[3:5])
+    if mean is None or variance is None or len(np.unique(variance)) < FEWEST_CHANNELS:
+        return None  # Converters also use this operator for a plain scale, with a variance of 1.
+    start = without_dead_code(network.with_outputs(norm.inputs[:1]))
+    if set(network.inputs) != {image_input.name}:
+        return None
+    session, spread, pixels = Session(start), np.sqrt(variance.clip(0)), read_pixels()
+
+    def misfit(normalization: Normalization) -> float:
+        """The Fréchet distance between the two sets of statistics, relative to their spread."""
+        fed = normalization.applied_to(image_input)
+        feeds = ({fed.name: fed.cast(fed.normalize(each))} for each in pixels)
+        means, squares = np.mean([_moments(session.run(f)[norm.inputs[0]]) for f in feeds], axis=0)
+        found = np.sqrt((squares - means**2).clip(0))
+        distance = np.square(means - mean).sum() + np.square(found - spread).sum()
+        return math.sqrt(distance / max(found @ spread, 1e-30))
+
+    fitting = [each for each in USUAL if len(each.mean) in (1, image_input.axis("c"))]
+    misfits = {each: misfit(each.in_order(image_input.options.color)) for each in fitting}
+    best, second, *_ = sorted(misfits, key=misfits.__getitem__)
+    is_clear = misfits[best] < min(LARGEST_MISFIT, misfits[second] / SMALLEST_MARGIN)
+    return best if is_clear else None
+
+
+def _moments(features: Array) -> Array:
+    """Return each channel's mean, and its mean square."""
+    rows = np.moveaxis(features, 1, 0).reshape(features.shape[1], -1).astype(float)
+    return np.stack([rows.mean(axis=1), np.square(rows).mean(axis=1)])
+
+
+def _constant(network: Network, name: str) -> Array | None:
+    """The graph is not prepared yet, so a constant may still be a node."""
+    node = network.producer.get(name)
+    if node and node.op == "Constant" and "value" in node.attributes:
+        return numpy_helper.to_array(node.attributes["value"])
+    return network.constants.get(name)

@@ -1,0 +1,49 @@
+"""The decision about a stored run, as it stands now."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from quantkit.analysis.decision import decide
+from quantkit.analysis.records.decision import Decided
+from quantkit.analysis.records.report import Report
+from quantkit.recipe import Recipe
+from quantkit.utils.hashing import files_digest
+
+
+def run_decision(
+    folder: Path, recipe: Recipe, report: Report | None, more_models: Iterable[Path | None] = ()
+) -> Decided:
+    """Decide from the run's files, and from its float model if that is still in its place.
+
+    `more_models` are other places where the float model may be now.
+    """
+    if report is None:
+        return decide(None, _assumed_inputs(folder, recipe))
+    places = (place for place in (recipe.model, *more_models) if place and os.path.exists(place))  # noqa: PTH110
+    models = dict.fromkeys(place.resolve() for place in places) if report.source_sha256 else {}
+    changed = [model for model in models if not is_source(report, model)]
+    return decide(report, report.assumed_inputs, changed)
+
+
+def is_source(report: Report, model: Path) -> bool:
+    """Return whether the model's files hold what the run's float model held, under any name."""
+    files = {
+        model if name == report.model else model.parent / name: digest
+        for name, digest in report.source_sha256.items()
+    }
+    return bool(files) and all(
+        file.is_file() and files_digest([file]) == digest for file, digest in files.items()
+    )
+
+
+def _assumed_inputs(folder: Path, recipe: Recipe) -> list[str]:
+    """Return the inputs that were fed with a mean which the recipe does not give."""
+    from quantkit.run.stored import read_samples_file  # It imports onnx, which the gate avoids.
+
+    samples = read_samples_file(folder)
+    return [
+        fed.name
+        for fed in (samples.inputs if samples else ())
+        if fed.preprocessing.mean is not None and not recipe.preprocessing(fed.name).is_stated
+    ]
