@@ -8,19 +8,34 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from nets import Net
-from tflite_cases import FLOAT, IMAGE, PARTLY_FLOAT, QUANTIZED, between_convs, gelu, graph, shuffle
-from tflite_runs import Sampled, written
+from tflite_cases import (
+    FLOAT,
+    IMAGE,
+    PARTLY_FLOAT,
+    QUANTIZED,
+    between_convs,
+    case,
+    gelu,
+    graph,
+    shuffle,
+)
+from tflite_runs import Sampled, Written, cached_target, written
 
 from quantkit.backends.tflite.checks import MOST_STEPS, drift_notes
 from quantkit.backends.tflite.converters import CONVERTERS
+from quantkit.backends.tflite.graph import to_graph
 from quantkit.backends.tflite.layouts import NHWC
+from quantkit.backends.tflite.litert import LiteRT
 from quantkit.backends.tflite.rules import broken_rules
 from quantkit.graph.operators import OPERATORS
 from quantkit.graph.opsets import newest_runnable
+from quantkit.graph.shapes import trace
+from quantkit.quant.encoding import Encoding, Encodings
 
 CASES = QUANTIZED | PARTLY_FLOAT | FLOAT
 # These need a scale for each channel.
 FLOAT_IN_UINT8 = ("BatchNormalization", "PRelu with wild slopes")
+TFLITE = cached_target("tflite")
 IMAGES = {"x": "nchw"}
 
 
@@ -56,7 +71,7 @@ def test_a_float_operator_gives_the_same_values(name):
 
 
 def test_every_operator_has_a_case():
-    tested = {node.op_type for case in CASES.values() for node in case().nodes}
+    tested = {node.op_type for build in CASES.values() for node in build().nodes}
     assert {*OPERATORS, *CONVERTERS} - tested == set()
 
 
@@ -64,6 +79,47 @@ def test_the_comparison_sees_an_operator_that_is_wrong():
     model = written(QUANTIZED["LeakyRelu"]())
     model.graph.operators[0].options["alpha"] = 0.05
     assert model.steps("built-in") > 1
+
+
+@pytest.mark.parametrize("ratio", [0.23, 0.41, 1.37])
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("LeakyRelu", [], {"alpha": 0.2}),
+        ("LeakyRelu", [], {"alpha": -0.3}),
+        ("LeakyRelu", [], {"alpha": 1.5}),
+        ("PRelu", [np.array([0.2])], {}),
+        ("Relu", [], {}),
+        ("Abs", [], {}),
+        ("Clip", [-1.0, 3.0], {}),
+    ],
+)
+def test_a_kernel_does_not_shift_the_mean(op, inputs, attributes, ratio):
+    """Every level goes through the operator. The kernels alone are off by up to a quarter step."""
+    net = Net((1, 1, 16, 16), opset=20)
+    net.op(op, net.x, *inputs, out="y", **attributes)
+    net.op("ReduceMean", "y", out="mean")
+    network = trace(net.network().with_outputs(["y", "mean"]), {})
+    data, result = Encoding(2**-5, 0, "int8"), Encoding(2**-5 / ratio, -20, "int8")
+    encodings = Encodings({"x": data, "y": result})
+    feed = {"x": np.float32(data.dequantize(np.arange(-128, 128))).reshape(1, 1, 16, 16)}
+    model = Written(network, encodings, to_graph(network, encodings, TFLITE, {}), feed)
+    levels = LiteRT(model.file, "built-in").run(model.inputs)[0].astype(int)
+    errors = levels.ravel() - result.quantize(model.simulated["y"]).ravel()
+    assert np.abs(errors.reshape(2, -1).mean(axis=1)).max() < 0.04
+
+
+def test_a_leaky_relu_that_no_mean_follows_keeps_its_fast_kernel():
+    assert written(case("LeakyRelu", alpha=0.2)()).codes == ["LEAKY_RELU"]
+
+
+def test_an_id_that_comes_from_outside_may_be_negative():
+    net = Net((1,))
+    net.op("Gather", net.weights(9, 4), net.input("ids", (3,), np.int64), out="rows")
+    net.op("Add", "rows", net.x)
+    network, feed = net.network(), {"x": np.float32([1]), "ids": np.array([-1, 8, -9])}
+    model = Written(network, Encodings(), to_graph(network, Encodings(), TFLITE, {}), feed)
+    assert model.sqnr("built-in") > 100
 
 
 def squeeze_and_excite(net, x):

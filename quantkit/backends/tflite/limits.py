@@ -11,6 +11,20 @@ SUMMING = ("AVERAGE_POOL_2D", "MEAN", "SUM")
 SMALLEST_SOFTMAX_SCALE = 2.0**-26
 LARGEST_HARD_SWISH_RATIO = 128  # of the input's scale to the result's
 RESIZE_UNIT = 2.0**-10  # of a pixel
+BIASED_FACTORS = (1 / 32, 1 / 2)
+
+
+def rounds_with_bias(data: object, result: object, slope: float = 1) -> bool:
+    """Whether a kernel that multiplies 8-bit integers by `slope` pushes its results from zero.
+
+    With a factor under 1/2 it rounds twice, and is off by about that factor on average. A mean over
+    many values then keeps this error, while it removes the usual error of rounding.
+    """
+    if not (isinstance(data, Encoding) and isinstance(result, Encoding)):
+        return False
+    low, high = BIASED_FACTORS
+    has_8_bits = data.dtype == result.dtype != "int16"
+    return has_8_bits and low <= abs(slope) * data.scale / result.scale < high
 
 
 def overflows(code: str, inputs: Sequence[Encoding], result: Encoding, terms: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quantkit.backends.tflite.kernels import KERNELS
-from quantkit.backends.tflite.limits import overflows
+from quantkit.backends.tflite.limits import overflows, rounds_with_bias
 from quantkit.quant.encoding import Encoding, QuantizedArray
 from quantkit.utils.arrays import Array
 
@@ -18,6 +18,7 @@ Sizes = tuple[int, ...]
 # What a tensor's elements are: quantized values, or a plain type.
 Format = Encoding | np.dtype[Any]
 FLOAT, INDEX = np.dtype(np.float32), np.dtype(np.int32)
+MOST_MUL_AXES = 4
 
 
 @dataclass(eq=False)
@@ -66,6 +67,15 @@ def constant(values: ArrayLike, format: Format = INDEX) -> Tensor:
     return Tensor(array.shape, format, data=np.asarray(array, format))
 
 
+def scalar(number: float, like: Format) -> Tensor:
+    """Return a constant that holds this number exactly, in the integer type of `like`."""
+    if isinstance(like, Encoding):
+        limits = np.iinfo(like.dtype)
+        middle, quarter = (limits.min + limits.max + 1) // 2, 1 << (limits.bits - 2)
+        like = replace(like, scale=(abs(number) or 1) / quarter, zero_point=middle)
+    return constant(number, like)
+
+
 def call(
     code: str, inputs: Sequence[Tensor], shape: Sequence[int], format: Format, **options: Any
 ) -> Tensor:
@@ -99,6 +109,11 @@ def converted(tensor: Tensor, format: Format) -> Tensor:
     if tensor.data is not None:
         encoding = tensor.encoding
         return constant(encoding.dequantize(tensor.data) if encoding else tensor.data, format)
+    if format not in tensor.derived and rounds_with_bias(tensor.format, format):
+        # MUL has larger integers, and so a smaller factor. It takes only a few axes.
+        shape = tensor.shape if len(tensor.shape) <= MOST_MUL_AXES else (tensor.size,)
+        factors = [reshaped(tensor, shape), scalar(1, format)]
+        tensor.derived[format] = reshaped(call("MUL", factors, shape, format), tensor.shape)
     if format not in tensor.derived:
         if isinstance(format, Encoding):
             code, source = "QUANTIZE", tensor if tensor.encoding else converted(tensor, FLOAT)

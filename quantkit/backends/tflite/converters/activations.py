@@ -8,12 +8,13 @@ import numpy as np
 
 from quantkit.backends.tflite import tensors
 from quantkit.backends.tflite.converters.node_call import Converter, NodeCall
+from quantkit.backends.tflite.limits import rounds_with_bias
 from quantkit.backends.tflite.tensors import FLOAT, INDEX, Format, Tensor, reshaped, same_format
 from quantkit.backends.tflite.values import Value, broadcast
-from quantkit.quant.encoding import Encoding
 
 CLAMPS: dict[tuple[float, float], str] = {(0, math.inf): "RELU", (0, 6): "RELU6"}
 TAKE_A_CLAMP = ("ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL", "SUB")
+AVERAGING = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Gemm", "MatMul")
 LARGEST_RAMP = 64  # LiteRT's fast ADD wraps around if a sum is 128 times its result's range.
 
 
@@ -26,7 +27,8 @@ def clamp_bounds(call: NodeCall) -> tuple[float, float]:
 
 def clamp(call: NodeCall) -> Value:
     x, bounds = call.input(), clamp_bounds(call)
-    if not same_format(x.format, call.format) and call.node.op == "Relu":
+    rescales = not same_format(x.format, call.format)
+    if call.node.op == "Relu" and rescales and not rounds_with_bias(x.format, call.format):
         return x.apply("RELU", format=call.format)
     is_private = bool(call.network.sole_reader(call.node.inputs[0]))
     return clamped(x.to(call.format), *bounds, is_private)
@@ -66,7 +68,31 @@ def kernel(code: str, call: NodeCall) -> Value:
 
 def leaky_relu(call: NodeCall) -> Value:
     alpha = call.attributes.get("alpha", 0.01)
-    return call.input().apply("LEAKY_RELU", format=call.format, alpha=alpha)
+    x = call.input()
+    is_biased = any(rounds_with_bias(x.format, call.format, slope) for slope in (1, alpha))
+    if not (is_biased and _is_averaged_later(call)):  # The kernel is much faster.
+        return x.apply("LEAKY_RELU", format=call.format, alpha=alpha)
+    above, below = (
+        broadcast("MUL", [x, _scalar(slope, x.format)], call.format) for slope in (1, alpha)
+    )
+    return above.combine("MAXIMUM" if alpha <= 1 else "MINIMUM", below)
+
+
+def _is_averaged_later(call: NodeCall) -> bool:
+    reached = {call.node.output}
+    for node in call.network.nodes:
+        if reached.intersection(node.reads):
+            if node.op in AVERAGING:
+                return True
+            reached.update(node.outputs)
+    return False
+
+
+def absolute(call: NodeCall) -> Value:
+    x = call.input()
+    if not rounds_with_bias(x.format, call.format):
+        return kernel("ABS", call)
+    return x.to(call.format).combine("MAXIMUM", negate(call))
 
 
 def negate(call: NodeCall) -> Value:
@@ -94,18 +120,13 @@ def ramp(x: Value, slope: float, offset: float, format: Format) -> Value:
 
 
 def _scalar(number: float, like: Format) -> Value:
-    """Return a constant that holds this number exactly, in the integer type of `like`."""
-    if isinstance(like, Encoding):
-        limits = np.iinfo(like.dtype)
-        middle, quarter = (limits.min + limits.max + 1) // 2, 1 << (limits.bits - 2)
-        like = replace(like, scale=(abs(number) or 1) / quarter, zero_point=middle)
-    return Value.of(number, like)
+    return Value.plain(tensors.scalar(number, like))
 
 
 CONVERTERS: dict[str, Converter] = {
     "Relu": clamp,
     "Clip": clamp,
-    "Abs": partial(kernel, "ABS"),
+    "Abs": absolute,
     "Sigmoid": partial(kernel, "LOGISTIC"),
     "Tanh": partial(kernel, "TANH"),
     "LeakyRelu": leaky_relu,

@@ -8,6 +8,7 @@ from quantkit.backends.tflite.converters.convolutions import convolve
 from quantkit.backends.tflite.converters.node_call import Converter, NodeCall, Unwritable
 from quantkit.backends.tflite.converters.weights import Weights
 from quantkit.backends.tflite.converters.windows import Geometry
+from quantkit.backends.tflite.limits import rounds_with_bias
 from quantkit.backends.tflite.tensors import FLOAT, Format, reshaped
 from quantkit.backends.tflite.values import Value
 from quantkit.quant.spec import SMALLEST_SCALE, QuantSpec
@@ -29,13 +30,16 @@ def prelu(call: NodeCall) -> Value:
     spec = QuantSpec(signed=encoding.dtype == "int8")
     rounding = spec.encoding(slopes.min(), slopes.max(), cover=True)
     error = np.abs(rounding.fake_quantize(slopes) - slopes).max() * -encoding.low
-    if call.has("PRELU") and error < MOST_SLOPE_ERROR * call.encoding.scale:
+    is_biased = rounds_with_bias(encoding, call.encoding)
+    if call.has("PRELU") and error < MOST_SLOPE_ERROR * call.encoding.scale and not is_biased:
         return _prelu_kernel(x, Value.of(slopes, rounding), call.encoding)
     if encoding.dtype == "uint8" or x.rank < 2 or slopes.size != slopes.shape[1]:
         return _prelu_kernel(x.to(FLOAT), Value.of(slopes), FLOAT)
     # One of the two terms is always zero, so each result is rounded only once.
     factors = np.broadcast_to(slopes.ravel(), x.shape[1])
     below = _scaled(call, x.combine("MINIMUM", 0), factors, np.zeros_like(factors))
+    if is_biased:
+        return x.combine("MAXIMUM", 0).to(call.encoding) + below
     return x.apply("RELU", format=call.encoding) + below
 
 

@@ -108,9 +108,7 @@ def gather(call: NodeCall) -> Value:
     axis = call.attributes.get("axis", 0) % x.rank
     if call.is_constant(1):
         return taken(x, axis, call.constant(1).ravel() % x.shape[axis]).reshape(call.shape)
-    indices, shape = call.input(1), [*x.shape]
-    if indices.tensor.source:  # Token ids come from outside, and are not negative.
-        indices = _from_the_start(indices, shape[axis])
+    indices, shape = _from_the_start(call.input(1), x.shape[axis]), [*x.shape]
     shape[axis] = indices.tensor.size
     flat = indices.reshape([shape[axis]]).tensor
     return x.apply("GATHER", flat, shape=shape, axis=x.position(axis)).reshape(call.shape)
