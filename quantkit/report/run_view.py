@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rich.console import Group, RenderableType
 
 from quantkit.analysis.findings.advice import (
+    OF_THE_SAMPLES,
     as_argument,
     calibrate_command,
     is_repeatable,
@@ -78,8 +79,10 @@ def next_step(run: StoredRun, report: Report) -> NextStep:
     if reason := reasons.get("assumed-preprocessing"):
         text = f"{reason.fix} If the assumed values are the right ones, confirm them:"
         return NextStep(text, calibrate_command(recipe, ["--mean=0", "--std=255"]))
-    if reason := reasons.get("float-operators") or reasons.get("normalization"):
+    if reason := reasons.get("float-operators"):
         return NextStep(reason.fix)
+    if finding := next((each for each in report.findings if each.kind in OF_THE_SAMPLES), None):
+        return NextStep(finding.mend)
     if report.fixes:
         fix = report.fixes[0]
         command = calibrate_command(recipe, fix.options)

@@ -15,8 +15,13 @@ from quantkit.recipe import Recipe
 
 # The findings that options of `calibrate` can fix. The others need other samples or another model.
 FIXABLE = ("mixed-scales", "uneven-channels", "clipping", "collapse", "loss")
-# No effort removes these causes, so they come before it.
-BEYOND_EFFORT = ("mixed-scales", "normalization", "unseen-values")
+OF_THE_SAMPLES = ("normalization", "unseen-values")  # The user must remove these causes first.
+ONLY_RANGES = Finding(
+    kind="effort",
+    cause="--effort fast only chooses ranges.",
+    evidence="It does not equalize channels or reconstruct layers.",
+    mend="",
+)
 UNFIT = ("damaged", "ruined")
 
 
@@ -61,46 +66,37 @@ _LIMITS = {
 
 def with_advice(report: Report, advice: Advice, recipe: Recipe) -> Report:
     """Return the report with the best fix in its first fixable finding. Later ones refer to it."""
-    if isinstance(advice, NoFix):
-        fixes, text, command = [], _LIMITS[advice], None
-    else:
-        by_gain = sorted(advice, key=lambda tested: -tested.gain.mean)
-        fixes = [_fix(tested, report, recipe) for tested in by_gain]
-        text, command = fixes[0].text, fixes[0].command
-    findings: list[Finding] = []
-    for finding in report.findings:
-        if finding.kind in FIXABLE:
+    tested = [] if isinstance(advice, NoFix) else sorted(advice, key=lambda fix: -fix.gain.mean)
+    fixes = [_fix(each, report, recipe) for each in tested]
+    findings, kinds = list(report.findings), {finding.kind for finding in report.findings}
+    if recipe.effort == "fast":
+        # No effort gives an output a second scale.
+        fixes.insert(len(fixes) if "mixed-scales" in kinds else 0, _default_effort(report, recipe))
+        if kinds.isdisjoint((*FIXABLE, *OF_THE_SAMPLES)):
+            findings.insert(0, ONLY_RANGES)
+    text, command = (fixes[0].text, fixes[0].command) if fixes else ("", None)
+    if isinstance(advice, NoFix) and not fixes:
+        text = _LIMITS[advice]
+    for index, finding in enumerate(findings):
+        if finding.kind in (*FIXABLE, ONLY_RANGES.kind):
             mend = " ".join(filter(None, [finding.mend, text, command]))
-            finding = finding.model_copy(update={"mend": mend, "command": command})
+            findings[index] = finding.model_copy(update={"mend": mend, "command": command})
             text, command = "See the fix above.", None
-        findings.append(finding)
     return report.model_copy(update={"findings": findings, "fixes": fixes})
 
 
-def with_default_effort(report: Report, recipe: Recipe) -> Report:
-    """Lead with the default effort. It is not tried, because that takes a whole calibration."""
+def _default_effort(report: Report, recipe: Recipe) -> Fix:
+    """This fix is not tried, because that takes a whole calibration."""
     options = ["--effort=balanced"]
-    fix = Fix(
+    return Fix(
         options=options,
         command=calibrate_command(recipe, options),
-        text="The default effort usually gains the most, and was not tried. Start with it:",
+        text="The default effort usually gains much over --effort fast. It was not tried:",
         samples=0,
         gain_db=None,
         share_in_8_bits=report.share_in_8_bits,
         overhead=0,
     )
-    finding = Finding(
-        kind="effort",
-        cause="--effort fast only chooses ranges.",
-        evidence="It does not equalize channels or reconstruct layers.",
-        mend=f"{fix.text} {fix.command}",
-        command=fix.command,
-    )
-    before = [each for each in report.findings if each.kind in BEYOND_EFFORT]
-    findings = [*before, finding, *(each for each in report.findings if each not in before)]
-    has_better = any(each.command for each in before)
-    fixes = [*report.fixes, fix] if has_better else [fix, *report.fixes]
-    return report.model_copy(update={"findings": findings, "fixes": fixes})
 
 
 def fixed_recipe(recipe: Recipe, report: Report) -> Recipe | None:
@@ -150,9 +146,9 @@ def _fix(tested: TestedFix, report: Report, recipe: Recipe) -> Fix:
     return Fix(
         options=options,
         command=calibrate_command(recipe, options),
-        text=f"This gains {tested.gain.mean:.1f} dB on {tested.samples} calibration samples{unfit}. "
-        f"It leaves {tested.share_in_8_bits:.0%} of the work at the target's precision, and adds "
-        f"about {max(tested.overhead, 0):.0f}% to the time on the chip:",
+        text=f"This gains {tested.gain.mean:.1f} dB on {tested.samples} calibration samples"
+        f"{unfit}. It leaves {tested.share_in_8_bits:.0%} of the work at the target's precision, "
+        f"and adds about {max(tested.overhead, 0):.0f}% to the time on the chip:",
         samples=tested.samples,
         gain_db=tested.gain.mean,
         share_in_8_bits=tested.share_in_8_bits,

@@ -5,9 +5,8 @@ from dataclasses import replace
 from quantkit.algorithms.advice.advisor import Advisor
 from quantkit.algorithms.advice.gain import GainMeasurement
 from quantkit.algorithms.candidates import Candidate
-from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT
 from quantkit.analysis.decision import loses_little
-from quantkit.analysis.findings.advice import FIXABLE, with_advice, with_default_effort
+from quantkit.analysis.findings.advice import FIXABLE, with_advice
 from quantkit.analysis.findings.outputs import starved_slice
 from quantkit.analysis.records.report import Report
 from quantkit.data.samples import Samples
@@ -24,13 +23,12 @@ def advised(
     """`stored` is the recipe as the run holds it, from which a command can repeat the run."""
     if not best.plan.groups or not report.outputs or loses_little(report):
         return report
-    if any(finding.kind in FIXABLE for finding in report.findings):
-        measurement = GainMeasurement(job.original, stored.feedback, _samples(job, best), task)
-        suspects = [output.name for output in report.outputs if starved_slice(output)]
-        advice = Advisor(best, job.prepared_graph.network, measurement, job.cache).advise(suspects)
-        report = with_advice(report, advice, stored)
-    can_do_more = stored.effort == "fast" and report.samples.calibration >= FEWEST_SAMPLES_TO_SELECT
-    return with_default_effort(report, stored) if can_do_more else report
+    if not any(finding.kind in FIXABLE for finding in report.findings):
+        return with_advice(report, [], stored)
+    measurement = GainMeasurement(job.original, stored.feedback, _samples(job, best), task)
+    suspects = [output.name for output in report.outputs if starved_slice(output)]
+    advice = Advisor(best, job.prepared_graph.network, measurement, job.cache).advise(suspects)
+    return with_advice(report, advice, stored)
 
 
 def _samples(job: CalibrationJob, best: Candidate) -> Samples:
