@@ -263,7 +263,9 @@ def _settings(
         key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
     }
     on_disk = {key: data for key, data in given.items() if key not in in_memory}
-    settings = resolve({"model": _model_name(model), **on_disk, **options}, as_recipe(recipe))
+    proto = model if isinstance(model, onnx.ModelProto) else None
+    direct = {"model": _model_name(model), **on_disk, **options}
+    settings = resolve(direct, as_recipe(recipe), proto)
     settings = settings.model_copy(update=dict.fromkeys(in_memory))
     if (samples := in_memory.get("dataset", settings.dataset)) is None:
         raise QuantkitError(NO_SAMPLES)

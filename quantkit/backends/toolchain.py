@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
+from quantkit.utils.paths import in_home
 
 LOG_LINES = 12
 
@@ -59,7 +60,8 @@ class Toolchain:
                     f"{named}: no such program. Give the Python that has {self.module}."
                 )
             return Path(executable).absolute()
-        if (from_make := Path.home() / ".cache/quantkit" / self.name / "bin/python").is_file():
+        from_make = in_home(f"~/.cache/quantkit/{self.name}/bin/python")
+        if from_make and from_make.is_file():
             return from_make
         return Path(sys.executable) if find_spec(self.module) else None
 

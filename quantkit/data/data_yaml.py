@@ -5,22 +5,12 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
-
-import yaml
+from typing import Any
 
 from quantkit.errors import QuantkitError, located
-from quantkit.utils import capacity
-from quantkit.utils.text_files import read_text
+from quantkit.utils.text_files import YAML_NULLS, read_yaml
 
 VAL_NAMES = ("val", "valid", "validation")
-NULLS = (None, "", "~", "null", "Null", "NULL", "None")
-
-
-class _TextLoader(yaml.SafeLoader):
-    """A safe loader that keeps each value as text. `no` and `007` may be names of classes."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -61,32 +51,20 @@ def read_data_yaml(file: Path) -> DataYaml:
 
 def _load(file: Path) -> dict[str, Any]:
     """Return the settings that have a value, under keys in lower case."""
-    text = read_text(file).text
-    capacity.YAML_CHARACTERS.check(len(text), str(file))
-    try:
-        content = yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise QuantkitError(
-            f"{file}{line}: is not plain YAML: {error.problem}. Indent with spaces, and write "
-            "paths with / or in single quotes."
-        ) from None
-    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise QuantkitError(f"{file}: is not plain YAML: {cause}. Fix the file.") from None
+    content = read_yaml(file)
     if not isinstance(content, dict):
         raise QuantkitError(
             f"{file}: is not a data.yaml. Give lines such as `train: images/train`, with a space "
             "after the colon."
         )
-    return {str(key).lower(): value for key, value in content.items() if value not in NULLS}
+    return {str(key).lower(): value for key, value in content.items() if value not in YAML_NULLS}
 
 
 def _paths(settings: dict[str, Any], key: str) -> tuple[str, ...]:
     paths = [value] if isinstance(value := settings.get(key, []), str) else value
     if not _is_text_list(paths):
         raise QuantkitError(f"`{key}` is not a path or a list of paths. Give folders or lists.")
-    return tuple(path for path in paths if path not in NULLS)
+    return tuple(path for path in paths if path not in YAML_NULLS)
 
 
 def _names(names: Any) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """Open an image file, and convert its pixels to 8 bits in the mode that a model input needs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,20 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from quantkit.errors import QuantkitError
 from quantkit.utils import capacity
+from quantkit.utils.arrays import Array
 
 # Pillow's other formats are rare, and some of them start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 # The end of Pillow's name for a layout of 16-bit values, and that of the opposite byte order.
 OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
-WHITE_LEVEL_FIX = "Save it in 8 bits, with the full 16-bit range, or as .npy."
+FULL_RANGE = 2**16 - 1
+# Cameras put 10, 12 or 14 bits into files of 16 bits, and the files do not say so.
+WHITE_OF_14_BITS = 2**14 - 1
+MOST_PROBED = 32  # images that are decoded to learn whether a dataset uses all 16 bits
+SUFFIXES_OF_8_BITS = {".jpg", ".jpeg", ".bmp", ".gif", ".webp"}
+WHITE_LEVEL_FIX = (
+    "Give the value of white, such as --white-level 4095 for 12 bits, or 65535 for all 16."
+)
 
 
 @contextmanager
@@ -37,36 +47,75 @@ def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
         ) from error
 
 
-def decode(path: Path, mode: str) -> Image.Image:
-    """Return the upright image in this mode: L, RGB or RGBA."""
+def decode(path: Path, mode: str, white_level: int | None = None) -> Image.Image:
+    """Return the upright image in this mode: L, RGB or RGBA.
+
+    `white_level` is for an image of 16 bits whose file does not declare one.
+    """
     with open_image(path) as file:
-        is_16_bit_colour = _is_16_bit_colour(file)
-        image = ImageOps.exif_transpose(file)
-        if image.mode == "F":
+        if file.mode == "F":
             raise QuantkitError("its pixels are floats, of unknown range. Save it as .npy instead.")
-        if image.mode.startswith("I"):
-            image = _grey_in_8_bits(image)
-        elif is_16_bit_colour:
-            _check_16_bit_colour(path, file)
+        white = _declared_white(file) or white_level or FULL_RANGE
+        if _is_16_bit_colour(file) and white != FULL_RANGE:
+            if _is_planar(file):
+                raise _separate_planes()
+            image = _in_8_bits(_colour_values(path), white, file.mode)
+        elif file.mode.startswith("I"):  # Pillow would clip it to 255.
+            image = _in_8_bits(np.asarray(ImageOps.exif_transpose(file)), white, "L")
+        else:
+            image = ImageOps.exif_transpose(file)
         if image.mode == "LAB":  # Pillow converts it only to RGB.
             image = image.convert("RGB")
         return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
 
 
-def is_16_bit(path: Path) -> bool:
-    with open_image(path) as file:
-        return file.mode.startswith("I") or _is_16_bit_colour(file)
+def check_white_level(paths: Iterable[Path]) -> None:
+    """Refuse a dataset in which most images of 16 bits leave the top two bits unused.
 
-
-def _grey_in_8_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit grey, which Pillow would clip to 255."""
-    pixels = np.asarray(image)
-    if pixels.min() < 0 or pixels.max() > 65535 or 0 < pixels.max() < 256:
+    One image cannot show that, because it may be dark.
+    """
+    found = ((path, _brightest(path)) for path in paths)
+    probed = dict(islice(((path, value) for path, value in found if value), MOST_PROBED))
+    dark = [path for path, value in probed.items() if value <= WHITE_OF_14_BITS]
+    if 2 * len(dark) > len(probed):
+        example = max(dark, key=probed.__getitem__)
         raise QuantkitError(
-            f"it has more than 8 bits per pixel, with values from {pixels.min()} to "
-            f"{pixels.max()}, so its white level is unclear. {WHITE_LEVEL_FIX}"
+            f"{example}: has 16 bits per value, but reaches only {probed[example]}, and most "
+            f"others stay as low, so the white level is unclear. {WHITE_LEVEL_FIX}"
         )
-    return Image.fromarray(np.rint(pixels / np.float32(257)).astype(np.uint8))
+
+
+def _brightest(path: Path) -> int:
+    """Return the largest value of a 16-bit image that declares no white level, or else 0."""
+    if path.suffix.lower() in SUFFIXES_OF_8_BITS:
+        return 0
+    with suppress(QuantkitError), open_image(path) as file:  # Damage is reported on loading.
+        is_grey = file.mode.startswith("I")
+        if (is_grey or _is_16_bit_colour(file)) and not _declared_white(file):
+            values = np.asarray(file) if is_grey else _colour_values(path)[..., :3]
+            # A depth camera marks a pixel without a value by the largest number.
+            return int(values.max(where=values != FULL_RANGE, initial=0))
+    return 0
+
+
+def _declared_white(file: ImageFile.ImageFile) -> int | None:
+    """Return white among the values that Pillow gives, if the file says it. Call before loading."""
+    if file.format == "PPM" and file.tile and file.tile[0].codec_name != "raw":
+        return None if FULL_RANGE in _arguments(file.tile[0]) else FULL_RANGE  # Pillow scales it.
+    if file.format == "TIFF" and file.getexif().get(ExifTags.Base.BitsPerSample) in (12, (12,)):
+        return 2**12 - 1
+    return None
+
+
+def _in_8_bits(values: Array, white: int, mode: str) -> Image.Image:
+    colours = np.atleast_3d(values)[..., :3]
+    if colours.min() < 0 or colours.max() > white:
+        raise QuantkitError(
+            f"its values go from {colours.min()} to {colours.max()}, but black is 0 and white is "
+            f"{white}. Fix --white-level, or read it with --preprocess."
+        )
+    pixels = np.rint(values / np.float32(white / 255)).clip(0, 255).astype(np.uint8)
+    return Image.frombytes(mode, (values.shape[1], values.shape[0]), pixels.tobytes())
 
 
 def _is_16_bit_colour(file: ImageFile.ImageFile) -> bool:
@@ -74,43 +123,48 @@ def _is_16_bit_colour(file: ImageFile.ImageFile) -> bool:
     if file.mode not in ("RGB", "RGBA", "CMYK") or not file.tile:
         return False
     if file.format == "TIFF":
-        return 16 in file.getexif().get(ExifTags.Base.BitsPerSample, ())
+        has_16_bits = 16 in file.getexif().get(ExifTags.Base.BitsPerSample, ())
+        if has_16_bits and _is_planar(file) and file.info.get("compression") == "raw":
+            raise _separate_planes()  # Pillow mixes up its bytes.
+        return has_16_bits
     arguments = _arguments(file.tile[0])
     if file.format == "PPM":
-        return 65535 in arguments  # A lower maximum is the white level, which Pillow applies.
+        return FULL_RANGE in arguments  # A lower maximum is the white level, which Pillow applies.
     return file.format == "PNG" and arguments[0].endswith(";16B")
 
 
-def _check_16_bit_colour(path: Path, loaded: Image.Image) -> None:
-    """Refuse an image whose values are lost, since Pillow keeps only the high byte of each."""
-    is_planar = loaded.getexif().get(ExifTags.Base.PlanarConfiguration) == 2
-    if is_planar and loaded.info.get("compression") == "raw":  # Pillow mixes up its bytes.
-        raise QuantkitError(
-            "it has 16-bit channels in separate planes, which cannot be read. Save it as a PNG."
-        )
-    # In a PPM, Pillow rounds instead, so 255 becomes 1.
-    if np.asarray(loaded)[..., :3].max() <= (loaded.format == "PPM") and not _is_black(path):
-        raise QuantkitError(
-            "it has 16 bits per channel, but all its values are tiny, so its white level is "
-            f"unclear. {WHITE_LEVEL_FIX}"
-        )
+def _is_planar(file: Image.Image) -> bool:
+    return file.format == "TIFF" and file.getexif().get(ExifTags.Base.PlanarConfiguration) == 2
 
 
-def _is_black(path: Path) -> bool:
-    """Decode the low bytes of a 16-bit colour image, and return whether all of them are 0."""
-    with open_image(path) as file:
-        layout, *others = _arguments(file.tile[0])
-        colours = 3
-        arguments: Any
+def _separate_planes() -> QuantkitError:
+    return QuantkitError(
+        "it has 16-bit channels in separate planes, which cannot be read. Save it as a PNG."
+    )
+
+
+def _colour_values(path: Path) -> Array:
+    """Return all 16 bits of an upright colour image. Pillow keeps only the high bytes."""
+    with open_image(path) as file, open_image(path) as again:
         if file.format == "PPM":
-            arguments = (layout, 256)  # With this white level, no value is rounded to 0.
-        elif layout == "LA;16B":
-            arguments, colours = "RGBA", 2  # The two bytes of grey become red and green.
+            return _ppm_values(path, file)
+        layout, *others = _arguments(file.tile[0])
+        if layout == "LA;16B":  # Read as RGBA, its four bytes stay as they are.
+            layout, low_bytes = "RGBA", [1, 1, 1, 3]
         else:
-            layout = layout[:-4] + OTHER_BYTE_ORDER[layout[-4:]]
-            arguments = (layout, *others) if others else layout
-        file.tile = [tile._replace(args=arguments) for tile in file.tile]
-        return not np.asarray(file)[..., :colours].any()
+            layout, low_bytes = layout[:-4] + OTHER_BYTE_ORDER[layout[-4:]], [0, 1, 2, 3]
+        arguments = (layout, *others) if others else layout
+        again.tile = [tile._replace(args=arguments) for tile in again.tile]
+        high, low = (np.asarray(ImageOps.exif_transpose(each), np.uint16) for each in (file, again))
+        return np.asarray(256 * high + low[..., low_bytes[: high.shape[2]]])
+
+
+def _ppm_values(path: Path, file: ImageFile.ImageFile) -> Array:
+    tile, shape = file.tile[0], (file.height, file.width, 3)
+    body, count = path.read_bytes()[tile.offset :], math.prod(shape)
+    if tile.codec_name == "ppm_plain":
+        return np.array(body.split()[:count], np.uint16).reshape(shape)
+    return np.frombuffer(body, ">u2", count).reshape(shape)
 
 
 def _arguments(tile: ImageFile._Tile) -> tuple[Any, ...]:

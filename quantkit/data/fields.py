@@ -16,6 +16,11 @@ FILE_HEADING = re.compile(
 LABEL_HEADING = re.compile(
     r"(label|class|target|category)(s|es)?([ _-]?(id|index))?", re.IGNORECASE
 )
+# These are headings only beside a column of files. On a line of its own, `y` may be a label.
+OTHER_LABEL_HEADING = re.compile(
+    r"y|gt|(ground[ _-]?)?truth|text|transcript(ion)?|words|(label|class|category)[ _-]?name",
+    re.IGNORECASE,
+)
 
 
 def candidate_splits(text: str, width: int = 0) -> Iterator[list[str]]:
@@ -74,12 +79,20 @@ def find_columns(rows: Sequence[str], names: Collection[str] = ()) -> list[str]:
     return []
 
 
+def label_column(columns: Sequence[str]) -> int | None:
+    for heading in (LABEL_HEADING, OTHER_LABEL_HEADING):
+        for index, name in enumerate(columns):
+            if heading.fullmatch(name):
+                return index
+    return None
+
+
 def find_label(fields: Sequence[str], columns: Sequence[str], files: Collection[int]) -> str:
     """Return the field under a heading such as `label`, or else all fields that are not files.
 
     The result is "" if the label's cell is empty, or if the row lacks a cell.
     """
-    column = next((i for i, name in enumerate(columns) if LABEL_HEADING.fullmatch(name)), None)
+    column = label_column(columns)
     if column is None or any(fields[len(columns) :]):
         return " ".join(field for i, field in enumerate(fields) if field and i not in files)
     return fields[column] if len(fields) >= len(columns) and column not in files else ""

@@ -55,7 +55,8 @@ class Placement:
 def load_image(path: Path, model_input: Input) -> Array:
     """Decode, resize and normalize an image for this input."""
     sizes = dict(zip(model_input.layout or "", model_input.image_shape(), strict=True))
-    image = fit(decode(path, MODES[sizes["c"]]), (sizes["w"], sizes["h"]), model_input.options)
+    image = decode(path, MODES[sizes["c"]], model_input.options.white_level)
+    image = fit(image, (sizes["w"], sizes["h"]), model_input.options)
     pixels = np.atleast_3d(np.asarray(image))
     if model_input.options.color == "bgr" and sizes["c"] > 1:
         pixels = pixels[..., [2, 1, 0, 3][: sizes["c"]]]
@@ -74,11 +75,12 @@ def place_image(path: Path, model_input: Input) -> Placement:
     )
 
 
-def thumbnail(path: Path) -> bytes:
-    """Return a small copy of the image as JPEG bytes."""
-    image, content = decode(path, "RGB"), io.BytesIO()
+def thumbnail(path: Path, white_level: int | None = None) -> bytes:
+    """Return a small copy of the image's pixels as JPEG bytes."""
+    image, content = decode(path, "RGB", white_level), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    image.save(content, "JPEG", quality=80)
+    # Pillow would pass on what the file holds besides pixels, such as a private comment.
+    Image.fromarray(np.asarray(image)).save(content, "JPEG", quality=80)
     return content.getvalue()
 
 

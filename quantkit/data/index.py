@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.data import array_files
+from quantkit.data.decoding import check_white_level
 from quantkit.data.functions import load_function
 from quantkit.data.inputs import Input
 from quantkit.data.listing import Entry, read_entries
@@ -82,6 +83,7 @@ class Indexer:
                 "Skipped %d of %d samples. The first: %s", len(errors), len(results), errors[0]
             )
         self.skipped += errors
+        _check_white_levels(samples)
         return _unify_layouts(samples)
 
     def _screened(self, sample: Sample | str) -> Sample | str:
@@ -128,7 +130,7 @@ class Indexer:
 
     def _from_files(self, entry: Entry) -> Iterator[Sample]:
         if entry.error:
-            raise QuantkitError(f"{entry.line}: {entry.error}")
+            raise QuantkitError(": ".join(filter(None, [entry.line, entry.error])))
         name = ": ".join(filter(None, [entry.line, ", ".join(map(str, entry.files))]))
         exclusive = len(entry.files) == len(self._inputs)
         files = entry.files if exclusive else entry.files * len(self._inputs)
@@ -137,9 +139,15 @@ class Indexer:
                 self._input_source(i, file, exclusive)
                 for i, file in zip(self._inputs, files, strict=True)
             )
-            return _split_rows(
-                Sample(name, entry.files[0].name, parts, label=entry.label, found_in=entry.found_in)
+            sample = Sample(
+                name,
+                entry.files[0].name,
+                parts,
+                label=entry.label,
+                order_doubt=entry.order_doubt,
+                label_doubt=entry.label_doubt,
             )
+            return _split_rows(sample)
 
     def _input_source(self, model_input: Input, file: Path, exclusive: bool) -> InputSource:
         file = self._working_folder / file  # A remote worker has a different current folder.
@@ -186,6 +194,15 @@ def _split_rows(sample: Sample) -> Iterator[Sample]:
         )
         for row in range(*counts)
     )
+
+
+def _check_white_levels(samples: Sequence[Sample]) -> None:
+    """Check each input's images, in a shuffled order: a list may begin with its darkest."""
+    order = shuffled_indices(len(samples))
+    for index, first in enumerate(samples[0].parts):
+        if not first.model_input.options.white_level:
+            parts = (samples[position].parts[index] for position in order)
+            check_white_level(part.file for part in parts if part.is_image)
 
 
 def _unify_layouts(samples: list[Sample]) -> list[Sample]:

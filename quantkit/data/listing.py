@@ -4,11 +4,10 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantkit.data.fields import (
-    LABEL_HEADING,
     LONGEST_PREAMBLE,
     SUFFIXES,
     candidate_splits,
@@ -17,13 +16,15 @@ from quantkit.data.fields import (
     find_label,
     headings,
     is_sample_name,
+    label_column,
     unquoted,
 )
+from quantkit.data.order import order_doubt
 from quantkit.data.paths import FileFinder, plain
 from quantkit.errors import QuantkitError, located
 from quantkit.utils import capacity
 from quantkit.utils.paths import check_path
-from quantkit.utils.text_files import TextFile, read_text
+from quantkit.utils.text_files import TextFile, read_any_text
 
 VOC_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
 
@@ -38,7 +39,9 @@ class Entry:
     line: str = ""  # such as dataset.txt:3
     label: str | None = None
     error: str = ""
-    found_in: str = ""  # the folder or glob, if the file is not listed by its own name
+    # `Sample` explains these.
+    order_doubt: str = ""
+    label_doubt: str = ""
 
 
 def read_entries(
@@ -51,7 +54,7 @@ def read_entries(
     """
     suffixes, count = () if any_suffix else SUFFIXES, 0
     if os.path.isfile(source) and not is_sample_name(source.name):  # noqa: PTH113
-        entries = _ListReader(read_text(source), suffixes, inputs, roots).read()
+        entries = _ListReader(read_any_text(source), suffixes, inputs, roots).read()
     else:
         finder, name = FileFinder([Path()], suffixes), str(source)
         with located(source):
@@ -59,12 +62,21 @@ def read_entries(
         if files is None:
             check_path(source)
             raise QuantkitError(f"{source}: no such list or folder. Check the path.")
-        entries = (Entry((file,), found_in=name) for file in files)
+        entries = _found_entries(finder, files, name)
     for count, entry in enumerate(entries, 1):
         capacity.SAMPLES.check(count, str(source))
         yield entry
     if not count:
         raise QuantkitError(f"{source}: holds no samples. Give images, or .npy or .npz arrays.")
+
+
+def _found_entries(
+    finder: FileFinder, files: Sequence[Path], name: str, line: str = ""
+) -> Iterator[Entry]:
+    """Yield the entries for the files of the folder or the glob `name`."""
+    doubt = order_doubt(files, name)
+    for file in files:
+        yield Entry((file,), line, error=finder.unreadable.get(file, ""), order_doubt=doubt)
 
 
 class _ListReader:
@@ -78,12 +90,26 @@ class _ListReader:
         self._file, self._inputs = file, inputs
         self._finder = FileFinder([file.path.parent, *roots, Path()], suffixes, file.encoding)
         self._columns: list[str] = []
+        self._label_doubt = ""
         self._is_image_set = plain(file.path.absolute().parent.parent.name) == "imagesets"
 
     def read(self) -> Iterator[Entry]:
+        if self._file.is_unicode:
+            return self._read_lines()
+        entries = list(self._read_lines())
+        files = [file for entry in entries for file in entry.files]
+        if self._file.may_garble((entry.label or "" for entry in entries), files):
+            return (replace(entry, label_doubt=self._file.encoding_note) for entry in entries)
+        return iter(entries)
+
+    def _read_lines(self) -> Iterator[Entry]:
         source, lines, has_begun = self._file.path, self._file.rows(), False
         capacity.SAMPLES.check(len(lines), str(source))
         self._columns = find_columns([text for _, text in lines], self._inputs)
+        if self._columns and label_column(self._columns) is None:
+            self._label_doubt = (
+                f"No column of {source} is named `label`. Give the labels that heading."
+            )
         for index, (number, text) in enumerate(lines):
             location = f"{source}:{number}"
             may_be_preamble = not has_begun and index < LONGEST_PREAMBLE
@@ -93,18 +119,8 @@ class _ListReader:
                     raise QuantkitError(self._why_unreadable(text.strip()))
             except QuantkitError as error:
                 entries = [Entry((), location, error=str(error))]
-            if not has_begun and entries and entries[0].label:
-                self._warn_if_no_label_column(entries[0])
             has_begun |= bool(entries)
             yield from entries
-
-    def _warn_if_no_label_column(self, entry: Entry) -> None:
-        if self._columns and not any(map(LABEL_HEADING.fullmatch, self._columns)):
-            log.warning(
-                "%s: no column is named `label`, so %r was read as the label.",
-                entry.line,
-                entry.label,
-            )
 
     def _entries(self, text: str, location: str) -> list[Entry]:
         if file := self._finder.file(name := unquoted(text.strip())):
@@ -114,11 +130,12 @@ class _ListReader:
         if (files := self._finder.search(name)) is not None:
             if not files:
                 raise QuantkitError(f"{name} holds no images or arrays. Check the path.")
-            return [Entry((file,), location, found_in=name) for file in files]
+            return list(_found_entries(self._finder, files, name, location))
         for fields in candidate_splits(text, len(self._columns)):
             if files_by_index := self._files_among(fields):
                 label = find_label(fields, self._columns, files_by_index)
-                return [Entry(tuple(files_by_index.values()), location, label or None)]
+                files = list(files_by_index.values())
+                return [Entry(tuple(files), location, label or None, label_doubt=self._label_doubt)]
         return []
 
     def _voc_image(self, name: str) -> Path | None:

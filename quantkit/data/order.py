@@ -5,25 +5,51 @@ it decides the hold-out, and statistics files store positions in it.
 """
 
 import re
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError
 
 
-def order_doubt(samples: Iterable[Sample]) -> str | None:
+def order_doubt(files: Sequence[Path], found_in: str) -> str:
     """Describe the first two files of a folder or a glob that a file manager shows swapped."""
-    for first, second in pairwise(samples):
-        if first.found_in and first.found_in == second.found_in:
-            before, after = first.file, second.file
-            if _natural_key(before) > _natural_key(after):
-                common = next(folder for folder in before.parents if folder in after.parents)
-                return (
-                    f"the files of {first.found_in} are sorted character by character, so "
-                    f"{before.relative_to(common)} comes before {after.relative_to(common)}"
-                )
-    return None
+    for before, after in pairwise(files):
+        if _natural_key(before) > _natural_key(after):
+            common = next(folder for folder in before.parents if folder in after.parents)
+            return (
+                f"the files of {found_in} are sorted character by character, so "
+                f"{before.relative_to(common)} comes before {after.relative_to(common)}"
+            )
+    return ""
+
+
+def check_order_is_clear(labels: Path, samples: Sequence[Sample]) -> None:
+    """Refuse labels without names if they may have been written in either of two orders."""
+    if doubt := next((sample.order_doubt for sample in samples if sample.order_doubt), None):
+        raise QuantkitError(
+            f"{labels}: its labels have no file names, and their order is unclear: {doubt}. Write "
+            "each file's name before its label, or give the samples as a list in the labels' order."
+        )
+
+
+def in_time_order(samples: Sequence[Sample]) -> list[Sample]:
+    """Sort the steps of a sequence by the counters in their names, so that 2 comes before 10."""
+    ordered: list[Sample] = []
+    for doubt, group in groupby(samples, lambda sample: sample.order_doubt):
+        steps = list(group)
+        if doubt and not _differ_only_in_counters([step.file for step in steps]):
+            raise QuantkitError(
+                f"--feedback: the order of the steps is unclear: {doubt}. Give them as a list."
+            )
+        ordered += sorted(steps, key=lambda step: _natural_key(step.file)) if doubt else steps
+    return ordered
+
+
+def _differ_only_in_counters(files: Sequence[Path]) -> bool:
+    has_fractions = any(re.search(r"\d[.,]\d", file.stem) for file in files)
+    return not has_fractions and len({re.sub(r"\d+", "0", str(file)) for file in files}) == 1
 
 
 def _natural_key(path: Path) -> list[list[int | str]]:

@@ -1,18 +1,16 @@
 """Find the files that a name in a sample list refers to."""
 
 import glob
-import logging
 import os
 import stat
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from quantkit.utils import capacity
-
-log = logging.getLogger(__name__)
+from quantkit.utils.paths import in_home
 
 
 class FileFinder:
@@ -27,6 +25,7 @@ class FileFinder:
     ) -> None:
         self._roots, self._suffixes, self._encoding = roots, suffixes, encoding
         self._names = cache(_names_by_normalized_name)
+        self.unreadable: dict[Path, str] = {}  # the error for each path that `search` cannot open
 
     def file(self, name: str) -> Path | None:
         # Unlike Path.is_file, os.path.isfile returns False for a name that is too long.
@@ -36,9 +35,14 @@ class FileFinder:
         return next(filter(os.path.isdir, self._paths(name)), None)
 
     def search(self, name: str) -> list[Path] | None:
-        """Return the sorted files of a folder or a glob; None if `name` is neither."""
+        """Return the sorted files of a folder or a glob; None if `name` is neither.
+
+        A broken link and a subfolder that cannot be read are among them, as bad samples.
+        """
         if folder := self.folder(name):
-            return self._filter_files(_walk(folder))
+            errors: list[OSError] = []
+            files = self._filter_files(_walk(folder, errors.append))
+            return sorted([*files, *map(self._note_unreadable, errors)])
         for root, pattern in self._spellings(name) if glob.has_magic(name) else ():
             with suppress(ValueError, OSError):  # The name is not a valid pattern.
                 if files := self._filter_files(_matches(root / pattern.anchor, pattern)):
@@ -51,7 +55,21 @@ class FileFinder:
             if not self._suffixes or path.suffix.lower() in self._suffixes:
                 files.append(path)
                 capacity.SAMPLES.check(len(files))
-        return sorted(filter(_is_file, files))
+        return sorted(filter(self._may_be_file, files))
+
+    def _may_be_file(self, path: Path) -> bool:
+        try:
+            return stat.S_ISREG(path.stat().st_mode)
+        except OSError as error:  # such as a link to a file that is gone
+            self._note_unreadable(error)
+            return True
+
+    def _note_unreadable(self, error: OSError) -> Path:
+        path = Path(error.filename)
+        self.unreadable[path] = (
+            f"{path}: cannot be read: {error.strerror}. Fix it, or give --skip-bad-samples."
+        )
+        return path
 
     def _spellings(self, name: str) -> list[tuple[Path, Path]]:
         names = dict.fromkeys((name, name.replace("\\", "/"))) if name and "\0" not in name else {}
@@ -59,8 +77,7 @@ class FileFinder:
             # A zip file from Windows leaves the names on the disk in the list's own encoding.
             with suppress(UnicodeError):
                 names |= {os.fsdecode(n.encode(self._encoding)): None for n in names}
-        # Path.expanduser would raise for a name such as ~notes.
-        return [(root, Path(os.path.expanduser(n))) for root in self._roots for n in names]  # noqa: PTH111
+        return [(root, in_home(n) or Path(n)) for root in self._roots for n in names]
 
     def _paths(self, name: str) -> Iterator[Path]:
         spellings = self._spellings(name)
@@ -88,25 +105,13 @@ def _names_by_normalized_name(folder: Path) -> dict[str, list[str]]:
     return names
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return stat.S_ISREG(path.stat().st_mode)
-    except OSError as error:  # such as a link to a file that is gone
-        _warn_of_unreadable(error)
-        return False
-
-
-def _warn_of_unreadable(error: OSError) -> None:
-    log.warning("%s is left out of the samples: %s.", error.filename, error.strerror)
-
-
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
     """Yield all files that are not hidden. Links are followed, but no folder is visited twice."""
     visited = set()
-    for root, folders, files in os.walk(folder, onerror=_warn_of_unreadable, followlinks=True):
+    for root, folders, files in os.walk(folder, onerror=on_error, followlinks=True):
         is_new = (real := Path(root).resolve()) not in visited
         visited.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        folders[:] = sorted(n for n in folders if is_new and not n.startswith((".", "lost+found")))
         yield from (Path(root, name) for name in files if is_new and not name.startswith("."))
 
 

@@ -7,8 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from quantkit.data import array_files
 from quantkit.data.augmentation import augment
+from quantkit.data.decoding import WHITE_LEVEL_FIX
 from quantkit.data.images import Placement, load_image, place_image, thumbnail
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError, located
@@ -16,6 +19,7 @@ from quantkit.utils.arrays import Array, Feed, digest
 from quantkit.utils.hashing import files_digest
 
 DIGEST_LENGTH = 20  # hexadecimal digits
+NOISE_MARGIN = 2  # Added noise may take a pixel up to this many times white.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +63,8 @@ class Sample:
     position: tuple[int, int] = (0, 1)
     step: int = 0  # the time step in its sequence, for a streaming model
     augmentation: int = 0  # the variant's number; 0 is the original sample
-    found_in: str = ""  # the folder or glob whose sorting gave the sample its position
+    order_doubt: str = ""  # why the user may expect the sample at another position
+    label_doubt: str = ""  # why the label may not be what the user meant, and what to do
 
     @property
     def file(self) -> Path:
@@ -75,8 +80,10 @@ class Sample:
             return place_image(self._image.file, self._image.model_input) if self._image else None
 
     def thumbnail(self) -> bytes | None:
+        if not self._image:
+            return None
         with located(self.name):
-            return thumbnail(self._image.file) if self._image else None
+            return thumbnail(self._image.file, self._image.model_input.options.white_level)
 
     def digest(self) -> str:
         """Return a hash of the content, which does not depend on the name or the preprocessing."""
@@ -126,8 +133,20 @@ class Sample:
             )
         values = array_layout.sample(array, self.row if array_layout.count > 1 else 0)
         if part.holds_pixels and values.dtype.kind in "biuf":
-            values = part.model_input.normalize(values)
+            values = part.model_input.normalize(_as_pixels(values, part.model_input))
         return part.model_input.cast(values)
+
+
+def _as_pixels(values: Array, model_input: Input) -> Array:
+    """Scale an array to 0-255, which is all that the input's range and an export allow for."""
+    white = model_input.options.white_level if values.dtype != np.uint8 else None
+    brightest = values.max(initial=0)
+    if NOISE_MARGIN * (white or 255) < brightest < np.inf:
+        raise QuantkitError(
+            f"its values reach {brightest:g}, but --mean and --std are for pixels of 0 to "
+            f"{white or 255}. {WHITE_LEVEL_FIX} It is then scaled to 0-255 first."
+        )
+    return values / np.float32(white / 255) if white else values
 
 
 def _as_float32(values: Array) -> Array:

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from typing_extensions import Self
 
-from quantkit.data.sample import Sample
+from quantkit.data.sample import DIGEST_LENGTH, Sample
 from quantkit.data.sampling import shuffled_indices
 from quantkit.errors import located
 from quantkit.utils.allocator import trim_heap
-from quantkit.utils.arrays import Feed
+from quantkit.utils.arrays import Feed, digest
 from quantkit.utils.parallel import Executor, in_parallel, progress
 
 Result = TypeVar("Result")
@@ -98,6 +98,14 @@ class Samples:
         """The digest of each sample's content."""
         digests = in_parallel(Sample.digest, self.items, self.threads)
         return list(progress(digests, "Hashing", len(self), "sample"))
+
+    @cached_property
+    def function_digests(self) -> list[str]:
+        """The digest of each sample with the feed that --preprocess makes of it, or an empty text."""
+        if not any(part.function for sample in self.items[:1] for part in sample.parts):
+            return [""] * len(self)
+        pairs = zip(self.digests, self.spread(digest, "Hashing"), strict=True)
+        return [content + feed.hex()[:DIGEST_LENGTH] for content, feed in pairs]
 
     def in_sequence(self) -> Self:
         """Return a copy that processes the samples one at a time, on this machine."""

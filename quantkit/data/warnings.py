@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from quantkit.data import array_files
-from quantkit.data.decoding import WHITE_LEVEL_FIX, decode, is_16_bit
 from quantkit.data.sample import Sample
 
 # The maximum of raw pixels is far above this, and that of normalized values is far below it.
 PIXEL_THRESHOLD = 16
-WHITE_OF_12_BITS = 16  # 4095 / 257
 
 
 def preprocessing_warnings(sample: Sample) -> Iterator[str]:
@@ -18,13 +14,6 @@ def preprocessing_warnings(sample: Sample) -> Iterator[str]:
         model_input, options = part.model_input, part.model_input.options
         if part.is_image and options.resize_short and options.resize != "center-crop":
             yield f"--resize-short does nothing with --resize {options.resize}."
-        if part.is_image and is_16_bit(part.file):
-            brightest = np.asarray(decode(part.file, "RGB")).max()
-            if 0 < brightest <= WHITE_OF_12_BITS:
-                yield (
-                    f"{sample.name} has 16-bit pixels but uses at most 12 of the bits, so it is "
-                    f"fed as almost black. {WHITE_LEVEL_FIX}"
-                )
         if part.array_layout and part.holds_pixels:
             array = array_files.pick(
                 array_files.open_arrays(part.file), model_input, part.exclusive

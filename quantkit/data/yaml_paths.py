@@ -27,7 +27,7 @@ def find_root(data: DataYaml) -> Path | None:
         return None
     is_relative = not all(PureWindowsPath(name).root for name in (*data.train, *data.val))
     if is_relative:
-        _warn_if_several(data, data.path, best)
+        _check_only_one(data, data.path, best)
     return best[0]
 
 
@@ -36,7 +36,7 @@ def find_places(data: DataYaml, root: Path | None, key: str, names: Sequence[str
     places = []
     for name in names:
         if found := _in_root(root, name) if root else []:
-            _warn_if_several(data, name, found)
+            _check_only_one(data, name, found)
         places.append(found[0] if found else _moved(data, key, name))
     return places
 
@@ -69,9 +69,9 @@ def _find(folder: Path, name: str) -> Path | None:
     return finder.folder(name) or finder.file(name)
 
 
-def _warn_if_several(data: DataYaml, name: str, places: Sequence[Path]) -> None:
+def _check_only_one(data: DataYaml, name: str, places: Sequence[Path]) -> None:
     if other := next((p for p in places if real_path(p) != real_path(places[0])), None):
-        log.warning(
-            "%s: %r fits both %s and %s. The first is used; write the full path to be sure.",
-            *(data.file, name, real_path(places[0]), real_path(other)),
+        raise QuantkitError(
+            f"{data.file}: {name!r} fits both {real_path(places[0])} and {real_path(other)}. "
+            "Write the full path of the one that you mean."
         )

@@ -5,12 +5,10 @@ import logging
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
-from quantkit.errors import QuantkitError
 from quantkit.graph.network import Network
-from quantkit.utils.text_files import read_text
+from quantkit.utils.text_files import YAML_NULLS, read_yaml
 
 SIDE_FILE = "metadata.yaml"  # Ultralytics writes it beside an ncnn or a Paddle model.
 
@@ -57,7 +55,7 @@ def read_metadata(network: Network, model: Path) -> ModelMetadata:
     """Read the metadata of `network`, which was loaded from the file `model`."""
     source, entries = model, {item.key: item.value for item in network.header.metadata_props}
     if model.suffix.lower() != ".onnx" and (side_file := model.with_name(SIDE_FILE)).is_file():
-        source, entries = side_file, _read_yaml(side_file)
+        source, entries = side_file, _side_entries(side_file)
     if "author" not in entries and entries.keys() >= {"stride", "names"}:  # as YOLOv5 exports it
         entries = {"names": entries["names"]}
     elif entries.get("author") != "Ultralytics":
@@ -74,9 +72,7 @@ def read_metadata(network: Network, model: Path) -> ModelMetadata:
     return ModelMetadata.model_validate({k: v for k, v in entries.items() if k not in causes})
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(read_text(path).text)
-    except yaml.YAMLError as error:
-        raise QuantkitError(f"{path}: is not YAML: {error}. Fix it, or remove it.") from None
-    return content if isinstance(content, dict) else {}
+def _side_entries(path: Path) -> dict[str, Any]:
+    content = read_yaml(path)
+    entries = content if isinstance(content, dict) else {}
+    return {key: value for key, value in entries.items() if value not in YAML_NULLS}

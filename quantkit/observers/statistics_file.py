@@ -23,7 +23,10 @@ class Origin(BaseModel):
     model: str
     preprocessing: str
     listing: str  # of the sample list; the same on any machine that has these samples
-    stamps: str  # of the files' sizes and times; it shows whether a checkpoint is stale
+    # Older files lack the rest.
+    paths: str | None = None  # of the list's full paths; the same if the samples were edited
+    contents: str | None = None  # of the samples to observe; it shows whether a checkpoint is stale
+    functions: str | None = None  # of the source files of --preprocess
 
 
 class _Header(BaseModel):
@@ -41,6 +44,7 @@ class StatisticsFile:
     positions: frozenset[int]  # the indices of the observed samples in the sample list
     statistics: Mapping[str, Statistics]
     digests: frozenset[str] | None = None  # of the samples; None in checkpoints and version 0.1.0
+    function_digests: frozenset[str] | None = None  # of the feeds that --preprocess made
 
 
 def write_statistics(path: Path, observed: StatisticsFile) -> None:
@@ -64,6 +68,8 @@ def write_statistics(path: Path, observed: StatisticsFile) -> None:
     }
     if observed.digests is not None:
         arrays["digests"] = np.array(sorted(observed.digests), np.bytes_)
+    if observed.function_digests is not None:
+        arrays["function_digests"] = np.array(sorted(observed.function_digests), np.bytes_)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         clear_abandoned(path.parent, prefix := f".{path.name}.quantkit-")
@@ -97,9 +103,13 @@ def read_statistics(path: Path) -> StatisticsFile:
 def _contents(header: _Header, arrays: Mapping[str, Array]) -> StatisticsFile:
     if not _is_consistent(arrays):
         raise ValueError("the arrays do not fit together")
-    digests = frozenset(map(bytes.decode, arrays["digests"])) if "digests" in arrays else None
+    digests, function_digests = (
+        frozenset(map(bytes.decode, arrays[key])) if key in arrays else None
+        for key in ("digests", "function_digests")
+    )
     positions = frozenset(arrays["positions"].tolist())
-    return StatisticsFile(header.origin, positions, _statistics(header, arrays), digests)
+    statistics = _statistics(header, arrays)
+    return StatisticsFile(header.origin, positions, statistics, digests, function_digests)
 
 
 def _is_consistent(arrays: Mapping[str, Array]) -> bool:

@@ -11,7 +11,7 @@ from quantkit.gating import doubts
 from quantkit.gating.checks import check_limits
 from quantkit.gating.verdict import Verdict, verdict_of, why_unjudged
 from quantkit.recipe import Limits, Recipe
-from quantkit.recipe.toml_file import find_recipe, read_recipe
+from quantkit.recipe.folder_recipe import read_folder_recipe, set_aside
 from quantkit.run.decision import is_source, run_decision
 from quantkit.run.report_file import read_recipe_and_report
 from quantkit.utils.paths import real_path
@@ -27,7 +27,7 @@ def gate(
         raise QuantkitError(f"unknown limit {unknown[0]!r}. Give {', '.join(Limits.model_fields)}.")
     given = Recipe(**{key: value for key, value in limits.items() if value is not None})
     own, report = _read(folder)
-    recipe = recipe or _current_folder_recipe(own, report)
+    recipe = recipe or _current_folder_recipe(own, report, given)
     merged = Limits.merged(own, recipe, given)
     old = _read_baseline(baseline, merged) if baseline else None
     with located(folder):
@@ -70,20 +70,18 @@ def _read_baseline(folder: Path, limits: Limits) -> Report:
     return report
 
 
-def _current_folder_recipe(own: Recipe, report: Report) -> Recipe:
+def _current_folder_recipe(own: Recipe, report: Report, given: Recipe) -> Recipe:
     """Return the current folder's recipe; an empty one if it is missing or for another model.
 
     The model is known by its file name or its content. Its path would change if the run is moved.
     """
-    if (path := find_recipe(Path())) is None:
-        return Recipe()
-    recipe, names = read_recipe(path), {report.model, own.model and own.model.name}
+    recipe, names = read_folder_recipe(), {report.model, own.model and own.model.name}
     model = recipe.model
     if (
         model
         and names.isdisjoint({model.name, real_path(model).name})
         and not is_source(report, model)
     ):
-        log.warning("%s is ignored: it is for %s, not %s.", path, model, report.model)
-        return Recipe()
+        job = {"model": real_path(own.model or Path(report.model)), "dataset": own.dataset}
+        return set_aside(recipe, given.model_copy(update=job), Limits.model_fields)
     return recipe

@@ -40,9 +40,14 @@ def observe_shard(
     names = DerivedStatistics(network, make_plan(network, job.target, job.plan_options)).measured
     if out.exists():
         read_statistics(out)  # Any other file is the user's, and must not be replaced.
-    known = resume_or_start(out, origin_of(job), names, samples)
+    known = resume_or_start(out, origin_of(job, samples), names, samples)
     observed = observe_rest(network, names, samples, known, out)
-    write_statistics(out, replace(observed, digests=frozenset(samples.digests)))
+    finished = replace(
+        observed,
+        digests=frozenset(samples.digests),
+        function_digests=frozenset(filter(None, samples.function_digests)),
+    )
+    write_statistics(out, finished)
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:

@@ -71,6 +71,9 @@ class Preprocessing(Settings):
     interpolation: Annotated[Interpolation, Word] = _option(
         "bilinear", "MODE", "bilinear, bicubic or nearest (Pillow), or opencv (no antialiasing)."
     )
+    white_level: int | None = _option(
+        None, "N", "The value of white in 16-bit samples, such as 4095 for 12 bits.", gt=0, lt=2**16
+    )
     layout: Annotated[Layout | None, Word] = _option(
         None, "AXES", "nchw, nhwc, chw or hwc. Needed if the input's shape is ambiguous."
     )
@@ -240,7 +243,7 @@ class Recipe(Limits, Preprocessing):
     output_range: Numbers = _option(
         (), "BLACK,WHITE", "The range of a restored image. Default: found from the first sample."
     )
-    max_memory: ByteSize = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=2**20)
+    max_memory: ByteSize = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=10**6)
     threads: int | None = _option(
         None, "N", "Samples to run in parallel. Default: all cores.", gt=0
     )

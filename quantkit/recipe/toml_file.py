@@ -12,7 +12,7 @@ import tomli_w
 from quantkit.errors import QuantkitError, located
 from quantkit.recipe.options import Recipe
 from quantkit.recipe.values import check_no_booleans
-from quantkit.utils.paths import SURROGATE, escaped, real_path, unescaped
+from quantkit.utils.paths import SURROGATE, escaped, expand_home, real_path, unescaped
 from quantkit.utils.text_files import module_file, read_toml
 
 VERSION = 1
@@ -81,8 +81,7 @@ def _from_file(folder: Path, written: Path) -> Path:
     """Return the path that a recipe in `folder` means by `written`."""
     if "\0" in str(written):
         raise QuantkitError(f"{str(written)!r} cannot be a file's name. Check the path.")
-    # Path.expanduser would raise for a name such as ~notes.
-    return folder / os.path.expanduser(unescaped(written))  # noqa: PTH111
+    return folder / expand_home(unescaped(written))
 
 
 def _convert_keys(table: Mapping[str, Any], convert: Callable[[str], str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, FiniteFloat, Po
 from quantkit.errors import QuantkitError
 from quantkit.utils.units import either
 
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def _items(value: Any) -> Any:
@@ -60,11 +60,14 @@ def _pairs(value: Any) -> Any:
 
 
 def _size(value: Any) -> Any:
+    """Parse a size in bytes. kB, MB and GB are powers of 1000; KiB, MiB and GiB those of 1024."""
     if not isinstance(value, str):
         return value
-    if not (match := re.fullmatch(r"(\d{1,30}(?:\.\d+)?)\s*([kmgt]?)i?b?", value.strip().lower())):
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?)\s*([kmgt]?)(i?)b?", value.strip().lower())
+    if not match:
         raise ValueError("give a size such as 512MiB or 4GiB")
-    return round(float(match[1]) * _UNITS[match[2]])
+    number, prefix, is_binary = match.groups()
+    return round(float(number) * (1024 if is_binary else 1000) ** _POWERS[prefix])
 
 
 def check_no_booleans(settings: Mapping[str, Any], model: type[BaseModel]) -> None:

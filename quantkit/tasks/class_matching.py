@@ -35,8 +35,8 @@ def match_classes(
 ) -> list[int | None]:
     """Return the model's class for each of the dataset's names. None leaves a class out.
 
-    Names decide. Where they differ but are as many, as in a translation, the order decides,
-    if it means something.
+    Names decide. Where some differ but they are as many, the order decides, if it means something
+    and the other names confirm it.
     """
     found = find_names(names, model_names)
     unknown = [name for name, index in zip(names, found, strict=True) if index is None]
@@ -44,15 +44,8 @@ def match_classes(
         return found
     if list(model_names) == [SINGLE_CLASS]:
         return [0] * len(names)
-    may_pair = is_ordered and len(names) == len(model_names)
-    if may_pair and all(i in (None, n) for n, i in enumerate(found)):
-        pairs = zip(names, model_names, strict=True)
-        if other := next((pair for pair in pairs if name_key(pair[0]) != name_key(pair[1])), None):
-            log.warning(
-                "%s: its class names are not the model's, so they were paired in order: %r is "
-                "taken for the model's %r.",
-                *(source, *other),
-            )
+    if is_ordered and len(names) == len(model_names) and _have_one_order(names, model_names, found):
+        log.info("%s: %r is taken for the model's class at its position", source, unknown[0])
         return list(range(len(names)))
     if len(set(found) - {None}) == len(model_names):
         log.warning(
@@ -64,6 +57,25 @@ def match_classes(
         f"{source}: {len(unknown)} of its {len(names)} classes, such as {unknown[0]!r}, are not "
         f"among the model's {len(model_names)}.{suggestion(unknown[0], model_names)} Give --names "
         "with the model's classes in order, spelled as in the labels."
+    )
+
+
+def _have_one_order(
+    names: Sequence[str], model_names: Sequence[str], found: Sequence[int | None]
+) -> bool:
+    """Return whether two lists of as many names show that they are in the same order."""
+    if any(index not in (None, position) for position, index in enumerate(found)):
+        return False
+    if len(names) == 1 or 2 * found.count(None) <= len(names):
+        return True
+    return _are_placeholders(names) or _are_placeholders(model_names)
+
+
+def _are_placeholders(names: Sequence[str]) -> bool:
+    """Return whether the names only count the classes, as `0`, `1` or `class0`, `class1` do."""
+    return all(
+        re.fullmatch(rf"(class|label)? ?{index}", name_key(name))
+        for index, name in enumerate(names)
     )
 
 

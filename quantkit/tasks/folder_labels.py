@@ -74,7 +74,8 @@ def _classes(
             "it is unclear which class each is. Give --names with the folders' names in the order "
             "of the model's classes."
         )
-    if model_names:
+    is_imagenet = len(names) == classes and all(map(SYNSET.fullmatch, names))  # always sorted
+    if model_names and not is_imagenet:
         return match_classes(folder, names, model_names)
     if len(names) == classes:
         return range(classes)

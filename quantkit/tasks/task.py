@@ -40,6 +40,7 @@ class Example:
     properties: Mapping[str, str] = field(default_factory=dict)  # the model's metadata, as text
     names: Path | None = None  # the file of --names
     output_range: Sequence[float] = ()
+    more_outputs: Sequence[Feed] = ()  # of a few other samples
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Text labels, one for each sample, from a labels file, a column of the list, or class folders."""
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,19 +14,23 @@ from quantkit.data.fields import (
     find_columns,
     find_label,
     is_sample_name,
+    label_column,
     unquoted,
 )
-from quantkit.data.order import order_doubt
+from quantkit.data.order import check_order_is_clear
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.tasks.class_matching import find_names
 from quantkit.tasks.folder_labels import read_folder_classes, read_folder_texts
 from quantkit.tasks.shared_labels import NameIndex, check_not_shared
-from quantkit.utils.text_files import Line, TextFile, is_empty_row, read_text
-
-log = logging.getLogger(__name__)
+from quantkit.utils.text_files import Line, TextFile, is_empty_row, read_any_text
+from quantkit.utils.units import listed
 
 NamedLabel = tuple[str, str]  # a file's path, and its label
+
+
+class UnclearListLabelsError(QuantkitError):
+    """The list has a column that may hold labels, but they cannot be used as they are."""
 
 
 def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] | None:
@@ -37,6 +40,8 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
     """
     if path is None:
         labels = {sample.name: sample.label for sample in samples if sample.label is not None}
+        if doubt := next((s.label_doubt for s in samples if s.label and s.label_doubt), None):
+            raise UnclearListLabelsError(doubt)
         if 0 < len(labels) < len(samples):
             missing = next(sample for sample in samples if sample.label is None)
             raise QuantkitError(
@@ -51,25 +56,27 @@ def read_texts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] |
         file = TextFile(path, "", "utf-8")
         rows = list(enumerate(map(str, values), 1))
     else:
-        rows = (file := read_text(path)).rows()
+        rows = (file := read_any_text(path)).rows()
     texts = [text for _, text in rows]
     columns = find_columns(texts)
     named = [pair for text in texts if (pair := _path_and_label(text, columns))]
     if any(label for _, label in named):
-        return _by_file_name(file, named, samples)
-    return _by_position(file, _without_preamble(rows), samples)
+        if sum(map(bool, columns)) > 2 and label_column(columns) is None:
+            raise QuantkitError(
+                f"{path}: has the columns {listed(columns)}, so it is unclear which holds the "
+                "labels. Name that one `label`."
+            )
+        labels = _by_file_name(file, named, samples)
+    else:
+        labels = _by_position(file, _without_preamble(rows), samples)
+    file.check_encoding(labels.values(), (sample.file for sample in samples))
+    return labels
 
 
 def _by_position(file: TextFile, rows: Sequence[Line], samples: Sequence[Sample]) -> dict[str, str]:
     """Give each sample the label at its position in the list."""
     _check_count(file, rows, samples[0].position[1])
-    if doubt := order_doubt(samples):
-        log.warning(
-            "The labels of %s are paired with the samples by position, but %s. If the labels are "
-            "in another order, write each file's name before its label.",
-            file.path,
-            doubt,
-        )
+    check_order_is_clear(file.path, samples)
     return {sample.name: rows[sample.position[0]][1] for sample in samples}
 
 
@@ -89,12 +96,12 @@ def _check_count(file: TextFile, rows: Sequence[Line], samples: int) -> None:
             "label, or a file name and a label, on one line for each sample of --eval-dataset, or "
             "of --dataset if there is none."
         )
-    if gap:  # The count may be right only by chance, as when a heading is taken for a label.
-        log.warning(
-            "%s:%d is empty, and was skipped. If a sample's label is missing there, the other "
-            "labels are shifted. Remove the line, or fill it in.",
-            file.path,
-            gap,
+    # The count is right by chance if a label is missing, and a heading is taken for a label.
+    top, *others = (text for _, text in rows)
+    if gap and _whole_number(top) is None and top not in others:
+        raise QuantkitError(
+            f"{file.path}:{gap}: is empty, so it is unclear whether {top!r} is a label or a "
+            "heading. Remove the line, or fill it in and start the heading with #."
         )
 
 
@@ -121,8 +128,10 @@ def read_classes(
     if names and None in numbers.values():
         numbers = dict(zip(texts, find_names(list(texts.values()), names), strict=True))
     if path is None and texts and all(number is None for number in numbers.values()):
-        log.warning("The list's labels are not class numbers, so the task compares with float.")
-        return None
+        raise UnclearListLabelsError(
+            f"The list's labels, such as {next(iter(texts.values()))!r}, are neither numbers nor "
+            "names of the model's classes. Give --names with the model's classes in order."
+        )
     for name, number in numbers.items():
         if number is None or not 0 <= number < classes:
             raise QuantkitError(

@@ -26,6 +26,8 @@ def file_errors() -> Iterator[None]:
 
 def check_path(path: Path) -> None:
     """Raise an error if the system cannot tell whether `path` exists."""
+    if path.parts[:1] == ("~",) and not os.path.isdir("~"):  # noqa: PTH112
+        raise QuantkitError(f"{path}: ~ was not replaced by a home folder. Give the full path.")
     try:
         path.stat()
     except ValueError as error:
@@ -33,6 +35,20 @@ def check_path(path: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR):
             raise QuantkitError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def in_home(path: str | Path) -> Path | None:
+    """Replace a leading ~ by the home folder. A user in a container may have none."""
+    # Path.expanduser would raise for a name such as ~notes.
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111
+    return None if expanded.parts[:1] == ("~",) else expanded
+
+
+def expand_home(path: Path) -> Path:
+    """Like `in_home`, for a path that the user gave and that cannot be done without."""
+    if (expanded := in_home(path)) is None:
+        raise QuantkitError(f"{path}: this user has no home folder. Give the full path.")
+    return expanded
 
 
 def real_path(path: Path) -> Path:

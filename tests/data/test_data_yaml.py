@@ -62,11 +62,11 @@ def test_roboflow_and_moved_datasets(prefix, has_moved, caplog):
     assert ("does not exist, so" in caplog.text) == has_moved
 
 
-def test_a_path_that_fits_two_folders_is_named(caplog):
+def test_a_path_that_fits_two_folders_is_refused():
     for root in ("set", "datasets/set"):
         written(f"{root}/images/train/0.jpg"), written(f"{root}/images/val/1.jpg")
-    assert split(f"path: set\n{SPLIT}")[0] == ["set/images/train/0.jpg"]
-    assert "'set' fits both" in caplog.text
+    with pytest.raises(QuantkitError, match="'set' fits both"):
+        split(f"path: set\n{SPLIT}")
 
 
 def test_lists_of_folders_and_list_files():

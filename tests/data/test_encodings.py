@@ -10,20 +10,30 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from nets import command, plain_net, write_images
+from samples_on_disk import model_input
 
 import quantkit
 from quantkit import QuantkitError
 from quantkit.backends.ncnn.param_file import read_param
 from quantkit.data.dumps import read_dump
+from quantkit.data.index import Indexer
 from quantkit.data.listing import read_entries
 from quantkit.recipe.toml_file import read_recipe
 from quantkit.targets.target import load_target
+from quantkit.tasks.class_names import read_class_names
+from quantkit.tasks.text_labels import read_texts
+from quantkit.tasks.text_recognition.dictionary import Dictionary
+from quantkit.tasks.text_recognition.transcripts import read_transcripts
 from quantkit.utils.text_files import read_text
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "gbk"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 LATIN = os.fsdecode(b"caf\xe9")
 FAST = {"effort": "fast", "mean": 0, "std": 255}
 only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs names of any bytes")
+
+
+def indexed(dataset):
+    return Indexer([model_input((1, 3, 12, 12))], Path()).index(Path(dataset))
 
 
 def saved(name, text, encoding):
@@ -38,7 +48,7 @@ def test_valid_utf8_is_always_read_as_utf8(text):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_every_reader_takes_every_encoding(encoding, caplog):
+def test_every_reader_takes_unicode(encoding):
     [name] = write_images("安全帽", 1)
     [entry] = read_entries(saved("list.txt", f"{name} 猫\r\n", encoding), ["x"])
     assert (entry.files, entry.label) == ((Path(name),), "猫")
@@ -50,7 +60,41 @@ def test_every_reader_takes_every_encoding(encoding, caplog):
     [layer] = read_param(saved("m.param", "7767517\n1 1\nInput 输入层 0 1 x\n", encoding))
     assert layer.name == "输入层"
     assert read_dump(saved("y.txt", "1.5\r\n2", encoding), (2,)).tolist() == [1.5, 2]
-    assert ("was read as GB18030" in caplog.text) == (encoding == "gbk")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "Bär"), ("gbk", "安全帽"), ("cp1251", "кот")]
+)
+@pytest.mark.parametrize(
+    ("name", "text", "read"),
+    [
+        ("names.txt", "{}\ndog\n", read_class_names),
+        ("data.yaml", "names: [{}, dog]", read_class_names),
+        ("keys.txt", "{}\n", Dictionary.read),
+        ("r.toml", 'out = "{}"', read_recipe),
+        ("m.param", "7767517\n1 1\nInput {} 0 1 x\n", read_param),
+        ("labels.txt", "0.png {}", lambda path: read_texts(path, indexed("img"))),
+        ("labels.txt", "0.png\t{}", lambda path: read_transcripts(path, indexed("img"))),
+        ("list.txt", "img/0.png {}", lambda path: read_texts(None, indexed(path))),
+    ],
+)
+def test_a_guessed_encoding_that_no_file_confirms_is_refused(name, text, read, encoding, word):
+    write_images(count=1)
+    with pytest.raises(QuantkitError, match=r"encoding is a guess.*Save it as UTF-8"):
+        read(saved(name, text.format(word), encoding))
+
+
+def test_an_existing_file_confirms_a_guessed_encoding():
+    [name] = write_images("安全帽", 1)
+    samples = indexed(listing := saved("list.txt", f"{name} 猫\r\n", "gbk"))
+    for labels in (None, listing):
+        assert list(read_texts(labels, samples).values()) == ["猫"]
+    assert read_class_names(saved("d.yaml", "train: 安全帽\nnames: [猫]", "gbk")) == ["猫"]
+    assert read_recipe(saved("r.toml", 'dataset = "安全帽"', "gbk")).dataset == Path("安全帽")
+
+
+def test_the_encoding_of_a_comment_does_not_matter():
+    assert read_class_names(saved("d.yaml", "# 安全帽\nnames: [cat]", "gbk")) == ["cat"]
 
 
 def test_an_empty_file_is_read_without_a_warning(caplog):

@@ -14,7 +14,7 @@ from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
 from quantkit.data.listing import read_entries
 from quantkit.recipe import Preprocessing
-from quantkit.run.folder import check_destination, check_export_destination
+from quantkit.run.destination import check_destination, check_export_destination
 
 CAUSES = {
     "loop": "symbolic links",
@@ -92,8 +92,23 @@ def test_a_sample_that_vanishes_during_a_run_is_named():
         quantkit.calibrate(plain_net().save(), "img", preprocess=load, effort="fast")
 
 
-def test_a_broken_link_in_a_folder_is_left_out_with_a_warning(caplog):
+def test_a_broken_link_in_a_folder_is_a_bad_sample():
     write_images(count=2)
     Path("img/2.png").symlink_to("gone.png")
-    assert len(list(read_entries(Path("img"), ["x"]))) == 2
-    assert "2.png is left out" in caplog.text
+    with pytest.raises(QuantkitError, match=r"2\.png: cannot be read"):
+        plain_net().calibrate(feeds="img")
+    [skipped] = plain_net().calibrate(feeds="img", skip_bad_samples=True).report.skipped_samples
+    assert "2.png" in skipped
+
+
+def test_a_subfolder_that_cannot_be_read_is_a_bad_sample(monkeypatch):
+    write_images(count=1)
+    Path("img/night").mkdir()
+
+    def scandir(path, scandir=os.scandir):
+        if Path(path).name == "night":
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert "night: cannot be read" in list(read_entries(Path("img"), ["x"]))[1].error

@@ -11,7 +11,6 @@ from PIL import Image
 from quantkit import QuantkitError
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
-from quantkit.data.warnings import preprocessing_warnings
 from quantkit.recipe import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
@@ -92,26 +91,78 @@ WRITERS = {
 }
 
 
+def grey(suffix):
+    def write(pixels):
+        Image.fromarray(np.uint16(pixels[..., 0])).save(name := f"grey.{suffix}")
+        return Path(name).read_bytes()
+
+    return write
+
+
+WRITERS |= {f"grey.{suffix}": grey(suffix) for suffix in ("png", "tif", "pgm", "jp2")}
+
+
 @pytest.mark.parametrize("name", WRITERS)
-def test_16_bit_colour(name):
+def test_16_bits_are_scaled_to_their_white_level(name):
     def written(pixels):
         Path(name).write_bytes(WRITERS[name](pixels))
         return name
 
-    pixels = PIXELS[..., [0, 0, 0] if name == "la.png" else [0, 1, 2]].astype(int)
+    pixels = PIXELS[..., [0, 0, 0] if name.startswith(("la", "grey")) else [0, 1, 2]].astype(int)
     assert np.array_equal(fed(written(pixels * 257)), pixels)
-    assert not list(preprocessing_warnings(sample(name)))
+    with pytest.raises(QuantkitError, match="white is 4095"):
+        fed(name, white_level=4095)
     assert not fed(written(pixels * 0)).any()
-    assert "almost black" in next(preprocessing_warnings(sample(written(pixels * 16))))
-    for tiny in (pixels, pixels // 128):
-        with pytest.raises(QuantkitError, match="white level is unclear"):
-            fed(written(tiny))
+    for white in (255, 1023, 4095, 16383):
+        written(np.rint(pixels * white / 255).astype(int))
+        assert np.array_equal(fed(name, white_level=white), pixels)
+        with pytest.raises(QuantkitError, match=r"white level is unclear.*--white-level"):
+            fed(name)
 
 
-def test_a_ppm_declares_its_white_level():
-    pixels = PIXELS[..., :3].astype(int)
-    Path("a.ppm").write_bytes(b"P6 8 8 1020\n" + (pixels * 4).astype(">u2").tobytes())
-    assert np.array_equal(fed("a.ppm"), pixels)
+def test_most_images_decide_whether_all_16_bits_are_used():
+    Path("set").mkdir()
+    for index, value in enumerate([200, 51400, 51400]):
+        Image.fromarray(np.full((8, 8), value, np.uint16)).save(f"set/{index}.png")
+    assert (fed("set") == 1).all()
+    depth = np.where(PIXELS[..., 0] > 9, 4000, 65535).astype(np.uint16)
+    Image.fromarray(depth).save("set/1.png")
+    with pytest.raises(QuantkitError, match=r"1\.png: .* reaches only 4000"):
+        fed("set")
+    assert (fed("set", white_level=65535) == 1).all()
+
+
+@pytest.mark.parametrize("white_level", [None, 1020])
+@pytest.mark.parametrize(("kind", "channels"), [(b"P5", [0]), (b"P6", [0, 1, 2])])
+def test_a_pnm_declares_its_white_level(kind, channels, white_level):
+    dark = PIXELS[..., channels].astype(int) // 8
+    Path("a.pnm").write_bytes(kind + b" 8 8 1020\n" + (dark * 4).astype(">u2").tobytes())
+    assert np.array_equal(fed("a.pnm", len(channels), white_level=white_level), dark)
+
+
+def test_a_tiff_of_12_bits_declares_its_white_level():
+    tags = {256: 8, 257: 8, 258: 12, 259: 1, 262: 1, 273: 8, 277: 1, 278: 8, 279: 96}
+    table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    body = b"\xff\xf3\x33" * 32  # 4095 and 819 in turn
+    Path("a.tif").write_bytes(b"II*\0h\0\0\0" + body + b"\x09\0" + table + bytes(4))
+    assert fed("a.tif", 1)[0, :2, 0].tolist() == [255, 51]
+
+
+def test_an_array_of_12_bits_is_not_taken_for_pixels():
+    np.save("a.npy", np.full((8, 8, 3), 819, np.uint16))
+    with pytest.raises(QuantkitError, match=r"reach 819.*--white-level"):
+        fed("a.npy")
+    assert fed("a.npy", white_level=4095) == pytest.approx(51)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "gif", "webp", "tif"])
+def test_a_thumbnail_holds_only_pixels(suffix):
+    exif = Image.Exif()
+    exif[0x010E] = "private"
+    hidden = dict.fromkeys(["comment", "xmp", "icc_profile"], b"private")
+    Image.fromarray(PIXELS[..., :3]).save(f"a.{suffix}", exif=exif, **hidden)
+    assert b"private" in Path(f"a.{suffix}").read_bytes()
+    assert b"private" not in sample(f"a.{suffix}").thumbnail()
 
 
 def test_16_bit_planes_are_read_rightly_or_refused():

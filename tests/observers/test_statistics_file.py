@@ -37,7 +37,7 @@ def test_a_changed_array():
         try:
             with np.errstate(all="ignore"):
                 np.savez("changed.npz", **stored | {key: change(stored[key])})
-        except (ValueError, OverflowError):  # The change does not apply to this type.
+        except (ValueError, OverflowError, IndexError):  # The change does not apply to this type.
             return
         with suppress(quantkit.QuantkitError):
             run = net.calibrate(feeds=net.feeds(2), statistics="changed.npz", no_report=True)

@@ -134,3 +134,5 @@ def test_class_folders_are_labels_if_they_fit_the_model(caplog):
     shutil.rmtree("set/train/red"), shutil.rmtree("set/val")
     assert task("set/train", task="classification").against != "labels"
     assert "compares with float" in caplog.text
+    with pytest.raises(quantkit.QuantkitError, match=r"--max-drop cannot.*--no-labels"):
+        task("set/train", task="classification", max_drop=1)

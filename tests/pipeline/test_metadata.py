@@ -117,12 +117,12 @@ def test_compare_feeds_an_export_as_calibrate_does():
 
 def test_an_ncnn_export_has_its_metadata_in_a_side_file():
     Path("metadata.yaml").write_text(
-        "author: Ultralytics\ntask: pose\nimgsz:\n- 8\n- 16\nnames:\n  0: person\n  1: 7\n"
-        "kpt_shape:\n- 17\n- 3\nargs:\n  nms: true\n"
+        "author: Ultralytics\ntask: pose\nimgsz:\n- 8\n- 16\nnames:\n  0: no\n  1: 007\n"
+        "kpt_shape:\n- 17\n- 3\nargs:\n  nms: true\nhead: null\n"
     )
     network = Network.of(plain_net().model())
     found = read_metadata(network, Path("model.ncnn.param"))
-    assert (found.task, found.names, found.image_size) == ("pose", ("person", "7"), (8, 16))
+    assert (found.task, found.names, found.image_size) == ("pose", ("no", "007"), (8, 16))
     assert found.keypoint_shape == (17, 3)
     assert read_metadata(network, Path("model.onnx")).task is None
 

@@ -89,6 +89,51 @@ def test_statistics_of_something_else_are_refused(job):
         quantkit.observe_shard(*job, shard="0/8")
 
 
+def arrays(folder, gains):
+    Path(folder).mkdir(exist_ok=True)
+    for index, gain in enumerate(gains):
+        np.save(file := f"{folder}/{index}.npy", np.full((1, 3, 12, 12), gain, "f"))
+        os.utime(file, (1e9, 1e9))
+    return plain_net().save(), folder
+
+
+def input_limit(job, files, **options):
+    run = quantkit.calibrate(*job, statistics=files, observer="minmax", **FAST | options)
+    return round(run.encodings.tensors["x"].scale * 255)
+
+
+@pytest.mark.parametrize("gains", [(1, 2, 9), (9, 2, 3), (7, 8, 9)])
+def test_samples_are_known_by_their_content(gains):
+    files = shards(arrays("set", (1, 2, 3)), 1)
+    job = arrays("set", gains)
+    with pytest.raises(QuantkitError, match="changed since"):
+        input_limit(job, files)
+    assert input_limit(job, shards(job, 1)) == 9
+
+
+def test_samples_that_were_added_since_are_observed():
+    files = shards(arrays("set", (1, 2, 3)), 1)
+    assert input_limit(arrays("set", (1, 2, 3, 9)), files) == 9
+
+
+@pytest.mark.parametrize("observed", ["set", "other"])
+@pytest.mark.parametrize("edit", ["x * 2", "x.clip(0, 2)"])
+def test_statistics_of_an_edited_function_are_refused(observed, edit):
+    def define(result):
+        Path("f.py").write_text(f"import numpy\ndef f(p): x = numpy.load(p); return {result}")
+        os.utime("f.py", (1e9, 1e9))
+
+    job, _ = arrays("set", (1, 2, 3)), arrays("other", (4, 5))
+    define("x")
+    files = shards((job[0], observed), 1, preprocess="f.py:f")
+    assert input_limit(job, files, preprocess="f.py:f") == {"set": 3, "other": 5}[observed]
+    define(edit)
+    with pytest.raises(QuantkitError, match="--preprocess"):
+        input_limit(job, files, preprocess="f.py:f")
+    files = shards(job, 1, preprocess="f.py:f")
+    assert input_limit(job, files, preprocess="f.py:f") == (6 if edit == "x * 2" else 2)
+
+
 @pytest.mark.parametrize("is_changed", [False, True])
 def test_a_killed_run_resumes_from_its_checkpoint(job, monkeypatch, loads, is_changed):
     options = {"no_report": True, "threads": 1} | FAST
@@ -104,8 +149,9 @@ def test_a_killed_run_resumes_from_its_checkpoint(job, monkeypatch, loads, is_ch
         patch.setattr(collect, "write_statistics", die_late)
         with pytest.raises(KeyboardInterrupt):
             quantkit.calibrate(*job, **options)
-    if is_changed:
-        os.utime("img/7.png", ns=(0, 0))
+    os.utime("img/7.png", ns=(0, 0))
+    if is_changed:  # The pixels stay the same.
+        Path("img/7.png").write_bytes(Path("img/7.png").read_bytes() + b"\0")
     loads.clear()
     assert model(quantkit.calibrate(*job, **options)) == whole
     assert (len(loads) > 48) == is_changed

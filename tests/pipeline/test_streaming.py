@@ -185,11 +185,16 @@ def test_a_float16_state_has_one_encoding():
     assert first == last is not None
 
 
-def test_steps_in_numbered_files_may_be_out_of_order(caplog):
+def test_steps_in_numbered_files_follow_their_numbers():
     net = Net((1, 4))
     net.op("Gemm", net.op("Add", net.x, net.input("state", (1, 4))), net.weights(4, 4), out="next")
     Path("steps").mkdir()
     for number in (1, 2, 10):
         np.save(f"steps/{number}.npy", np.full((1, 4), number, "f"))
-    net.calibrate(feeds="steps", feedback={"state": "next"}, no_report=True)
-    assert "10.npy comes before 2.npy" in caplog.text
+    Path("list.txt").write_text("steps/1.npy\nsteps/2.npy\nsteps/10.npy\n")
+    options = {"feedback": {"state": "next"}, "no_report": True}
+    listed = net.calibrate(feeds="list.txt", **options).model_path.read_bytes()
+    assert net.calibrate(feeds="steps", **options).model_path.read_bytes() == listed
+    np.save("steps/0a.npy", np.zeros((1, 4), "f"))
+    with pytest.raises(quantkit.QuantkitError, match=r"10\.npy comes before 2\.npy"):
+        net.calibrate(feeds="steps", **options)

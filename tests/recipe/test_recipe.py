@@ -1,7 +1,9 @@
+import shutil
 from pathlib import Path
 
+import onnx
 import pytest
-from nets import contents, plain_net, write_images
+from nets import Net, contents, plain_net, write_images
 
 import quantkit
 from quantkit import QuantkitError, Recipe
@@ -20,7 +22,13 @@ from quantkit.recipe.toml_file import read_recipe
         ("input_shape", "1x3x8x8", {"": (1, 3, 8, 8)}),
         ("input_shape", ["a:0=1,2", "mask_x=3"], {"a:0": (1, 2), "mask_x": (3,)}),
         ("input_shape", [1, 2], {"": (1, 2)}),
-        ("max_memory", "1.5 GB", 3 * 2**29),
+        ("max_memory", "1.5 GiB", 3 * 2**29),
+        ("max_memory", "1MB", 10**6),
+        ("max_size", "64kB", 64_000),
+        ("max_size", "64 KB", 64_000),
+        ("max_size", "64KiB", 65_536),
+        ("max_size", "2M", 2 * 10**6),
+        ("max_size", 1048576, 2**20),
         ("outputs", "a, b", ("a", "b")),
     ],
 )
@@ -64,11 +72,63 @@ def test_options_override_the_found_recipe(file, head):
     assert recipe.preprocessing("x").color == "rgb"
 
 
-def test_only_a_found_recipe_is_ignored_for_another_model(caplog):
-    Path("quantkit.toml").write_text('model = "a.onnx"\nholdout = 3')
-    assert resolve({"model": "b.onnx"}, read_recipe(Path("quantkit.toml"))).holdout == 3
-    assert not caplog.text
-    assert resolve({"model": "b.onnx"}, None).holdout is None
+@pytest.mark.parametrize(
+    ("stored", "flags", "wanted"),
+    [
+        ({"no_labels": True}, {"labels": "l.txt"}, {}),
+        ({"labels": "l.txt"}, {"no_labels": True}, {}),
+        ({"labels": "l.txt"}, {"no_labels": False}, {"labels": Path("l.txt")}),
+        ({"no_report": True}, {"max_drop": 0}, {}),
+        ({"no_report": True}, {"eval_dataset": "val"}, {}),
+        ({"min_sqnr": 20, "holdout": 3}, {"no_report": True}, {"holdout": 3}),
+        ({"mean": 1, "std": 2, "layout": "nhwc"}, {"preset": "yolo"}, {"layout": "nhwc"}),
+        ({"inputs": {"x": {"color": "bgr"}}}, {"preset": "yolo"}, {"inputs": {"x": {}}}),
+        ({"preset": "yolo"}, {"color": "bgr"}, {"preset": "yolo"}),
+        ({"preprocess": "a:b"}, {"mean": 0, "std": 255}, {}),
+        ({"mean": 1, "std": 2}, {"preprocess": "a:b"}, {}),
+        ({"resize_short": 9}, {"resize": "stretch"}, {}),
+        ({"no_cache": True}, {"cache_size": "1GB"}, {}),
+        ({"max_samples": 9}, {"feedback": "a=b"}, {}),
+        ({"task": "a:b", "lower_is_better": True}, {"task": "embedding"}, {}),
+        ({"task": "restoration", "output_range": "0,1"}, {"task": "embedding"}, {}),
+        ({"dataset": "a", "statistics": "s.npz"}, {"dataset": "b"}, {}),
+        ({"dataset": "a", "statistics": "s"}, {"dataset": "./a"}, {"statistics": (Path("s"),)}),
+    ],
+)
+def test_a_flag_switches_off_what_contradicts_it(stored, flags, wanted):
+    flags = flags | {"model": "a.onnx"}
+    assert resolve(flags, Recipe(**stored)).given() == Recipe(**flags).given() | wanted
+
+
+def test_a_found_recipe_holds_for_a_copy_of_its_model():
+    shutil.copy(model := plain_net().save(), "copy.onnx")
+    Path("quantkit.toml").write_text(f'model = "{model}"\nmean = 127.5\nstd = 127.5')
+    assert resolve({"model": "copy.onnx"}, None).mean == (127.5,)
+    write_images()
+    assert quantkit.calibrate(onnx.load(model), "img", effort="fast").recipe.mean == (127.5,)
+
+
+def test_a_found_recipe_is_not_dropped_for_a_retrained_model():
+    Path(plain_net(seed=1).save()).rename("v2.onnx")
+    Path("quantkit.toml").write_text(f'model = "{plain_net().save()}"\nmin-sqnr = 99')
+    with pytest.raises(QuantkitError, match=r"'min-sqnr' should hold.*--recipe quantkit\.toml"):
+        resolve({"model": "v2.onnx"}, None)
+    assert resolve({"model": "v2.onnx"}, read_recipe(Path("quantkit.toml"))).min_sqnr == {"": 99}
+    assert resolve({"model": "v2.onnx", "min_sqnr": 3}, None).min_sqnr == {"": 3}
+    write_images()
+    Path("empty.toml").touch()
+    run = quantkit.calibrate(
+        "v2.onnx", "img", recipe="empty.toml", preset="yolo", holdout=2, effort="fast"
+    )
+    with pytest.raises(QuantkitError, match="'min-sqnr' should hold"):
+        quantkit.gate(run, max_size="1MB")
+
+
+def test_a_found_recipe_is_ignored_for_an_unrelated_model(caplog):
+    net = Net((1, 7))
+    Path(net.save(net.op("Relu", net.x))).rename("other.onnx")
+    Path("quantkit.toml").write_text(f'model = "{plain_net().save()}"\nholdout = 3')
+    assert resolve({"model": "other.onnx"}, None).holdout is None
     assert "quantkit.toml is ignored" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """Labels that belong to a dataset: those of a data.yaml, Pascal VOC files, and class folders."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,6 @@ def test_a_data_yaml_finds_labels_and_matches_classes_by_name():
         ("labels/classes.txt", "Dog\r\ncat\r\n", 0),
         ("classes.txt", "fox\ncat\ndog\n", 0),
         ("labels/classes.txt", "cat\n", 1),  # labelImg cuts it short when it is restarted
-        ("labels/classes.txt", "a\nb\nc\n", 1),
         ("labels/classes.txt", "", 1),
     ],
 )
@@ -124,9 +124,52 @@ def test_voc_pixels():
     assert voc(original + voc_object()).boxes.tolist() == [[3, 1, 20.5, 10]]
 
 
-def test_voc_classes_without_names_are_sorted(caplog):
-    assert voc(voc_object() + voc_object("cat"), names=()).classes.tolist() == [1, 0]
-    assert "sorted by name" in caplog.text
+def test_voc_classes_need_the_models_names():
+    with pytest.raises(QuantkitError, match="does not number its classes"):
+        voc(voc_object() + voc_object("cat"), names=())
+
+
+def test_a_class_list_that_does_not_fit_is_refused():
+    written("labels/0.txt", "1 0.5 0.5 0.5 0.5"), written("labels/classes.txt", "a\nb\nc\n")
+    with pytest.raises(QuantkitError, match=r"classes\.txt.*Or remove that file"):
+        read_objects(Path("labels"), samples("images", "0.png"), 2, PETS)
+
+
+def test_other_names_are_paired_in_order_only_with_evidence():
+    assert by_yaml("names: [cat, hound]")[0].classes.tolist() == [1]
+    assert by_yaml("names: [cat, dog]", names=["class0", "class1"])[0].classes.tolist() == [1]
+    with pytest.raises(QuantkitError, match=r"'Hund'.*Give --names"):
+        by_yaml("names: [Hund, Katze]")
+
+
+def test_most_images_need_a_label_file():
+    images = samples("images", "0.png", "1.png", "2.png")
+    written("labels/0.txt", "1 0.5 0.5 0.5 0.5")
+    with pytest.raises(QuantkitError, match=r"2 of 3 images.*an empty file"):
+        read_objects(Path("labels"), images, 2)
+    written("labels/1.txt", "")
+    assert [len(o.boxes) for o in read_objects(Path("labels"), images, 2).values()] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("size", "box", "wanted"),
+    [
+        ((80, 40), [8, 8, 8, 8], [4, 4, 8, 8]),
+        ((20, 40), [8, 8, 30, 8], [8, 8, 38, 16]),
+        ((20, 40), [8, 8, 8, 30], "EXIF rotation"),
+        ((20, 40), [8, 8, 8, 8], "EXIF rotation"),
+        ((80, 80), [8, 8, 8, 8], "stretched, cropped or padded"),
+    ],
+)
+def test_labels_for_an_image_of_another_size(size, box, wanted):
+    image = {"id": 0, "file_name": "0.png", "width": size[0], "height": size[1]}
+    truth = {"images": [image], "annotations": [{"image_id": 0, "category_id": 0, "bbox": box}]}
+    arguments = written("coco.json", json.dumps(truth)), samples("images", "0.png"), 1
+    if isinstance(wanted, str):
+        with pytest.raises(QuantkitError, match=wanted):
+            read_objects(*arguments)
+    else:
+        assert [o.boxes.tolist() for o in read_objects(*arguments).values()] == [[wanted]]
 
 
 def test_a_voc_image_set():
@@ -167,7 +210,8 @@ def folder_classes(folders, classes, names=()):
         (["Dog", "cat"], 2, (), [0, 1]),
         (["Dog", "cat"], 2, PETS, [1, 0]),
         (["dog", "sea_lion"], 3, ["sea lion", "cat", "dog"], [2, 0]),
-        (["n01", "n02"], 2, PETS, [0, 1]),
+        (["n01440764", "n02102040"], 2, PETS, [0, 1]),
+        (["0", "1"], 2, PETS, [0, 1]),
         (["10", "2"], 2, ["2", "10"], [1, 0]),
         (["n02102040"], 2, ["n01440764 tench", "n02102040 springer"], [1]),
     ],

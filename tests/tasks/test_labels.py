@@ -48,15 +48,25 @@ def classes(text, dataset="dataset.txt", encoding="utf-8"):
         ("cat/9.png", "dog/1.png", False),
     ],
 )
-def test_labels_by_position_for_a_folder(first, second, in_doubt, dataset, caplog):
+def test_labels_by_position_for_a_folder(first, second, in_doubt, dataset):
     touched(f"d/{first}", f"d/{second}")
     Path("folder.txt").write_text("d")
-    assert classes("3\n4", dataset) == [3, 4]
+    if in_doubt:
+        with pytest.raises(QuantkitError, match=f"{first} comes before {second}"):
+            classes("3\n4", dataset)
+    else:
+        assert classes("3\n4", dataset) == [3, 4]
+    assert classes(f"{second} 4\n{first} 3", dataset) == [3, 4]
     assert [sample.file for sample in index(dataset)] == [
         Path("d", n).absolute() for n in (first, second)
     ]
-    assert (f"{first} comes before {second}" in caplog.text) == in_doubt
-    assert bool(caplog.text) == in_doubt
+
+
+def test_the_order_is_in_doubt_whichever_samples_are_taken():
+    touched("d/1.png", "d/10.png", "d/2.png")
+    Path("labels.txt").write_text("1\n2\n10\n")
+    with pytest.raises(QuantkitError, match="order is unclear"):
+        read_classes(Path("labels.txt"), index("d")[:2], 20)
 
 
 def test_a_list_or_labels_with_names_leave_no_doubt(caplog):
@@ -114,16 +124,21 @@ def test_an_empty_line_among_labels_by_position(caplog):
     with pytest.raises(QuantkitError, match=r"labels\.txt:3: the label is empty"):
         classes('0\n1\n""\n3\n')  # pandas gives an unnamed column the heading 0.
     assert classes("1\n\n2\n3\n") == [1, 2, 3]
-    assert "labels.txt:2 is empty" in caplog.text
+    Path("labels.txt").write_text("species\ncat\n\ndog\n")
+    with pytest.raises(QuantkitError, match="'species' is a label or a heading"):
+        read_texts(Path("labels.txt"), index("dataset.txt"))
 
 
-def test_a_column_that_may_not_hold_labels_is_named(caplog):
+def test_a_column_that_may_not_hold_labels_is_named():
     write_images(count=2)
     Path("list.csv").write_text("path,width\nimg/0.png,12\nimg/1.png,12")
     assert [sample.label for sample in index("list.csv")] == ["12", "12"]
-    assert caplog.messages == [
-        "list.csv:2: no column is named `label`, so '12' was read as the label."
-    ]
+    with pytest.raises(QuantkitError, match=r"No column of list\.csv is named `label`"):
+        read_classes(None, index("list.csv"), 20)
+    Path("list.csv").write_text("path,width,gt\nimg/0.png,12,3\nimg/1.png,12,4")
+    assert list(read_classes(None, index("list.csv"), 20).values()) == [3, 4]
+    with pytest.raises(QuantkitError, match="unclear which holds the labels"):
+        classes("path,width,person\nimg/0.png,12,3\nimg/1.png,12,4")
 
 
 def test_coco_names_may_be_decomposed_as_on_macos():

@@ -127,6 +127,7 @@ def test_the_description_of_a_head_is_enough_to_decode_it(name, form):
 )
 def test_other_tasks_describe_the_first_item_of_the_batch(name, shape, by_cell):
     outputs = named([np.random.default_rng(0).random(shape)])
+    outputs["y0"][..., 0] += 1  # A CTC blank wins most steps.
     task = named_task(name, Example(outputs, "nchw", inputs={"x": np.zeros((2, 3, 4, 6))}))
     post, buffers = on_channels_last_device(task, outputs)
     assert (post.task, post.reads) == (name, "device")

@@ -69,13 +69,14 @@ def test_super_resolution_drops_the_odd_row_of_a_reference():
         restore(lambda x: x, into, clean=CLEAN[:, :, :8])
 
 
-def test_an_output_that_is_unlike_its_input_needs_its_range(caplog):
+def test_an_output_that_is_unlike_its_input_needs_its_range():
     into = model_input((1, 3, 8, 16), **PLAIN)
     with pytest.raises(QuantkitError, match="--output-range 0,1"):
         restore(lambda x: 16 * x, into)
     assert values(restore(lambda x: 16 * x, into, output_range=(0, 16)))["PSNR"] > 36
-    assert list(values(restore(lambda x: 16 * x, into, labels=None))) == ["SSIM", "PSNR"]
-    assert "its extremes were taken" in caplog.text
+    with pytest.raises(QuantkitError, match="--output-range 0,1"):
+        restore(lambda x: 16 * x, into, labels=None)
+    assert list(values(restore(lambda x: x, into, labels=None))) == ["SSIM", "PSNR"]
     with pytest.raises(QuantkitError, match="a higher one of white"):
         restore(lambda x: x, into, output_range=(1, 0))
 

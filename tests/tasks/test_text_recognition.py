@@ -150,3 +150,20 @@ def test_the_models_own_dictionary_names_the_task():
     run = quantkit.calibrate(model, list(map(one_hot, texts)), labels="labels.txt", effort="fast")
     assert values(run.report.task) == {"line accuracy": 75, "character error rate": 12.5}
     assert quantkit.gate(run, max_drop=0, baseline=run, allow_calibration_samples=True)
+
+
+def test_the_blank_and_the_axes_are_not_guessed():
+    unclear = one_hot("ababababab")
+    with pytest.raises(QuantkitError, match="write <blank> on its line"):
+        recognizer(unclear)
+    task = recognizer(unclear, more_outputs=[{"y": one_hot("a")}])
+    assert task.postprocessing().blank_class == 0
+    with pytest.raises(QuantkitError, match="which axis"):
+        TextRecognition(Example({"y": 5 * one_hot("ab")}))
+
+
+def test_an_empty_line_is_a_class_only_if_the_count_needs_it():
+    task = recognizer(one_hot("a"), "a\nb\n\n,\n1\n")
+    assert task.postprocessing().class_names[4] == ","
+    with pytest.raises(QuantkitError, match=r"keys\.txt:2: is empty"):
+        recognizer(one_hot("a"), "a\n\nb\n#\n,\n1\n")

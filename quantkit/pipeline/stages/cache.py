@@ -26,6 +26,7 @@ from quantkit.utils.cache.folder import CacheFolder
 from quantkit.utils.cache.memo import Cache
 from quantkit.utils.hashing import files_digest
 from quantkit.utils.parallel import in_parallel, progress
+from quantkit.utils.paths import in_home
 
 # The results of one run take up to this many times the size of the float weights.
 COPIES_OF_WEIGHTS = 3
@@ -33,8 +34,10 @@ COPIES_OF_WEIGHTS = 3
 
 def open_cache(recipe: Recipe, model: Network, split: DataSplit, scratch: Path) -> Cache:
     """Return the cache of one run. It stores nothing if it is turned off."""
+    location = cache_path()
     if (
         recipe.no_cache
+        or location is None
         or os.environ.get("QUANTKIT_NO_CACHE", "") not in ("", "0")
         or split.calibration.cluster  # The libraries of the workers are unknown.
         or model.has_weights_on_disk  # A stored result would be read into memory.
@@ -49,15 +52,17 @@ def open_cache(recipe: Recipe, model: Network, split: DataSplit, scratch: Path) 
 
     sample_keys = SampleKeys([split.calibration, split.report])
     stand_ins: StandIns = {Samples: sample_keys, type(scratch): scratch_key, Node: _node_key}
-    folder = CacheFolder(cache_path(), recipe.cache_size)
+    folder = CacheFolder(location, recipe.cache_size)
     folder.trim()  # The limit may be lower than it was.
     return Cache(folder, environment(), stand_ins, {Node: Node})
 
 
-def cache_path() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    path = os.environ.get("QUANTKIT_CACHE_DIR") or Path(home, "quantkit", "results")
-    return Path(os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises without a home.
+def cache_path() -> Path | None:
+    """Return the cache's folder, or None for a user who names none and has no home folder."""
+    base = in_home(os.environ.get("XDG_CACHE_HOME", ""))
+    if not (base and base.is_absolute()):  # The XDG specification says to ignore it then.
+        base = Path("~/.cache")
+    return in_home(os.environ.get("QUANTKIT_CACHE_DIR") or base / "quantkit" / "results")
 
 
 @cache
@@ -99,18 +104,17 @@ class SampleKeys:
         )
 
     def _add(self, samples: Samples) -> None:
-        pairs = zip(samples.items, samples.digests, strict=True)
-        contents = in_parallel(_content, pairs, samples.threads)
+        known = zip(samples.items, samples.digests, samples.function_digests, strict=True)
+        contents = in_parallel(lambda each: _content(*each), known, samples.threads)
         hashed = progress(contents, "Hashing", len(samples), "sample")
         self._contents.update(zip(map(id, samples.items), hashed, strict=True))
         self._known.append(samples)
 
 
-def _content(pair: tuple[Sample, str]) -> str:
+def _content(sample: Sample, digest: str, function_digest: str) -> str:
     """An image is known by its file. Only running the user's function shows what it returns."""
-    sample, digest = pair
-    if all(part.is_image for part in sample.parts):
-        return digest
+    if function_digest or all(part.is_image for part in sample.parts):
+        return function_digest or digest
     return Encoder({}).digest([digest, sample.load()])
 
 

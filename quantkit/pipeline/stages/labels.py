@@ -6,15 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantkit.data.data_yaml import DataYaml, is_yaml
+from quantkit.data.data_yaml import is_yaml
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
-from quantkit.tasks.detection.labels.files import common_folder, find_beside
+from quantkit.tasks.detection.labels.files import (
+    common_folder,
+    find_beside,
+    find_class_list,
+    find_in_folder,
+)
 from quantkit.tasks.folder_labels import folder_names
 from quantkit.tasks.retrieval import Retrieval
 from quantkit.tasks.task import Task
+from quantkit.tasks.text_labels import UnclearListLabelsError
 
 NO_LABELS = "Or give --no-labels, to compare with the float model."
 
@@ -26,31 +32,45 @@ def read_labels(job: CalibrationJob, task: Task) -> Mapping[str, Any] | None:
     recipe, samples = job.recipe, job.samples.listed
     if recipe.no_labels:
         return None
-    if recipe.labels and isinstance(task, Detection):
-        _warn_if_numbered_otherwise(recipe.labels, job.data_yaml, task)
-    if recipe.labels or not (found := _find_labels(job, task)):
+    if recipe.labels:
+        _check_numbering(recipe.labels, job, task)
         return task.read_labels(recipe.labels, samples)
+    found = _find_labels(job, task)
     try:
         labels = task.read_labels(found, samples)
     except QuantkitError as error:
-        if is_yaml(found):
+        if found and is_yaml(found):
             raise QuantkitError(f"{error} {NO_LABELS}") from error
-        # Files that merely lie near the samples may not be meant for this model.
-        log.warning("The task compares with float, not with the labels in %s: %s", found, error)
+        if not (found or isinstance(error, UnclearListLabelsError)):
+            raise
+        if not found and recipe.task:
+            raise QuantkitError(f"{error} {NO_LABELS}") from error
+        # What merely lies near the samples may not be meant for this model.
+        _do_without_labels(job, f"the labels in {found or 'the list'}", str(error))
         return None
-    if not is_yaml(found):
+    if found and not is_yaml(found):
         log.info("labels are taken from %s; --no-labels compares with the float model", found)
     return labels
 
 
-def _warn_if_numbered_otherwise(labels: Path, data: DataYaml | None, task: Task) -> None:
-    names = task.class_names
-    differ = data and names and data.names not in ((), tuple(names))
-    if data and differ and os.path.isdir(labels) and any(labels.rglob("*.txt")):  # noqa: PTH112
-        log.warning(
-            "The class numbers in %s are taken as the model's, though %s has other `names`. "
-            "Give --labels that file to match the classes by name.",
-            *(labels, data.file),
+def _do_without_labels(job: CalibrationJob, labels: str, cause: str) -> None:
+    """Say that the metric is agreement with float. A limit may have been meant for accuracy."""
+    if job.recipe.max_drop is not None:
+        raise QuantkitError(f"--max-drop cannot be judged on {labels}: {cause} {NO_LABELS}")
+    log.warning("The task compares with float, not with %s: %s", labels, cause)
+
+
+def _check_numbering(labels: Path, job: CalibrationJob, task: Task) -> None:
+    """Refuse a folder of YOLO files whose class numbers may be the dataset's or the model's."""
+    data, names = job.data_yaml, tuple(task.class_names)
+    if not (isinstance(task, Detection) and data and names and os.path.isdir(labels)):  # noqa: PTH112
+        return
+    files = find_in_folder(labels, job.samples.listed, ".txt")
+    if data.names != names[: len(data.names)] and any(files) and not find_class_list(files):
+        raise QuantkitError(
+            f"{labels}: it is unclear whether its class numbers are the model's, or those of the "
+            f"other `names` in {data.file}. Give --labels that file, or list the labels' classes "
+            f"in {labels / 'classes.txt'}."
         )
 
 
@@ -64,9 +84,10 @@ def _find_labels(job: CalibrationJob, task: Task) -> Path | None:
     if not (data := job.data_yaml):
         return common_folder(files) if 2 * len(files) > len(samples) else None
     if not files:
-        log.warning(
-            "%s: no image has a label file, so the task compares with float. The labels of "
-            "images/val/1.jpg belong in labels/val/1.txt; give --labels if they are elsewhere.",
-            data.file,
+        _do_without_labels(
+            job,
+            f"the labels of {data.file}",
+            "no image has a label file. Those of images/val/1.jpg belong in labels/val/1.txt; "
+            "give --labels if they are elsewhere.",
         )
     return data.file if files else None

@@ -1,6 +1,5 @@
 """The samples of a streaming model: steps of sequences, each with the float model's state."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 
 from quantkit.data.array_files import ArrayLayout
 from quantkit.data.inputs import Input
-from quantkit.data.order import order_doubt
+from quantkit.data.order import in_time_order
 from quantkit.data.sample import InputSource, Sample
 from quantkit.data.samples import Samples
 from quantkit.errors import QuantkitError, located, suggestion
@@ -18,8 +17,6 @@ from quantkit.graph.session import Session
 from quantkit.recipe import Preprocessing
 from quantkit.utils.parallel import progress
 from quantkit.utils.scratch import spill
-
-log = logging.getLogger(__name__)
 
 
 def check_feedback(network: Network, feedback: Mapping[str, str]) -> None:
@@ -51,8 +48,7 @@ def with_states(
     A file with several rows is one sequence. If no file has several, the whole list is one.
     """
     session, by_file = Session(network), any(sample.row for sample in samples)
-    if not by_file and (doubt := order_doubt(samples)):
-        log.warning("The steps may be out of order: %s.", doubt)
+    steps = samples if by_file else in_time_order(samples)
     zeros = {
         state_input.name: np.zeros(
             [size or 1 for size in state_input.shape or ()], state_input.dtype
@@ -60,7 +56,7 @@ def with_states(
         for state_input in states
     }
     result: list[Sample] = []
-    for sample in progress(samples, "Running the sequences", len(samples), "step"):
+    for sample in progress(steps, "Running the sequences", len(samples), "step"):
         step = sample.row if by_file else len(result)
         if not step or not result:
             state = zeros

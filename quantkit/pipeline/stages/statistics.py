@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from quantkit.backends.importing import source_files
+from quantkit.data.functions import source_digest
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, located
 from quantkit.graph.queries import channel_axes
 from quantkit.observers.collect import observe, observe_rest
 from quantkit.observers.statistics import Statistics
@@ -30,16 +31,18 @@ from quantkit.utils.sums import merged
 log = logging.getLogger(__name__)
 
 
-def origin_of(job: CalibrationJob) -> Origin:
-    """Return the digests of the model, the preprocessing and the samples of a job."""
+def origin_of(job: CalibrationJob, samples: Samples) -> Origin:
+    """Return the digests of a job's model, preprocessing and list, and of `samples` in it."""
     listed = sorted(job.samples.dataset, key=lambda sample: sample.position)
-    stats = (part.file.stat() for sample in listed for part in sample.parts)
     feeding = [(i.name, i.shape, _preprocessing_fields(i.options)) for i in job.inputs]
+    sources = [source_digest(i.options.preprocess) for i in job.inputs if i.options.preprocess]
     return Origin(
         model=files_digest(source_files(model_path(job.recipe))),
         preprocessing=_digest([feeding, sorted(job.recipe.feedback.items())]),
         listing=listing_digest(listed),
-        stamps=_digest((stat.st_size, stat.st_mtime_ns) for stat in stats),
+        paths=_digest(part.location for sample in listed for part in sample.parts),
+        contents=_digest([*samples.digests, *samples.function_digests]),
+        functions=_digest(sources) if all(sources) else None,
     )
 
 
@@ -93,14 +96,19 @@ class StatisticsSource:
 
     @cached_property
     def _origin(self) -> Origin:
-        return origin_of(self.job)
+        return origin_of(self.job, self.job.samples.calibration)
 
     @cached_property
     def _covered_positions(self) -> set[int]:
         same_list = [file for file in self._files if file.origin.listing == self._origin.listing]
-        if self._files and not same_list:  # Files of other lists replace the whole dataset.
-            return {sample.position[0] for sample in self.job.samples.dataset}
-        return {position for file in same_list for position in file.positions}
+        if same_list or not self._files:
+            return {position for file in same_list for position in file.positions}
+        samples = self.job.samples.calibration
+        observed = {content for file in self._files for content in file.digests or ()}
+        pairs = zip(samples.items, samples.digests, strict=True)
+        shared = {sample.position[0] for sample, content in pairs if content in observed}
+        # Files of unrelated lists replace the dataset. A list that has grown keeps its new samples.
+        return shared or {sample.position[0] for sample in self.job.samples.dataset}
 
     @cached_property
     def _files(self) -> list[StatisticsFile]:
@@ -130,8 +138,38 @@ class StatisticsSource:
                     f"{path}: may hold samples that the report holds out. "
                     "Give --holdout 0 or --eval-dataset, or observe with this run's options."
                 )
+            with located(path):
+                self._check_is_current(file)
             files.append(file)
         return files
+
+    def _check_is_current(self, file: StatisticsFile) -> None:
+        """Refuse a file if a sample, or what --preprocess makes of it, has changed since."""
+        origin, samples = self._origin, self.job.samples.calibration
+        if file.origin.contents and file.function_digests is None:  # They are added at the end.
+            raise QuantkitError("is not finished. Run the same `quantkit observe` again.")
+        is_same_list = file.origin.listing == origin.listing
+        is_compared = is_same_list  # A listing holds the values of its first sample.
+        known = zip(samples.items, samples.digests, samples.function_digests, strict=True)
+        for sample, content, made in known if file.digests is not None else ():
+            is_there = content in (file.digests or ())
+            if is_same_list and sample.position[0] in file.positions and not is_there:
+                raise QuantkitError(f"{sample.name} has changed since it was made. Observe again.")
+            if is_there and file.function_digests:
+                is_compared = True
+                if made not in file.function_digests:
+                    raise QuantkitError(
+                        f"--preprocess gave other values for {sample.name} when it was made. "
+                        "Observe again, with a function that gives the same values at each call."
+                    )
+        if file.origin.paths == origin.paths and not is_same_list:
+            raise QuantkitError("the samples have changed since it was made. Observe again.")
+        has_same_source = origin.functions and file.origin.functions == origin.functions
+        if any(samples.function_digests) and not (is_compared or has_same_source):
+            raise QuantkitError(
+                "may have been made with another version of the --preprocess function. Observe "
+                "again, and give the function as file.py:function."
+            )
 
 
 def resume_or_start(
@@ -160,7 +198,8 @@ def _preprocessing_fields(options: Preprocessing) -> dict[str, object]:
 
     Its keys and their order must therefore never change. A preset is already resolved.
     """
-    return {key: value for key, value in options if key != "preset"} | {
+    left_out = {"preset"} if options.white_level else {"preset", "white_level"}
+    return {key: value for key, value in options if key not in left_out} | {
         "preprocess": options.function_name,
         "pad_value": float(options.pad_value),
     }

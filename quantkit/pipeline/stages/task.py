@@ -108,7 +108,7 @@ def _example(job: CalibrationJob) -> Example:
     inputs = with_resolved_defaults(job.inputs, job.samples.listed[:1])
     metadata = _with_keypoint_shape(job)
     example = make_example(job.original, inputs, feed, results, job.recipe, metadata)
-    return replace(example, has_labels=_has_labels(job))
+    return replace(example, has_labels=_has_labels(job), more_outputs=job.equivalence.expected[1:])
 
 
 def make_example(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from quantkit.data.decoding import decode, open_image
+from quantkit.data.decoding import check_white_level, decode, open_image
 from quantkit.data.images import MODES, SUFFIXES, ImageSize, Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
@@ -19,9 +19,13 @@ log = logging.getLogger(__name__)
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
-def find_references(folder: Path, samples: Sequence[Sample], scale: int) -> dict[str, Path]:
+def find_references(
+    folder: Path, samples: Sequence[Sample], scale: int, white_level: int | None
+) -> dict[str, Path]:
     """Return the reference of each sample by its name. The model enlarges `scale` times."""
     files = find_label_images(folder, samples, SUFFIXES, "reference image")
+    if not white_level:
+        check_white_level(files.values())
     resized = []
     for sample in samples:
         path = files[sample.name]
@@ -42,11 +46,13 @@ def find_references(folder: Path, samples: Sequence[Sample], scale: int) -> dict
     return files
 
 
-def read_reference(path: Path, shape: tuple[int, ...], placement: Placement | None) -> Array:
+def read_reference(
+    path: Path, shape: tuple[int, ...], placement: Placement | None, white_level: int | None
+) -> Array:
     """Return the part of the reference that the model saw, in `shape`, with values from 0 to 1."""
     height, width, channels = shape
     with located(path):
-        image = decode(path, MODES[channels])
+        image = decode(path, MODES[channels], white_level)
         if placement:
             image = image.crop((0, 0, *_usable_size(image.size, placement.size)))
             seen = (np.array(visible_box(placement)) - placement.corner * 2) * (image.size * 2)

@@ -32,6 +32,7 @@ class Restoration(Task):
         self._output, output = only_output(example.outputs, EXPECTED_OUTPUTS)
         self._shape, found = output.shape, find_format(example, output)
         self._knows_range = found is not None
+        self._white_level = example.image_input.options.white_level if example.image_input else None
         self._format = found or format_from_values(example, output)
         self._batch, height, width, _ = self._format.images(output).shape
         self._output_size, self._input_size = (width, height), example.image_size or (width, height)
@@ -64,24 +65,15 @@ class Restoration(Task):
     def read_labels(
         self, path: Path | None, samples: Sequence[Sample]
     ) -> Mapping[str, Path] | None:
-        if self._knows_range:
-            log.info("The output is read as %s.", self._format)
-        elif path:
+        if not self._knows_range:
             raise QuantkitError(
-                "the output cannot be compared with --labels, because the first sample does not "
-                f"show its range. {RANGE_FIX}"
+                f"the first sample does not show the restored image's range. {RANGE_FIX}"
             )
-        else:
-            log.warning(
-                "The first sample does not show the output's range, so its extremes were taken: "
-                "%s. %s",
-                self._format,
-                RANGE_FIX,
-            )
+        log.info("The output is read as %s.", self._format)
         if not path:
             return None
         check_one_item(samples, self._batch)
-        return find_references(path, samples, self._scale())
+        return find_references(path, samples, self._scale(), self._white_level)
 
     def _scale(self) -> int:
         (width, height), (in_width, in_height) = self._output_size, self._input_size
@@ -99,7 +91,7 @@ class Restoration(Task):
         # Against the float model, PSNR falls from infinity, so its drop cannot be a limit.
         order = ("PSNR", "SSIM") if isinstance(truth, Path) else ("SSIM", "PSNR")
         if isinstance(truth, Path):
-            truth = read_reference(truth, prediction.shape[1:], placement)[None]
+            truth = read_reference(truth, prediction.shape[1:], placement, self._white_level)[None]
         pairs = list(zip(prediction, truth, strict=False))
         values = {
             "PSNR": np.mean([psnr(*pair) for pair in pairs]),

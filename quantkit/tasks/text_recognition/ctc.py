@@ -1,6 +1,5 @@
 """Greedy CTC decoding, and what one output shows about its axes and its blank."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -8,14 +7,13 @@ import numpy as np
 import scipy
 from typing_extensions import Self
 
+from quantkit.errors import QuantkitError
 from quantkit.tasks.task import UnsupportedOutputsError
 from quantkit.utils.arrays import Array
 from quantkit.utils.units import shape_text
 
 EXPECTED_OUTPUTS = "one output of [batch, time, classes], in any order, or the ids of its ArgMax"
 CLEAR_LEAD = 2  # how many times more often the blank must win than the class at the other end
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,9 @@ class Axes:
         found = [axis for axis in axes if _is_softmax(scores, axis)]
         found = found or [axis for axis in axes if scores.shape[axis] in class_counts]
         if not (found or class_counts) and scores.shape[axes[0]] > scores.shape[axes[1]]:
-            log.warning(
-                "The last axis of the output %s was read as the classes. If it is the time, give "
-                "the dictionary with --names.",
-                shape_text(scores.shape),
+            raise QuantkitError(
+                f"--task ctc: it is unclear which axis of the output {shape_text(scores.shape)} "
+                "holds the classes. Give the dictionary with --names."
             )
         classes = (found or axes)[-1]
         return cls(next(axis for axis in axes if axis != classes), classes)
@@ -73,15 +70,11 @@ def _is_softmax(scores: Array, axis: int) -> bool:
     return bool(np.allclose(totals, 1, atol=0.01))
 
 
-def find_blank(paths: Array, classes: int) -> int:
-    """Return the first or the last class, whichever wins more time steps, as a blank does."""
+def find_blank(paths: Array, classes: int) -> int | None:
+    """Return the first or the last class, if it clearly wins more time steps, as a blank does."""
     first, last = np.count_nonzero(paths == 0), np.count_nonzero(paths == classes - 1)
     if max(first, last) <= CLEAR_LEAD * min(first, last):
-        log.warning(
-            "The first sample does not show whether the CTC blank is the first or the last class, "
-            "so the first was taken. To be sure, write <blank> on its line of --names."
-        )
-        return 0
+        return None
     return 0 if first > last else classes - 1
 
 

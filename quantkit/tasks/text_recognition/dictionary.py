@@ -1,22 +1,18 @@
 """The character dictionary of a CTC model. Every line is a character: none is a comment."""
 
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
 from typing_extensions import Self
 
 from quantkit.errors import QuantkitError
-from quantkit.utils.text_files import read_text
+from quantkit.utils.text_files import read_text, read_yaml
 
 BLANK = re.compile(r"[<\[]?(ctc[ _-]?)?(blank|blk)[>\]]?|<eps>|<pad>|\[pad\]", re.IGNORECASE)
 SPACE = re.compile(r"[<\[]?space[>\]]?", re.IGNORECASE)
 WORD = re.compile(r"#?\w{2,}:?")
 NUMBERED = re.compile(r"(.+?)[ \t]+([0-9]{1,9})\s*")  # as in `<blk> 0`
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,10 +24,9 @@ class Dictionary:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        file = read_text(path)
         if path.suffix.lower() in (".yml", ".yaml", ".json"):
-            return cls(str(path), _listed_entries(path, file.text))
-        return cls.of_lines(str(path), [text for _, text in file.all_lines()])
+            return cls(str(path), _listed_entries(path))
+        return cls.of_lines(str(path), [text for _, text in read_text(path).all_lines()])
 
     @classmethod
     def of_lines(cls, source: str, lines: list[str]) -> Self:
@@ -72,11 +67,11 @@ class Dictionary:
         characters = list(self.entries)
         if self.blank is not None or len(characters) == classes:
             del characters[blank if self.blank is None else self.blank]
-        if "" in characters:
-            log.warning(
-                "%s: line %d is empty, and counts as a class. Remove it if it is none.",
-                self.source,
-                self.entries.index("") + 1,
+        # An editor may have stripped a space. The count shows that only if it needs the line.
+        if "" in characters and classes < self.class_counts[-1]:
+            raise QuantkitError(
+                f"{self.source}:{self.entries.index('') + 1}: is empty, and it is unclear whether "
+                "it is a class. Remove the line, or write <space> or <blank> on it."
             )
         characters += " " * (classes - 1 - len(characters))
         return [*characters[:blank], "", *characters[blank:]]
@@ -98,14 +93,9 @@ def _no_character(location: str, entry: str) -> QuantkitError:
     )
 
 
-def _listed_entries(path: Path, text: str) -> tuple[str, ...]:
+def _listed_entries(path: Path) -> tuple[str, ...]:
     """Read a list, or the inference.yml that PaddleOCR 3 exports beside a model."""
-    try:
-        # This loader makes only text, so that the entries 1, ~ and = stay characters.
-        content = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise QuantkitError(f"{path}: is not YAML or JSON: {error}. Fix that line.") from None
-    match content:
+    match read_yaml(path):
         case {"PostProcess": {"character_dict": list(entries)}} | list(entries) if all(
             isinstance(entry, str) for entry in entries
         ):

@@ -46,10 +46,22 @@ class TextRecognition(Task):
             raise _misfit(dictionary, classes, example)
         self._classes = classes
         blank = dictionary.blank_class(classes) if dictionary else None
-        self._blank = find_blank(self._axes.best_paths(output), classes) if blank is None else blank
+        self._blank = self._find_blank(example) if blank is None else blank
         self._characters = dictionary.characters(classes, self._blank) if dictionary else []
         source = f", with the characters of {dictionary.source}" if dictionary else ""
         log.info("CTC decoding: class %d of %d is the blank%s.", self._blank, classes, source)
+
+    def _find_blank(self, example: Example) -> int:
+        outputs = (each[self._output] for each in (example.outputs, *example.more_outputs))
+        paths = np.concatenate([self._axes.best_paths(output).ravel() for output in outputs])
+        if (blank := find_blank(paths, self._classes)) is not None:
+            return blank
+        if METADATA_KEY in example.properties:
+            return 0  # as in all models of PaddleOCR
+        raise QuantkitError(
+            "--task ctc: the samples do not show whether the blank is the first or the last class. "
+            "Give the dictionary with --names, and write <blank> on its line."
+        )
 
     @staticmethod
     def may_be_guessed(example: Example) -> bool:

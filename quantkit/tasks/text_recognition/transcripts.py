@@ -1,18 +1,17 @@
 """Ground truth for text recognition. A transcript may hold any character, so few are special."""
 
 import csv
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantkit.data.fields import SUFFIXES
-from quantkit.data.order import order_doubt
+from quantkit.data.order import check_order_is_clear
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.tasks.shared_labels import NameIndex, check_not_shared
 from quantkit.tasks.text_labels import read_texts
-from quantkit.utils.text_files import TextFile, read_text
+from quantkit.utils.text_files import TextFile, read_any_text
 
 _SUFFIX = "|".join(map(re.escape, sorted(SUFFIXES)))
 NAMED = re.compile(
@@ -23,8 +22,6 @@ NAMED = re.compile(
 # Between tabs, quotes belong to the text, unless it holds what makes a spreadsheet add them.
 QUOTED_BY_SPREADSHEET = re.compile(r'"(?=.*(?:,|"").*"$)(?:[^"]|"")*"')
 
-log = logging.getLogger(__name__)
-
 
 def read_transcripts(path: Path | None, samples: Sequence[Sample]) -> dict[str, str] | None:
     """Return each sample's text by sample name, or None if there are no labels.
@@ -33,7 +30,13 @@ def read_transcripts(path: Path | None, samples: Sequence[Sample]) -> dict[str, 
     """
     if path is None:
         return read_texts(None, samples)
-    file = read_text(path)
+    file = read_any_text(path)
+    texts = _texts_of(file, samples)
+    file.check_encoding(texts.values(), (sample.file for sample in samples))
+    return texts
+
+
+def _texts_of(file: TextFile, samples: Sequence[Sample]) -> dict[str, str]:
     lines = {number: line for number, line in file.all_lines() if line.strip()}
     named = {n: match for n, line in lines.items() if (match := NAMED.fullmatch(line.lstrip(" ")))}
     # A transcript may mention a file too, but hardly the file of the first sample.
@@ -43,8 +46,8 @@ def read_transcripts(path: Path | None, samples: Sequence[Sample]) -> dict[str, 
     for number, line in lines.items():
         if samples[0].file.name in line:
             raise QuantkitError(
-                f"{path}:{number}: names a sample, but not in its first column. Start each line "
-                "with the file, and then give a tab and the text."
+                f"{file.path}:{number}: names a sample, but not in its first column. Start each "
+                "line with the file, and then give a tab and the text."
             )
     return _by_position(file, max(lines, default=0), samples)
 
@@ -95,12 +98,6 @@ def _by_position(file: TextFile, last_line: int, samples: Sequence[Sample]) -> d
             f"{file.path}: has {last_line} lines for {count} samples. Give each sample one line, "
             "best with its file, a tab and its text. A title or an empty line counts as a text."
         )
-    if doubt := order_doubt(samples):
-        log.warning(
-            "The texts of %s are paired with the samples by position, but %s. To be sure, write "
-            "each file's name and a tab before its text.",
-            file.path,
-            doubt,
-        )
+    check_order_is_clear(file.path, samples)
     lines = file.all_lines()
     return {sample.name: lines[sample.position[0]][1].strip() for sample in samples}

@@ -19,7 +19,7 @@ from quantkit.tasks.detection.labels.resizing import Labelled, declared_size, fi
 from quantkit.tasks.shared_labels import NameIndex, check_not_shared
 from quantkit.utils import capacity
 from quantkit.utils.arrays import Array
-from quantkit.utils.text_files import TextFile, read_text
+from quantkit.utils.text_files import TextFile, read_any_text
 
 WRONG_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -28,7 +28,7 @@ Record = Mapping[str, Any]  # an image or an annotation
 
 def read_coco(path: Path, samples: Sequence[Sample], spec: LabelSpec) -> dict[str, Objects]:
     try:
-        return fit_to_images(path, list(_labelled(read_text(path), samples, spec)))
+        return fit_to_images(path, list(_labelled(read_any_text(path), samples, spec)))
     except WRONG_JSON as error:
         raise QuantkitError(
             f"{path}: is not COCO JSON ({type(error).__name__}: {error}). Give such a file, a "
@@ -38,6 +38,8 @@ def read_coco(path: Path, samples: Sequence[Sample], spec: LabelSpec) -> dict[st
 
 def _labelled(file: TextFile, samples: Sequence[Sample], spec: LabelSpec) -> Iterator[Labelled]:
     truth = json.loads(file.text)
+    names = (str(category.get("name")) for category in truth.get("categories") or ())
+    file.check_encoding(names, (sample.file for sample in samples))
     class_of = classes_of(
         file.path,
         {_integer(category["id"]): category for category in truth.get("categories") or ()},

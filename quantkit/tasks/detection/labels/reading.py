@@ -16,6 +16,7 @@ from quantkit.tasks.detection.labels.objects import LabelKind, LabelSpec, Object
 from quantkit.tasks.detection.labels.voc import read_voc
 from quantkit.tasks.detection.labels.yolo import read_yolo
 from quantkit.utils.paths import check_path, file_errors
+from quantkit.utils.text_files import read_lines
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,10 @@ def read_objects(
     if not path.is_dir():
         return read_coco(path, samples, spec)
     if any(files := find_in_folder(path, samples, ".txt")):
-        _warn_of_missing(files, samples)
+        _check_most_are_there(files, samples)
         return read_yolo(files, samples, spec, _classes_beside(files, spec))
     if any(files := find_in_folder(path, samples, ".xml")):
-        _warn_of_missing(files, samples)
+        _check_most_are_there(files, samples)
         return read_voc(path, files, samples, spec)
     raise QuantkitError(
         f"{path}: holds no labels of these samples, such as {samples[0].file.stem}.txt. "
@@ -61,7 +62,7 @@ def _read_by_yaml(data: DataYaml, samples: Sequence[Sample], spec: LabelSpec) ->
             f"{data.file}: no sample has a label file. The labels of images/val/1.jpg belong in "
             "labels/val/1.txt. If they are elsewhere, give --labels their folder."
         )
-    _warn_of_missing(files, samples)
+    _check_most_are_there(files, samples)
     if any(file and file.suffix.lower() == ".xml" for file in files):
         return read_voc(data.file, files, samples, spec)
     own, given = spec.keypoint_shape, data.keypoint_shape
@@ -89,20 +90,23 @@ def _classes_of(data: DataYaml, spec: LabelSpec) -> Sequence[int | None]:
 
 def _classes_beside(files: Sequence[Path | None], spec: LabelSpec) -> Sequence[int | None]:
     """Return the model's class for each class of the labelling tool's own list, if there is one."""
-    if spec.names and (path := find_class_list(files)):
+    if spec.names and (path := find_class_list(files)) and read_lines(path):
         try:
-            if (names := read_class_names(path)) != list(spec.names[: len(names)]):
+            names = read_class_names(path)
+            if names != list(spec.names[: len(names)]):
                 log.info("the class numbers of the labels are those of %s", path)
                 return match_classes(path, names, spec.names)
-        except QuantkitError as error:  # The user did not give this file, and it may be outdated.
-            log.warning("The class numbers of the labels are taken as the model's: %s", error)
+        except QuantkitError as error:
+            raise QuantkitError(
+                f"{error} Or remove that file, if the labels have the model's class numbers."
+            ) from error
     return range(spec.classes)
 
 
-def _warn_of_missing(files: Sequence[Path | None], samples: Sequence[Sample]) -> None:
+def _check_most_are_there(files: Sequence[Path | None], samples: Sequence[Sample]) -> None:
     """A few images without a file are background. If most are, the labels are likely lost."""
     if 2 * (missing := files.count(None)) > len(files):
-        log.warning(
-            "%d of %d images, such as %s, have no label file, and count as showing no object.",
-            *(missing, len(files), samples[files.index(None)].name),
+        raise QuantkitError(
+            f"{missing} of {len(files)} images, such as {samples[files.index(None)].name}, have no "
+            "label file. Add their labels, or an empty file for each that shows no object."
         )

@@ -1,6 +1,5 @@
 """Read Pascal VOC labels: an XML file for each image."""
 
-import logging
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -15,12 +14,10 @@ from quantkit.errors import QuantkitError, located
 from quantkit.tasks.class_matching import match_classes
 from quantkit.tasks.detection.labels.objects import LabelKind, LabelSpec, Objects
 from quantkit.tasks.detection.labels.resizing import Labelled, declared_size, fit_to_images
-from quantkit.utils.text_files import read_text
+from quantkit.utils.text_files import read_any_text
 
 SIDES = ("xmin", "ymin", "xmax", "ymax")
 FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
-
-log = logging.getLogger(__name__)
 
 
 def read_voc(
@@ -32,7 +29,10 @@ def read_voc(
             f"{source}: Pascal VOC files hold boxes, but the task needs {spec.kind.value}. "
             "Give YOLO or COCO labels."
         )
-    roots = [_parse(file) if file else Element("annotation") for file in files]
+    roots = [
+        _parse(file, sample.file) if file else Element("annotation")
+        for file, sample in zip(files, samples, strict=True)
+    ]
     names = {_text(item, "name") for root in roots for item in root.findall("object")}
     class_of = _classes_of(source, names, spec)
     images = []
@@ -43,13 +43,15 @@ def read_voc(
     return fit_to_images(source, images)
 
 
-def _parse(file: Path) -> Element:
-    text = read_text(file).text.lstrip()
+def _parse(file: Path, image: Path) -> Element:
+    content = read_any_text(file)
+    text = content.text.lstrip()
     if "<!ENTITY" in text:  # An entity can expand without end, or name another file.
         raise QuantkitError(f"{file}: declares XML entities, which are not read. Remove them.")
     try:
         root = ElementTree.fromstring(text)
     except ElementTree.ParseError as error:
+        content.check_encoding([text])
         raise QuantkitError(f"{file}: is not XML: {error}. Fix that line.") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()  # without its namespace
@@ -58,7 +60,9 @@ def _parse(file: Path) -> Element:
             f"{file}: is not Pascal VOC, which has each <object> directly in an <annotation>. "
             "Export the labels as Pascal VOC, YOLO or COCO."
         )
-    if not all(_text(item, "name") for item in root.findall("object")):
+    names = [_text(item, "name") for item in root.findall("object")]
+    content.check_encoding(names, [image])
+    if not all(names):
         raise QuantkitError(f"{file}: an object has no <name>. Give it the name of its class.")
     return root
 
@@ -75,10 +79,9 @@ def _classes_of(source: Path, found: Collection[str], spec: LabelSpec) -> dict[s
             "unclear which is which. Give --names with the model's classes in order."
         )
     if len(names) > 1:
-        log.warning(
-            "%s: Pascal VOC does not number its classes, so they were sorted by name: class 0 is "
-            "%r. Give --names if the model has another order.",
-            *(source, names[0]),
+        raise QuantkitError(
+            f"{source}: Pascal VOC does not number its classes, so it is unclear which of the "
+            f"model's is {names[0]!r}. Give --names with the model's classes in order."
         )
     return {name: index for index, name in enumerate(names)}
 
