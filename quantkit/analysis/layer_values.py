@@ -4,8 +4,8 @@ import numpy as np
 
 from quantkit.analysis.records.report import ChannelRanges, ValueHistogram
 from quantkit.observers.statistics import Statistics
-from quantkit.quant.encoding import Encoding
-from quantkit.utils.arrays import Array
+from quantkit.quant.encoding import Encoding, QuantizedArray, integer_limits
+from quantkit.utils.arrays import Array, by_channel
 
 BINS, MOST_RANGES = 64, 64
 
@@ -21,6 +21,27 @@ def value_figures(
     return {
         "histogram": _histogram(tensor, statistics, encoding),
         "channels": channel_ranges(statistics.lows, statistics.highs),
+    }
+
+
+def weight_figures(
+    name: str, values: Array, stored: QuantizedArray
+) -> dict[str, ValueHistogram | ChannelRanges]:
+    """Return the fields that describe a weight. With several scales, the range covers them all."""
+    channels = by_channel(values if stored.unrounded is None else stored.unrounded, stored.axis)
+    counts, edges = np.histogram(channels, BINS, (channels.min(initial=0), channels.max(initial=0)))
+    limits = integer_limits(stored.integers.dtype.name, stored.bits)
+    ends = (np.reshape(limits, (2, 1)) - stored.zero_point) * stored.scale
+    histogram = ValueHistogram(
+        tensor=name,
+        low=edges[0],
+        high=edges[-1],
+        counts=_rounded(counts),
+        range=(ends.min(), ends.max()),
+    )
+    return {
+        "weight_histogram": histogram,
+        "weight_channels": channel_ranges(channels.min(axis=1), channels.max(axis=1)),
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.analysis.error_attribution import ErrorAttribution, TensorNoise
 from quantkit.analysis.layer_edges import upstream_layers
-from quantkit.analysis.layer_values import value_figures
+from quantkit.analysis.layer_values import value_figures, weight_figures
 from quantkit.analysis.records.common import NodeState
 from quantkit.analysis.records.report import LayerLoss
 from quantkit.data.budget import SampleBudget
@@ -54,11 +54,14 @@ def analyse_layers(
     def row(state: NodeState) -> LayerLoss:
         name, effect = state.output, effects[state.output]
         figures: dict[str, Any] = {"share": effect / total, "effect_db": _decibels(effect, samples)}
-        if name in weights:
-            figures["weight_db"] = errors[weights[name]].alone.sqnr_db
-            figures["weight_effect_db"] = _decibels(errors[weights[name]].effect, samples)
-            if not encodings.constants[weights[name]].scale.ndim:  # Only one scale suffers from it.
+        if weight := weights.get(name):
+            stored = encodings.constants[weight]
+            figures["weight_db"] = errors[weight].alone.sqnr_db
+            figures["weight_effect_db"] = _decibels(errors[weight].effect, samples)
+            if not stored.scale.ndim:  # Only one scale suffers from it.
                 figures["weight_spread"] = _weight_spread(network, name)
+            if errors[weight].effect > effect / 2:  # The others would only make the report larger.
+                figures |= weight_figures(weight, network.constants[weight], stored)
         if owned[name]:
             worst = max(owned[name], key=lambda tensor: errors[tensor].effect)
             tensor_errors = [errors[tensor] for tensor in owned[name]]

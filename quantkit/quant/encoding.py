@@ -13,6 +13,13 @@ IntegerType = Literal["uint8", "int8", "uint16", "int16"]
 PACKED_BITS = 4  # ONNX stores two such integers in a byte
 
 
+def integer_limits(dtype: str, bits: int | None) -> tuple[int, int]:
+    """Return the lowest and the highest integer of a type, of which only `bits` may be in use."""
+    whole = np.iinfo(dtype)
+    unused = whole.bits - (bits or whole.bits)
+    return whole.min >> unused, whole.max >> unused
+
+
 @dataclass(frozen=True)
 class Encoding:
     """The scale, zero point and integer type of one activation tensor."""
@@ -25,9 +32,7 @@ class Encoding:
     @property
     def limits(self) -> tuple[int, int]:
         """The lowest and the highest integer."""
-        whole = np.iinfo(self.dtype)
-        unused = whole.bits - (self.bits or whole.bits)
-        return whole.min >> unused, whole.max >> unused
+        return integer_limits(self.dtype, self.bits)
 
     @property
     def low(self) -> float:

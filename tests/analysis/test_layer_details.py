@@ -6,9 +6,9 @@ from modern_nets import improved, kept_rewrites, mobile_block
 from nets import Net
 
 from quantkit.analysis.layer_edges import upstream_layers
-from quantkit.analysis.layer_values import channel_ranges, value_figures
+from quantkit.analysis.layer_values import channel_ranges, value_figures, weight_figures
 from quantkit.observers.statistics import Statistics
-from quantkit.quant.encoding import Encoding
+from quantkit.quant.encoding import Encoding, QuantizedArray
 
 
 def test_edges_pass_through_other_operators_but_not_through_shapes():
@@ -61,3 +61,23 @@ def test_a_constant_tensor_fills_one_bin(value, filled_bin):
 @pytest.mark.parametrize("values", [[], [1, np.inf], [1, np.nan]])
 def test_a_tensor_without_finite_values_has_no_plots(values):
     assert value_figures("t", Statistics.of(np.float32(values)), Encoding(0.1, 0)) == {}
+
+
+def test_a_weight_has_values_where_it_causes_most_of_the_error():
+    net = Net()
+    net.conv(net.conv(net.conv(net.x, 3, 4), 4, 4, out="middle"), 4, 4)
+    narrow = {"middle": {"range": (0, 0.1)}}
+    coarse = net.calibrate(target="qnn-w4a8", out="coarse").report.layers
+    clipped = net.calibrate(tensors=narrow, out="clipped").report.layers
+    assert [layer.weight_part > 0.5 for layer in (coarse[1], clipped[1])] == [True, False]
+    assert (sum(coarse[1].weight_histogram.counts), coarse[1].weight_channels.count) == (144, 4)
+    assert clipped[1].weight_histogram is clipped[1].weight_channels is None
+
+
+def test_the_channels_of_a_weight_are_those_of_its_scales():
+    values = np.float32([[1, -7, 0.5], [-1, 3, 0.25]])
+    scales, zero = np.float32([0.25, 1, 0.125]), np.zeros(3, np.int8)
+    stored = QuantizedArray(np.int8(values / scales), scales, zero, axis=1, bits=4)
+    histogram, channels = weight_figures("w", values, stored).values()
+    assert (histogram.low, histogram.high, histogram.range) == (-7, 3, (-8, 7))
+    assert (channels.widest, channels.lows, channels.highs) == (1, [-7, -1, 0.25], [3, 1, 0.5])

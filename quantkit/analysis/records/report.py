@@ -111,7 +111,7 @@ class LayerLoss(NodeState):
     activation_spread: Measurement = None
     histogram: ValueHistogram | None = None
     channels: ChannelRanges | None = None  # of the same tensor as the histogram
-    weight_histogram: ValueHistogram | None = None
+    weight_histogram: ValueHistogram | None = None  # only if the weight causes most of the effect
     weight_channels: ChannelRanges | None = None  # each output channel of the weight
     # The nearest layers before this one, each by its `output`, and the graph inputs that it reads.
     upstream: list[str] = Field(default_factory=list)
