@@ -27,6 +27,8 @@ def test_the_bundled_example_runs_as_the_readme_shows(tmp_path):
     done = command("calibrate", "--dataset", "datasets.txt", "--out", tmp_path / "run", cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
     assert "19 of 19 in 8 bits" in done.stdout
+    assert ("mAP goes from" in done.stdout, "Step" in done.stdout) == (True, False)
+    assert len(done.stdout.splitlines()) <= 16
     outputs = quantkit.load(tmp_path / "run").report.outputs
     assert [(out.zero_point, out.scale) for out in outputs] == [(0, np.float32(1 / 255))] * 3
     assert min(out.sqnr_db for out in outputs) > 20
@@ -36,7 +38,10 @@ def test_the_bundled_example_runs_as_the_readme_shows(tmp_path):
 
 def test_json_goes_to_stdout_and_warnings_to_stderr(project):
     done = command("calibrate", "--dataset", "img", "--json")
-    assert json.loads(done.stdout) == json.loads(Path("quantkit-out/report.json").read_text())
+    stored = json.loads(Path("quantkit-out/report.json").read_text())
+    assert all(sample["thumbnail"] for sample in stored["worst_samples"])
+    stored["worst_samples"] = [sample | {"thumbnail": None} for sample in stored["worst_samples"]]
+    assert json.loads(done.stdout) == stored
     assert done.stderr.startswith("warning: --mean 0 --std 255 was assumed")
     assert json.loads(command("inspect", "model.onnx", "--json").stdout)["quantized"] is False
 
@@ -61,7 +66,7 @@ def test_help_groups_the_flags():
     assert calibrate.startswith("Usage: quantkit calibrate [OPTIONS]\n")
     assert groups(calibrate)["Model and samples"][:2] == ["--model", "--dataset"]
     assert {"--task", "--labels", "--anchors"} <= set(groups(calibrate)["Task metric"])
-    assert groups(calibrate)["Other options"] == ["--recipe", "--json"]
+    assert groups(calibrate)["Other options"] == ["--recipe", "--json", "--verbose"]
     assert groups(observe)["Preprocessing"] == groups(calibrate)["Preprocessing"]
     assert "--shard" in groups(observe)["Model and samples"]
     assert "--labels" not in observe

@@ -35,7 +35,7 @@ def test_a_fast_run_imports_no_report_and_no_search():
     unused = (
         "algorithms.advice",
         "algorithms.mixed_precision",
-        "analysis.findings",
+        "analysis.layers",
         "backends.ncnn",
     )
     assert not modules & {f"quantkit.{name}" for name in unused}

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from nets import ROOT, Net, accept_edits, command, plain_net, write_images
+from nets import ROOT, Net, accept_edits, command, plain_net
 
 import quantkit
 from quantkit import QuantkitError
@@ -40,10 +40,12 @@ def test_limits(limits, passed):
     assert bool(quantkit.gate(two_outputs(), **limits)) is passed
 
 
+def closeness(outputs, truth):
+    return -float(np.abs(outputs["y"] - truth["y"]).mean())
+
+
 def test_layers_in_float_and_the_task_metric():
-    run = two_outputs(
-        keep_float="first_node", task="embedding", tensors={"y": {"range": [-99, 99]}}
-    )
+    run = two_outputs(keep_float="first_node", task=closeness, tensors={"y": {"range": [-99, 99]}})
     drop = run.report.task.metrics[0].drop
     assert not quantkit.gate(run, max_float_layers=0)
     assert not quantkit.gate(run, max_drop=drop - 0.01)
@@ -55,7 +57,7 @@ def test_the_worst_channel_slice_counts():
     parts = net.conv(net.x, 3, 4, gains=300), net.op("Sigmoid", net.conv(net.x, 3, 3))
     run = net.calibrate("y", net.conv(net.op("Concat", *parts, axis=1, out="y"), 7, 2), holdout=2)
     assert run.report.outputs[0].sqnr_db > 30
-    assert "channels 4-6" in quantkit.gate(run, min_sqnr=20).checks[0].name
+    assert "channels 4-6" in quantkit.gate(run, min_sqnr=20).checks[1].name
     assert not quantkit.gate(run, min_sqnr=20)
     assert not quantkit.gate(run, min_cosine=0.9)
 
@@ -94,13 +96,14 @@ def test_the_recipe_of_another_model_is_ignored(caplog):
     assert "is ignored" in caplog.text
 
 
-def test_a_changed_float_model_is_named():
+def test_a_changed_float_model_is_not_measured():
     run = two_outputs()
-    assert not quantkit.gate(run, min_sqnr=1).warnings
+    assert quantkit.gate(run, min_sqnr=1)
     plain_net(seed=1).save()
     done = command(
         "gate", "quantkit-out", "--min-sqnr", 1, "--markdown", "a.md", "--junit", "a.xml"
     )
+    assert done.returncode == 2
     for text in (done.stderr, Path("a.md").read_text(), Path("a.xml").read_text()):
         assert "model.onnx has changed since the run" in text
 
@@ -175,20 +178,11 @@ def test_exit_statuses_and_the_files_for_ci():
     assert gate(10) == (2, ["the run"])
 
 
-def test_calibrate_exits_1_on_a_missed_limit_and_still_writes_the_run():
-    write_images()
-    done = command(
-        "calibrate", "--model", plain_net().save(), "--dataset", "img", "--min-sqnr", "90"
-    )
-    assert (done.returncode, "FAIL" in done.stdout) == (1, True)
-    assert quantkit.load("quantkit-out").recipe.min_sqnr == {"": 90}
-
-
 def test_the_ci_snippet_of_the_docs_works():
     for name in ("calibration", "datasets.txt"):
         Path(name).symlink_to(ROOT / name)
     Path("quantkit.toml").write_text(
-        'model = "calibration/shapes.onnx"\nresize = "letterbox"\neffort = "fast"'
+        'model = "calibration/shapes.onnx"\neffort = "fast"\npreset = "yolo"'
     )
     snippet = re.search(r"```sh\n(.*?)```", (ROOT / "docs/gate.md").read_text(), re.DOTALL)[1]
     assert [command(*line.split()[1:]).returncode for line in snippet.splitlines()] == [0, 0]

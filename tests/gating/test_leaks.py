@@ -32,7 +32,7 @@ def test_one_copy_of_a_calibration_sample_is_refused(copy):
         shutil.move(name, "eval")
     copy(names[0])
     run = quantkit.calibrate(plain_net().save(), "all", eval_dataset="eval", **IMAGES)
-    with pytest.raises(QuantkitError, match="1 of its report's 4 samples are calibration samples"):
+    with pytest.raises(QuantkitError, match="1 of the report's 4 samples are calibration samples"):
         quantkit.gate(run, min_sqnr=1)
 
 
@@ -77,10 +77,12 @@ def test_repeats_do_not_count_towards_min_samples():
     assert "9 of the report's 12 samples repeat" in quantkit.gate(run, min_samples=3).warnings[0]
 
 
-@pytest.mark.parametrize(("bad", "passes"), [(1, True), (4, False)])
-def test_skipped_evaluation_samples(bad, passes):
+def test_skipped_evaluation_samples():
+    def gate(bad):
+        samples = [*net.feeds(3, seed=2), *[np.zeros(5)] * bad]
+        return quantkit.gate(net.calibrate(eval_dataset=samples, skip_bad_samples=True), min_sqnr=1)
+
     net = plain_net()
-    samples = [*net.feeds(3, seed=2), *[np.zeros(5)] * bad]
-    verdict = quantkit.gate(net.calibrate(eval_dataset=samples, skip_bad_samples=True), min_sqnr=1)
-    assert verdict.passed is passes
-    assert f"skipped {bad} sample" in verdict.warnings[0]
+    assert "skipped 1 sample" in gate(1).warnings[0]
+    with pytest.raises(QuantkitError, match="4 of 7 evaluation samples were skipped"):
+        gate(4)

@@ -89,6 +89,6 @@ def test_too_few_samples_for_the_drop_are_named():
     """No sample changes its class, but 10 samples cannot exclude a rate of 30%."""
     run = calibrate(classifier(2), 10, task="classification")
     assert run.report.task.metrics[0].drop_high == 0
-    [warning] = quantkit.gate(run, max_drop=1).warnings
-    assert "may be as large as 30. About 300 would be needed" in warning
+    [warning] = quantkit.gate(run, max_drop=10).warnings
+    assert "may be as large as 30. About 30 would be needed" in warning
     assert not quantkit.gate(run, max_drop=30).warnings

@@ -62,7 +62,7 @@ def test_each_part_is_measured_and_shown(run):
         abs=0.01,
     )
     page = (run.folder / "report.html").read_text(encoding="utf-8")
-    for text in (repr(run), page, repr(quantkit.diff(run, run))):
+    for text in (repr(run.report), page, repr(quantkit.diff(run, run))):
         assert all(part.name in text and f"{part.sqnr_db:.1f}" in text for part in parts)
 
 

@@ -7,7 +7,7 @@ from samples_on_disk import image_samples, model_input, score, values
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.analysis.grades import summarize
+from quantkit.analysis.grades import grade_of
 from quantkit.gating.baseline import check_baseline
 from quantkit.tasks.restoration.metrics import psnr, ssim
 from quantkit.tasks.restoration.task import Restoration
@@ -98,7 +98,6 @@ def test_the_verdict_and_the_gate_count_in_decibels():
     verdict = quantkit.gate(run, max_drop=0.2, baseline=run, allow_calibration_samples=True)
     assert verdict.passed
     assert verdict.checks[0].limit == "0.2 dB at most"
-    grade, summary = summarize(run.report.outputs, worse, run.report.samples.report)
-    assert (grade, "drops by 0.729 dB" in summary) == ("damaged", True)
+    assert grade_of(run.report.outputs, worse, run.report.samples.report) == "damaged"
     check = list(check_baseline(run.report.model_copy(update={"task": worse}), run.report))[1]
     assert (check.passed, check.limit) == (False, "no significant loss, and 0.4 dB at most")

@@ -69,9 +69,8 @@ def with_advice(report: Report, advice: Advice, recipe: Recipe) -> Report:
     tested = [] if isinstance(advice, NoFix) else sorted(advice, key=lambda fix: -fix.gain.mean)
     fixes = [_fix(each, report, recipe) for each in tested]
     findings, kinds = list(report.findings), {finding.kind for finding in report.findings}
-    if recipe.effort == "fast":
-        # No effort gives an output a second scale.
-        fixes.insert(len(fixes) if "mixed-scales" in kinds else 0, _default_effort(report, recipe))
+    if recipe.effort == "fast" and "mixed-scales" not in kinds:  # No effort adds a scale.
+        fixes.insert(0, _default_effort(report, recipe))
         if kinds.isdisjoint((*FIXABLE, *OF_THE_SAMPLES)):
             findings.insert(0, ONLY_RANGES)
     text, command = (fixes[0].text, fixes[0].command) if fixes else ("", None)
@@ -91,7 +90,7 @@ def _default_effort(report: Report, recipe: Recipe) -> Fix:
     return Fix(
         options=options,
         command=calibrate_command(recipe, options),
-        text="The default effort usually gains much over --effort fast. It was not tried:",
+        text="--effort balanced, the default, usually gains the most. It was not tried:",
         samples=0,
         gain_db=None,
         share_in_8_bits=report.share_in_8_bits,
