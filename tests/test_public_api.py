@@ -28,7 +28,7 @@ def test_arguments():
 
     assert arguments(quantkit.calibrate) == "model dataset eval_dataset recipe options"
     assert arguments(quantkit.inspect) == "model input_shape outputs target max_memory"
-    assert arguments(quantkit.export) == "run format out python"
+    assert arguments(quantkit.export) == "run format out python allow_unfit"
     assert arguments(quantkit.observe_shard) == "model dataset shard out recipe options"
     assert arguments(quantkit.load) == "folder"
     assert arguments(quantkit.compare) == "first second dataset min_sqnr export recipe options"

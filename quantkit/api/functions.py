@@ -171,6 +171,7 @@ def compare(
     the golden input. `export` is the export's folder, if it is not in the run.
     """
     from quantkit.pipeline.compare import compare
+    from quantkit.pipeline.compare_board import with_verdict
 
     if unused := sorted(options.keys() - FEEDING_OPTIONS):
         raise QuantkitError(f"compare takes no option {unused[0]!r}, only those that feed samples.")
@@ -200,6 +201,8 @@ def compare(
             second = model_in_memory.save_model(second, scratch, f"second {model_in_memory.NAME}")
         is_stored = run_recipe is not None and recipe is None
         comparison = compare(settings, second, source, min_sqnr, workers, scratch, is_stored)
+    if run and not has_own_samples and second.is_dir():
+        comparison = with_verdict(comparison)
     decided = dict(run_decision(run.folder, run.recipe, run.report)) if run else {}
     return NotebookComparison(**dict(comparison) | decided)
 
@@ -215,19 +218,26 @@ def diff(a: Run | FilePath, b: Run | FilePath) -> NotebookDiff:
 
 
 def export(
-    run: Run | FilePath, format: str, *, out: FilePath | None = None, python: FilePath | None = None
+    run: Run | FilePath,
+    format: str,
+    *,
+    out: FilePath | None = None,
+    python: FilePath | None = None,
+    allow_unfit: bool = False,
 ) -> Export:
     """Write a run as the files of a vendor's toolchain, and check them in it if it is installed.
 
     `out` defaults to a folder named `format` in the run folder. `python` is the interpreter that
-    has the vendor's package.
+    has the vendor's package. A run that must not ship, or whose preprocessing was only assumed, is
+    refused without `allow_unfit`.
     """
     from quantkit.pipeline.export import export
 
     stored, name = read_run(folder_of(run)), spelling(format)
     with _workspace() as scratch:
         destination = stored.folder / name if out is None else Path(out)
-        return export(stored, name, destination, None if python is None else Path(python), scratch)
+        interpreter = None if python is None else Path(python)
+        return export(stored, name, destination, interpreter, allow_unfit, scratch)
 
 
 def _board_answer(

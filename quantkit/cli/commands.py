@@ -258,6 +258,12 @@ def export(
     python: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The Python that has the vendor's package.")
     ] = None,
+    allow_unfit: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unfit", help="Export a run that must not ship, or has an assumed mean."
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Write a run as the files of a vendor's toolchain, and check them in that toolchain."""
@@ -265,7 +271,7 @@ def export(
     from quantkit.report.export_view import export_view
     from quantkit.report.terminal import show
 
-    result = quantkit.export(run, format, out=out, python=python)
+    result = quantkit.export(run, format, out=out, python=python, allow_unfit=allow_unfit)
     if json:
         print(result.model_dump_json(indent=1))
     else:

@@ -9,7 +9,6 @@ import numpy as np
 from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.analysis.records.common import Check
 from quantkit.analysis.records.comparison import DIVERGENCE_DB, Comparison, TensorGap
-from quantkit.backends.agreement import CLOSE_DB, Agreement, PartAgreement
 from quantkit.backends.deploy.board_files import (
     NUMBERED,
     RAW,
@@ -19,21 +18,25 @@ from quantkit.backends.deploy.board_files import (
 )
 from quantkit.backends.deploy.contract import CONTRACT, Contract, read_contract, read_golden
 from quantkit.backends.deploy.device_port import to_model
-from quantkit.backends.deploy.mistakes import OTHER_ANSWER, BoardOutput, find_mistake
+from quantkit.backends.deploy.golden import EMPTY, choose_golden, judged_parts
+from quantkit.backends.deploy.mistakes import CLEAR_LEAD, OTHER_ANSWER, BoardOutput, find_mistake
 from quantkit.backends.export_job import ExportJob
+from quantkit.data.dumps import find_dumps
 from quantkit.errors import QuantkitError
 from quantkit.pipeline.export import export_job
 from quantkit.pipeline.stages.export_samples import export_formats
 from quantkit.pipeline.stages.model import describe_inputs
 from quantkit.pipeline.stages.stored_model import stored_float_model
 from quantkit.pipeline.stages.stored_task import StoredTask
-from quantkit.run.folder import is_run
+from quantkit.run.decision import run_decision
+from quantkit.run.digests_file import changed_files
+from quantkit.run.export_file import Export
+from quantkit.run.folder import EXPORT, is_run
+from quantkit.run.report_file import read_record
 from quantkit.run.stored import StoredRun, read_run
-from quantkit.utils.arrays import Array
+from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.paths import file_errors
 from quantkit.utils.units import listed
-
-TOLERANCE_DB = 6  # The error of one sample varies more than that of an export's eight.
 
 
 @file_errors()
@@ -54,13 +57,29 @@ def run_and_export(first: Path, dumps: Path, export: Path | None) -> tuple[Store
     run, files = read_run(first), dump_files(dumps)
     folders = [first / name for name in export_formats(run.encodings.target)]
     exports = [folder for folder in folders if (folder / CONTRACT).is_file()]
-    has_tensors = any(file.suffix in (".npy", ".txt") for file in dumps.rglob("*"))
     is_board = any(NUMBERED.fullmatch(f.stem) or f.suffix.lower() in RAW for f in files)
+    if exports and files and not is_board:
+        is_board = not _has_inner_tensors(run, exports, dumps)
+    has_tensors = any(file.suffix in (".npy", ".txt") for file in dumps.rglob("*"))
     if has_tensors and not (exports and is_board):
         return None
     if len(exports) > 1:
         raise QuantkitError(f"{first} has several exports. Give the board's with --export.")
     return (run, (exports or [first])[0]) if exports or is_board else None
+
+
+def _has_inner_tensors(run: StoredRun, exports: Sequence[Path], dumps: Path) -> bool:
+    """Return whether a file is named after a tensor that is no input or output of the device."""
+    contracts = map(read_contract, exports)
+    ports = {port.model_name for each in contracts for port in (*each.inputs, *each.outputs)}
+    return bool(find_dumps(dumps, stored_float_model(run).producer).keys() - ports)
+
+
+def with_verdict(comparison: Comparison) -> Comparison:
+    """Judge a board's tensors, which were compared with the run's one by one."""
+    worst = min(comparison.outputs or comparison.tensors, key=lambda gap: gap.worst_db)
+    check = _distance_check([worst], comparison.min_sqnr_db, "the run's tensors")
+    return comparison.model_copy(update={"checks": [check]})
 
 
 @file_errors()
@@ -70,19 +89,22 @@ def compare_board(
     contract = read_contract(export)
     if contract.model_sha256 != run.encodings.model_sha256:
         raise QuantkitError(f"{export} was exported from another run than {run.folder}. Give that.")
+    _check_golden_files(export, contract)
     outputs = [
         BoardOutput(port, file.name, read_output(file, port), read_golden(export, port))
         for port, file in zip(contract.outputs, find_outputs(dumps, contract.outputs), strict=True)
     ]
     job = _golden_job(run, export, contract, scratch)
     gaps = [_gap(job, output) for output in outputs]
-    parts = _worst_parts(job, outputs)
+    expected = _as_model(job, outputs, [each.expected for each in outputs])
+    actual = _as_model(job, outputs, [each.values for each in outputs])
+    parts = judged_parts(job, expected, actual)
     measured = [part for part in parts if np.isfinite(part.reference_db)]
     checks = [part.as_check("SQNR against float", "the expected answer's") for part in measured]
     # A noisy model's right answer may be under the default limit. So that applies only if float is
     # no measure, as where the shape of an output depends on its values.
     if min_sqnr_db > DIVERGENCE_DB or measured != parts:
-        checks.append(_distance_check(gaps, min_sqnr_db))
+        checks.append(_distance_check(gaps, min_sqnr_db, "the expected outputs"))
     mistakes = {each.port.name: found for each in outputs if (found := find_mistake(each, outputs))}
     if mistakes:  # They may do no harm on this one input.
         name = "outputs with a known mistake"
@@ -93,7 +115,10 @@ def compare_board(
         detail = "It equals the expected outputs exactly."
     else:
         detail = f"The furthest from the expected is {worst.worst_place}, with {worst.level_text}."
+    if passed and (caveat := _caveat(job, expected, actual)):
+        detail += f" {caveat}"
     return Comparison(
+        **dict(run_decision(run.folder, run.recipe, run.report)),
         first=str(export),
         second=str(dumps),
         samples=1,
@@ -105,6 +130,30 @@ def compare_board(
         tensors=gaps,
         checks=checks,
     )
+
+
+def _check_golden_files(export: Path, contract: Contract) -> None:
+    digests = read_record(export / EXPORT, Export).digests if (export / EXPORT).exists() else {}
+    read = {CONTRACT, *(port.golden_file for port in (*contract.inputs, *contract.outputs))}
+    for name in changed_files(export, {n: digests[n] for n in sorted(read & digests.keys())}):
+        raise QuantkitError(f"{export / name} was changed after the export. Restore it.")
+
+
+def _caveat(job: ExportJob, expected: Feed, actual: Feed) -> str | None:
+    """Say which mistakes would have passed too. Refuse an answer that may be to no input at all."""
+
+    def distance(other: Feed) -> float:
+        pairs = ((actual[name].astype(float), array) for name, array in other.items())
+        return sum(np.nansum(np.square(a - b)) if a.shape == b.shape else np.inf for a, b in pairs)
+
+    golden = choose_golden(job)
+    for mistake in golden.hidden:
+        if mistake.name == EMPTY and distance(mistake.outputs) <= CLEAR_LEAD * distance(expected):
+            raise QuantkitError(
+                "the board's answer cannot be judged: an empty input gives about the same. "
+                "Calibrate with samples that the model responds to, and export again."
+            )
+    return golden.caveat if golden.hidden else None
 
 
 def _golden_job(run: StoredRun, export: Path, contract: Contract, scratch: Path) -> ExportJob:
@@ -123,22 +172,13 @@ def _golden_job(run: StoredRun, export: Path, contract: Contract, scratch: Path)
     return replace(job, task=StoredTask(run, network, inputs, feed).task) if is_detector else job
 
 
-def _worst_parts(job: ExportJob, outputs: Sequence[BoardOutput]) -> list[PartAgreement]:
-    """Return the worst part of each output of the model, and of the chip if it has collapsed."""
-    types = {name: array.dtype for name, array in job.float_outputs[0].items()}
-
-    def as_model(output: BoardOutput, values: Array) -> Array:
-        port = output.port
-        return port.in_model_layout(output.real(values)).astype(types[port.model_name])
-
-    with np.errstate(all="ignore"):  # A wrong answer may hold any value.
-        actual = [{each.port.model_name: as_model(each, each.values) for each in outputs}]
-        expected = [{each.port.model_name: as_model(each, each.expected) for each in outputs}]
-        parts = job.agreement(expected, TOLERANCE_DB).worst_parts(job.decoded(actual))
-        if job.decode:  # The decode may discard, on this one input, an output that is ruined.
-            of_chip = Agreement(job.float_outputs, expected, tolerance_db=CLOSE_DB / 2)
-            parts += [part for part in of_chip.worst_parts(actual) if part.margin_db < 0]
-    return list(dict.fromkeys(parts))
+@np.errstate(all="ignore")  # A wrong answer may hold any value.
+def _as_model(job: ExportJob, outputs: Sequence[BoardOutput], buffers: Sequence[Array]) -> Feed:
+    tensors = {}
+    for output, values in zip(outputs, buffers, strict=True):
+        name, real = output.port.model_name, output.port.in_model_layout(output.real(values))
+        tensors[name] = real.astype(job.float_outputs[0][name].dtype)
+    return tensors
 
 
 def _gap(job: ExportJob, output: BoardOutput) -> TensorGap:
@@ -148,10 +188,10 @@ def _gap(job: ExportJob, output: BoardOutput) -> TensorGap:
     return TensorGap(**dict(loss), node=node.name if node else "", op=node.op if node else "")
 
 
-def _distance_check(gaps: Sequence[TensorGap], minimum: float) -> Check:
+def _distance_check(gaps: Sequence[TensorGap], minimum: float, reference: str) -> Check:
     worst = min(gaps, key=lambda gap: gap.worst_db)
     return Check(
-        name="SQNR against the expected outputs",
+        name=f"SQNR against {reference}",
         passed=worst.worst_db >= minimum,
         found=f"{worst.level_text} in {worst.worst_place}",
         limit=f"{minimum:g} dB or more",

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantkit.analysis.records.common import Check
+from quantkit.analysis.records.decision import Decided
 from quantkit.backends.backend import Backend
+from quantkit.backends.deploy.golden import choose_golden
 from quantkit.backends.deploy.writer import write_contract
 from quantkit.backends.export_job import ExportJob, save_model, worst_db
 from quantkit.backends.toolchain import FailedBuildError
@@ -21,6 +23,7 @@ from quantkit.pipeline.stages.stored_model import stored_encodings, stored_float
 from quantkit.pipeline.stages.stored_task import StoredTask
 from quantkit.recipe.registry import BACKENDS, resolve_entry
 from quantkit.run import folder
+from quantkit.run.decision import run_decision
 from quantkit.run.destination import check_export_destination, replacing_export
 from quantkit.run.digests_file import file_digests
 from quantkit.run.export_file import Export
@@ -33,35 +36,36 @@ from quantkit.utils.atomic_folder import prepare_destination
 SAME_DB = 60
 
 
-def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: Path) -> Export:
+def export(
+    run: StoredRun, name: str, out: Path, python: Path | None, allow_unfit: bool, scratch: Path
+) -> Export:
     _check_exportable(run, name)
+    decided = run_decision(run.folder, run.recipe, run.report)
+    overridden = _check_fit(run, decided, allow_unfit)
     check_export_destination(out)
     prepare_destination(out)
     network = stored_float_model(run)
     checked = stored_inputs(run, network, scratch)
-    inputs, sample = checked.inputs, checked.names[0] if checked.names else None
     feeds = [{key: feed[key] for key in network.inputs} for feed in checked.feeds]
-    stored = StoredTask(run, network, inputs, feeds[0])
-    backend: Backend = resolve_entry(BACKENDS[name])
+    stored = StoredTask(run, network, checked.inputs, feeds[0])
     failure = None
     with replacing_export(out) as staging:
-        job = export_job(run, network, inputs, feeds, staging, scratch)
+        job = export_job(run, network, checked.inputs, feeds, staging, scratch)
         job = replace(job, python=python, task=stored.task)
         if not run.encodings.has_digests:
             _check_same_model(run, job)
         try:
-            checks, notes, device = backend.export(job)
+            checks, notes = _write(stored, name, job, checked.names)
         except FailedBuildError as error:  # The folder is kept, for its script and its log.
             failure, notes = error, [str(error)]
             checks = [Check(name="the build", passed=False, found="failed", limit="finished")]
-        else:
-            postprocessing = stored.postprocessing(job, is_noise=sample is None)
-            write_contract(run, name, job, device, postprocessing, sample)
         if job.decode:
             save_model(job.decode, staging / folder.DECODE)
             notes.append(f"Run {folder.DECODE} in float on the chip's outputs, dequantized.")
         files = folder.files_in(staging)
         result = Export(
+            **dict(decided),
+            overridden=overridden,
             format=name,
             model_sha256=run.encodings.model_sha256,
             files=files,
@@ -75,6 +79,29 @@ def export(run: StoredRun, name: str, out: Path, python: Path | None, scratch: P
     if failure:
         raise QuantkitError(f"{failure}\nThe build's script and its whole log are in {out}.")
     return result
+
+
+def _write(
+    stored: StoredTask, name: str, job: ExportJob, samples: Sequence[str]
+) -> tuple[list[Check], list[str]]:
+    """Write the model and its contract, and return the checks and notes. Noise has no `samples`."""
+    golden, feeds = choose_golden(job), list(job.feeds)
+    job = replace(job, feeds=[feeds.pop(golden.index), *feeds])
+    backend: Backend = resolve_entry(BACKENDS[name])
+    checks, notes, device = backend.export(job)
+    postprocessing = stored.postprocessing(job, is_noise=not samples)
+    sample = samples[golden.index] if samples else None
+    write_contract(stored.run, name, job, device, postprocessing, sample)
+    if golden.hidden:
+        notes.append(golden.caveat)
+    if not samples:
+        found = "noise, which the model treats as an empty input" if golden.is_blind else "noise"
+        limit = "any that the model responds to"
+        checks.append(Check(name="the input", passed=not golden.is_blind, found=found, limit=limit))
+        notes.append(
+            "The run's samples are gone. To check on those, restore them or calibrate again."
+        )
+    return checks, notes
 
 
 def export_job(
@@ -103,6 +130,22 @@ def _check_same_model(run: StoredRun, job: ExportJob) -> None:
     """An older run has no digest of its float graph. With the encodings, it must give the model."""
     if worst_db(job.outputs(load_network(run.model_path)), job.simulated_outputs) < SAME_DB:
         raise changed_run(run.folder / folder.FLOAT_MODEL, f"or {folder.ENCODINGS} was changed")
+
+
+def _check_fit(run: StoredRun, decided: Decided, allow_unfit: bool) -> list[str]:
+    """Refuse a model that must not reach a device. Return the kinds of the waived reasons."""
+    refusals = [
+        reason
+        for reason in decided.reasons
+        if reason.decision == "do not ship" or reason.kind == "assumed-preprocessing"
+    ]
+    if refusals and not allow_unfit:
+        causes = " ".join(filter(None, (text for r in refusals for text in (r.text, r.fix))))
+        raise QuantkitError(
+            f"{run.folder}: {decided.decision}. {causes} To export it all the same, as for a test "
+            "on a board, give --allow-unfit."
+        )
+    return list(dict.fromkeys(reason.kind for reason in refusals))
 
 
 def _check_exportable(run: StoredRun, name: str) -> None:

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from quantkit.backends.deploy.contract import CONTRACT, Contract, ContractInput
 from quantkit.report import layout
 from quantkit.report.phrases import figure
-from quantkit.report.terminal import checks_view
+from quantkit.report.terminal import checks_view, decision_view
 from quantkit.run.export_file import Export
 from quantkit.run.folder import DECODE
 from quantkit.utils.units import shape_text
@@ -20,10 +20,12 @@ def export_view(folder: Path, export: Export, contract: Contract) -> RenderableT
     facts = [
         *(("Feed", text) for port in contract.inputs for text in _feeding(port)),
         *(("Decode", text) for text in _decoding(contract)),
+        *(("Waived", f"{kind}, by --allow-unfit") for kind in export.overridden),
         ("Wrote", f"{folder}: {', '.join(files)}"),
         *(("Note", note) for note in export.notes),
     ]
     return layout.paragraphs(
+        decision_view(export, f"The run: {export.verdict}"),
         *([checks_view(export.checks)] if export.checks else []),
         _ports(contract),
         layout.facts(facts),

@@ -63,9 +63,8 @@ def checks_view(checks: Sequence[Check]) -> RenderableType:
 
 def comparison_view(comparison: Comparison) -> RenderableType:
     names = [gap.name for gap in comparison.tensors]
-    index = (
-        names.index(comparison.parting) if comparison.parting and not comparison.checks else None
-    )
+    has_inner = len(comparison.tensors) > len(comparison.outputs)
+    index = names.index(comparison.parting) if comparison.parting and has_inner else None
     nearby = (
         []
         if index is None

@@ -1,12 +1,14 @@
 """export.json: the files of an export, and the results of its checks."""
 
+from collections.abc import Sequence
+
 from pydantic import Field
 
 from quantkit.analysis.records.common import Check
-from quantkit.utils.records import Record
+from quantkit.analysis.records.decision import Decided
 
 
-class Export(Record):
+class Export(Decided):
     """The result of an export, stored as export.json. It is true if every check passed."""
 
     version: int = 1
@@ -15,6 +17,7 @@ class Export(Record):
     files: list[str]
     checks: list[Check]
     notes: list[str]  # what was not checked, and what to do next
+    overridden: Sequence[str] = ()  # the kinds of the reasons that --allow-unfit waived
     digests: dict[str, str] = Field(default_factory=dict)  # of `files`; older exports have none
 
     def __bool__(self) -> bool:

@@ -52,6 +52,7 @@ def exported(tmp_path_factory):
         write_images(size=(32, 48))
         Path("names.txt").write_text("\n".join(NAMES), encoding="utf-8")
         options = {"resize": "letterbox", "pad_value": 114, "names": "names.txt", "task": "yolov8"}
+        options |= {"mean": 0, "std": 255}
         model = raw_detector().save()
         run = quantkit.calibrate(model, "img", target="rv1106", effort="fast", out="run", **options)
         quantkit.export(run, "rknn")
@@ -245,11 +246,24 @@ def test_an_answer_needs_the_export_of_the_same_run(contract):
         quantkit.compare("run", "dumps")
 
 
-def test_dumps_named_after_tensors_are_still_compared_tensor_by_tensor(contract):
-    Path("tensors").mkdir()
-    np.save("tensors/sides.npy", dequantized(contract.outputs[1]) / 2)
-    result = quantkit.compare("run", "tensors")
-    assert (bool(result), result.parting, list(result.checks)) == (True, "sides", [])
+def test_an_answer_that_is_named_after_the_outputs_is_judged(contract):
+    Path("named").mkdir()
+    logits, sides = contract.outputs
+    np.save("named/logits.npy", logits.to_model(golden(logits)))
+    with pytest.raises(QuantkitError, match="no file for the output 'sides'"):
+        quantkit.compare("run", "named")
+    np.savetxt("named/sides.txt", golden(sides).ravel())
+    assert quantkit.compare("run", "named")
+    np.savetxt("named/sides.txt", dequantized(sides).ravel() / 2)
+    result = quantkit.compare("run", "named")
+    assert (bool(result), result.parting) == (False, "sides")
+
+
+def test_a_changed_golden_file_is_refused(contract):
+    for folder in ("dumps", "run/rknn/golden"):
+        Path(folder, "output_0.bin").write_bytes(bytes(contract.outputs[0].size_bytes))
+    with pytest.raises(QuantkitError, match=r"output_0\.bin was changed"):
+        quantkit.compare("run", "dumps")
 
 
 def test_class_ids_scalars_and_shapes_that_depend_on_the_values():

@@ -34,10 +34,10 @@ def printed(*arguments):
 
 
 def export(run, format, **options):
-    """Without the RKNN toolkit, which is slow, and adds files."""
+    """Without the RKNN toolkit, which is slow, and adds files. Some runs have an assumed mean."""
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ):
         os.environ.update(HOME=home, USERPROFILE=home, QUANTKIT_RKNN_PYTHON="")
-        return quantkit.export(run, format, **options)
+        return quantkit.export(run, format, allow_unfit=True, **options)
 
 
 def plain(value):

@@ -53,7 +53,8 @@ def test_an_array_has_one_digest_in_any_container():
 @pytest.mark.usefixtures("no_rknn_toolkit")
 def test_an_export_is_the_same_after_the_samples_are_gone():
     write_images()
-    run = quantkit.calibrate(plain_net().save(), "dataset.txt", target="rk3588", effort="fast")
+    options = {"target": "rk3588", "effort": "fast", "mean": 0, "std": 255}
+    run = quantkit.calibrate(plain_net().save(), "dataset.txt", **options)
     quantkit.export(run, "rknn", out="before")
     shutil.rmtree("img")
     quantkit.export(run, "rknn", out="after")

@@ -27,7 +27,7 @@ def dump_files(folder: Path) -> list[Path]:
 
 
 def find_outputs(folder: Path, ports: Sequence[ContractPort]) -> list[Path]:
-    """Return each output's file: `output_N`, or else one with the output's name."""
+    """Return each output's file: `output_N`, one with the output's name, or the only file."""
     files, found = dump_files(folder), list[Path]()
     numbered = [f"output_{index}" for index in range(len(ports))]
     named = [file for file in files if file.stem.lower() not in numbered]
@@ -35,6 +35,8 @@ def find_outputs(folder: Path, ports: Sequence[ContractPort]) -> list[Path]:
         names = {normalize_punctuation(name) for name in (port.name, port.model_name)}
         own = [file for file in files if file.stem.lower() == stem]
         own = own or [file for file in named if normalize_punctuation(file.stem) in names]
+        if not own and len(ports) == len(files) == 1:
+            own = named
         if len(own) > 1:
             raise QuantkitError(
                 f"{folder}: {listed(file.name for file in own)} are for {port.name!r}. Keep one."
@@ -95,6 +97,8 @@ def _read_numpy(file: Path, port: ContractPort) -> Array:
         values = open_arrays(file)
     if isinstance(values, dict) or values.dtype.kind not in "biuf":
         raise QuantkitError(f"{file}: is not one array of numbers. Save it with numpy.save.")
+    if values.shape == port.model_shape != port.shape and not NUMBERED.fullmatch(file.stem):
+        return values.transpose(port.permutation).ravel()  # It was saved as the model's tensor.
     sizes = np.squeeze(values).shape
     if len(sizes) > 1 and sizes != tuple(size for size in port.shape if size != 1):
         raise QuantkitError(
