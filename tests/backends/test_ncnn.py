@@ -109,6 +109,7 @@ def test_the_layers_after_the_outputs_stay_in_the_file(without_a_check):
     np.testing.assert_allclose(actual[0], exact[0], atol=0.05)
     _, result = export(param, input_shape=SHAPE, outputs=["e"], effort="fast")
     assert "after --outputs that read b" in result.notes[0].replace("'", "")
+    assert exported_layers().keys().isdisjoint({"r", "y"})
 
 
 def test_a_custom_layer_after_the_outputs_keeps_its_weights():

@@ -22,6 +22,13 @@ def export_ncnn(job: ExportJob) -> ExportResult:
     was_imported = (job.run / FLOAT_PARAM).is_file()
     model, nodes = from_source(job) if was_imported else through_pnnx(job)
     model, notes = _quantized(job, model, nodes)
+    if was_imported and (stale := stale_blobs(model)):
+        model = NcnnModel(model.needed, model.outputs)
+        notes.append(
+            f"The layers after --outputs that read {listed(stale)} would be wrong, as calibration "
+            "may have rescaled those blobs. So all layers after --outputs are left out. To keep "
+            "them, add those blobs to --outputs."
+        )
     files = model.write(job.folder)
     inputs, outputs = (
         [_port(job, name, name if was_imported else f"{side}{i}") for i, name in enumerate(names)]
@@ -30,11 +37,6 @@ def export_ncnn(job: ExportJob) -> ExportResult:
     device = DeviceModel(
         [file.name for file in files], inputs, outputs, NCNN.scripts / "example.py"
     )
-    if was_imported and (stale := stale_blobs(model)):
-        notes.append(
-            f"Do not use the layers after --outputs that read {listed(stale)}: calibration may "
-            "have rescaled those blobs. To keep them right, add them to --outputs."
-        )
     if not NCNN.python(job.python):
         return [], [*notes, f"The model was not run. {NCNN.how_to_install}"], device
     unknown = sorted({layer.kind for layer in model.layers} - KNOWN_LAYERS)
