@@ -104,7 +104,7 @@ def _gaps(report: Report) -> Iterator[Reason]:
 
 def _doubts(report: Report) -> Iterator[Reason]:
     """Yield the reasons for which even a small loss is not enough to ship."""
-    for finding in (each for each in report.findings if each.kind == "normalization"):
+    for finding in (each for each in report.findings if each.kind in ("normalization", "runtime")):
         yield Reason(
             kind=finding.kind, decision="check first", text=finding.cause, fix=finding.mend
         )

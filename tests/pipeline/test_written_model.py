@@ -118,13 +118,15 @@ def test_a_file_that_fails_with_the_optimizations_is_not_written(tmp_path):
     assert not (tmp_path / "quantkit-out" / "model.quant.onnx").exists()
 
 
-def test_other_results_with_the_optimizations_are_a_warning(monkeypatch, caplog):
+def test_other_results_with_the_optimizations_must_be_checked_first(monkeypatch):
     monkeypatch.setattr(
         "quantkit.pipeline.stages.written_model.run_with_defaults",
         lambda path, feeds: [{"y": run_model(path, feed)[0] / 2} for feed in feeds],
     )
-    assert plain_net().calibrate(target="onnxruntime").model_path.exists()
-    assert "has 6 dB on this CPU" in caplog.text
+    net = plain_net()
+    report = net.calibrate(target="onnxruntime", eval_dataset=net.feeds(seed=3)).report
+    assert (report.decision, report.reasons[0].kind) == ("check first", "runtime")
+    assert "has 6 dB on this CPU" in report.findings[0].evidence
 
 
 def shared_weight_net():

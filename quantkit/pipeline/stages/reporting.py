@@ -113,7 +113,8 @@ class Reporter:
             recipe=files.recipe_text,
         )
         health = self._job.cache.call(check_samples, best.network, plan, samples.calibration)
-        report = with_decision(report.model_copy(update={"findings": find(report, health)}))
+        findings = [*files.findings, *find(report, health)]
+        report = with_decision(report.model_copy(update={"findings": findings}))
         return _with_checks(report.model_copy(update={"summary": report.verdict}), recipe)
 
 

@@ -1,6 +1,7 @@
 """The contents of a new run folder."""
 
 import hashlib
+import logging
 from itertools import chain
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import onnx
 
 from quantkit.analysis.findings.advice import fixed_recipe
 from quantkit.analysis.inspection import output_ports
+from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.decode import Decode
 from quantkit.analysis.records.report import Report
 from quantkit.backends.importing import source_copies
@@ -35,6 +37,8 @@ from quantkit.run.samples_file import FedInput, SamplesFile
 from quantkit.utils.paths import escaped
 from quantkit.utils.records import Record
 
+log = logging.getLogger(__name__)
+
 
 class RunFiles:
     """The files of a new run, in memory. `contents` maps each file name to its byte chunks."""
@@ -47,8 +51,11 @@ class RunFiles:
         model, decode = cut_off_decode(whole, best.plan)
         self.contents: dict[str, list[bytes | memoryview]] = {}
         self.model_size, self.model_digest = self._add_model(folder.QUANTIZED_MODEL, model)
+        self.findings: list[Finding] = []
         if job.target.runs_in_onnxruntime:
-            check_in_onnxruntime(job, model, self.contents, scratch)
+            self.findings = check_in_onnxruntime(job, model, self.contents, scratch)
+        for finding in self.findings if recipe.no_report else ():
+            log.warning("%s", finding)
         self.decode = None
         if decode:
             size, digest = self._add_model(folder.DECODE, decode)

@@ -1,9 +1,9 @@
 """The quantized model as it is written, and its check in the target's own runtime."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from quantkit.analysis.records.common import Finding
 from quantkit.backends.agreement import CLOSE_DB
 from quantkit.backends.export_job import worst_db
 from quantkit.errors import QuantkitError
@@ -28,8 +28,6 @@ from quantkit.utils.atomic_folder import Pieces, write_files
 # Integer kernels round some values differently, which on a few samples can cost a few dB.
 NOTABLE_LOSS_DB = 10
 
-log = logging.getLogger(__name__)
-
 
 def written_model(network: Network, encodings: Encodings, target: Target) -> Network:
     """Return the QDQ graph for the file. It computes exactly what the simulator does."""
@@ -53,10 +51,10 @@ def cut_off_decode(model: Network, plan: Plan) -> tuple[Network, Network | None]
 
 def check_in_onnxruntime(
     job: CalibrationJob, model: Network, files: Mapping[str, Pieces], scratch: Path
-) -> None:
+) -> list[Finding]:
     """Refuse a file that a default session cannot load or run.
 
-    Other results are only a warning, because integer kernels differ from CPU to CPU.
+    Other results are a finding, which the user must weigh: integer kernels differ from CPU to CPU.
     """
     feeds, expected = job.prepared_graph.equivalence.feeds, job.prepared_graph.equivalence.expected
     chip_feeds = [{name: feed[name] for name in model.inputs} for feed in feeds]
@@ -73,12 +71,16 @@ def check_in_onnxruntime(
     names = [n for n, a in optimized[0].items() if a.dtype.kind == "f" and n in expected[0]]
     expected = [{name: each[name] for name in names} for each in expected]
     if not names:
-        return
+        return []
     optimized_db, simulated_db = worst_db(expected, optimized), worst_db(expected, simulated)
-    if optimized_db < min(simulated_db, CLOSE_DB) - NOTABLE_LOSS_DB:
-        log.warning(
-            "With onnxruntime's optimizations, the model has %.0f dB on this CPU, and not %.0f dB. "
-            "Check it on your own CPU. Without VNNI, int8 weights can saturate.",
-            optimized_db,
-            simulated_db,
-        )
+    if optimized_db >= min(simulated_db, CLOSE_DB) - NOTABLE_LOSS_DB:
+        return []
+    finding = Finding(
+        kind="runtime",
+        cause="With onnxruntime's optimizations, the model is much worse on this CPU than the "
+        "report's figures.",
+        evidence=f"It has {optimized_db:.0f} dB on this CPU, and not {simulated_db:.0f} dB.",
+        mend="Without VNNI, weights of 8 bits can saturate. Use --target onnxruntime, or "
+        "calibrate on a CPU like the one that will run the model.",
+    )
+    return [finding]
