@@ -93,7 +93,9 @@ def _write(
     sample = samples[golden.index] if samples else None
     write_contract(stored.run, name, job, device, postprocessing, sample)
     if golden.hidden:
-        notes.append(golden.caveat)
+        notes.insert(0, golden.caveat)
+    if postprocessing and postprocessing.lacks_anchors:
+        notes.append("The model does not hold its anchors. Calibrate with --anchors to add them.")
     if not samples:
         found = "noise, which the model treats as an empty input" if golden.is_blind else "noise"
         limit = "any that the model responds to"

@@ -238,7 +238,7 @@ class Recipe(Limits, Preprocessing):
         None, "FILE", "The class names or CTC characters, one on each line, or a data.yaml."
     )
     anchors: Numbers = _option(
-        (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: YOLOv5's."
+        (), "W,H,...", "Anchors of raw YOLOv5 heads, finest grid first. Default: the model's."
     )
     output_range: Numbers = _option(
         (), "BLACK,WHITE", "The range of a restored image. Default: found from the first sample."

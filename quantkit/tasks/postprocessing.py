@@ -64,7 +64,7 @@ class Postprocessing(Record):
     dfl_bins: int | None = None  # of each side, if a distance is a distribution
     cell_origin: float | None = None  # the point in a cell from which distances are measured
     strides: Sequence[int] | None = None
-    anchors: Sequence[float] | None = None  # as --anchors
+    anchors: Sequence[float] | None = None  # as --anchors; also None if they are not known
     keypoint_shape: tuple[int, int] | None = None
     keypoint_format: KeypointFormat | None = None
     angle_format: AngleFormat | None = None
@@ -83,6 +83,14 @@ class Postprocessing(Record):
     def of_one(cls, table: ValueTable, shape: tuple[int, ...], **facts: Any) -> Self:
         """Describe a model whose only output is this table."""
         return cls(output_shapes={table.output: shape}, tables=[table], **facts)
+
+    @property
+    def lacks_anchors(self) -> bool:
+        return self.box_format == "yolov5" and not self.anchors
+
+    def without_anchors(self) -> Self:
+        tables = [table.model_copy(update={"anchor": None}) for table in self.tables]
+        return self.updated(anchors=None, tables=tables)
 
     def updated(self, **facts: Any) -> Self:
         return type(self)(**dict(self) | facts)

@@ -95,7 +95,7 @@ def best_object(post, buffers):
 @pytest.mark.parametrize(("name", "form"), FORMS)
 def test_the_description_of_a_head_is_enough_to_decode_it(name, form):
     outputs = named(form(scene := Scene()))
-    task = named_task(name, Example(outputs, "nchw", forms.SIZE))
+    task = named_task(name, Example(outputs, "nchw", forms.SIZE, forms.YOLOV5_ANCHORS))
     post, buffers = on_channels_last_device(task, outputs)
     extras = {
         "yolov8-seg": forms.COEFFICIENTS,

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantkit.data.data_yaml import is_yaml
 from quantkit.errors import QuantkitError
+from quantkit.pipeline.stages.anchors import check_usual_anchors
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
@@ -29,6 +30,12 @@ log = logging.getLogger(__name__)
 
 def read_labels(job: CalibrationJob, task: Task) -> Mapping[str, Any] | None:
     """Return the ground truth of the report's samples by name, or None if there is none."""
+    if labels := _read_labels(job, task):
+        check_usual_anchors(job, task, labels)
+    return labels
+
+
+def _read_labels(job: CalibrationJob, task: Task) -> Mapping[str, Any] | None:
     recipe, samples = job.recipe, job.samples.listed
     if recipe.no_labels:
         return None

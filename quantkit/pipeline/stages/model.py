@@ -25,8 +25,13 @@ def model_path(recipe: Recipe) -> Path:
 
 def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:
     network = read_model(model_path(recipe), recipe.input_shape, needs_weights, recipe.outputs)
+    if not recipe.outputs:
+        return network
+    from quantkit.tasks.detection.heads.yolov5_anchors import with_anchors  # It imports scipy.
+
     with located(recipe.model):
-        return cut(network, recipe.outputs) if recipe.outputs else network
+        part = cut(network, recipe.outputs)
+    return with_anchors(network, part) if needs_weights else part
 
 
 def opset_for(network: Network, recipe: Recipe, target: Target) -> int:

@@ -23,6 +23,7 @@ from quantkit.tasks.choose import guessed_task
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.detection.detections import Detections
+from quantkit.tasks.detection.heads.yolov5_anchors import anchors_behind
 from quantkit.tasks.postprocessing import Postprocessing
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
 from quantkit.utils.arrays import Array, Feed
@@ -53,6 +54,8 @@ class StoredTask:
     def postprocessing(self, job: ExportJob, is_noise: bool) -> Postprocessing | None:
         """Describe the chip's own outputs if they are a known head, and else the model's."""
         stored, task = self._stored, self.task
+        if stored and not self._example.anchors:  # Older reports hold a guess.
+            stored = stored.without_anchors()
         if job.decode and isinstance(task, Detection) and (head := self._chip_head(job, task)):
             return self._with_names(head.postprocessing())
         shapes = {name: array.shape for name, array in self._example.outputs.items()}
@@ -92,9 +95,13 @@ class StoredTask:
 
     def _chip_head(self, job: ExportJob, task: Detection) -> Detection | None:
         """Return the task on the chip's outputs, if it finds the objects that decode.onnx finds."""
+        outputs = job.float_outputs[0]
+        anchors = self._example.anchors or anchors_behind(self.network, list(outputs))
         try:
-            head = type(task)(replace(self._example, outputs=job.float_outputs[0]))
+            head = type(task)(replace(self._example, outputs=outputs, anchors=anchors))
         except UnsupportedOutputsError:
+            return None
+        if head.postprocessing().lacks_anchors:
             return None
         matches = [
             _are_among(task.predict(decoded)[0], head.predict(raw)[0])

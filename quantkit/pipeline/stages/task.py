@@ -17,6 +17,7 @@ from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.class_names import read_class_names
 from quantkit.tasks.classification import Classification
 from quantkit.tasks.detection.detection import Detection
+from quantkit.tasks.detection.heads.yolov5_anchors import stored_anchors
 from quantkit.tasks.detection.pose import Pose
 from quantkit.tasks.folder_labels import folder_names, names_in_class_order
 from quantkit.tasks.task import Example, Task
@@ -127,7 +128,7 @@ def make_example(
         outputs={name: array for name, array in results.items() if name in network.outputs},
         layout=layout,
         image_size=(sizes["w"], sizes["h"]) if sizes else None,
-        anchors=recipe.anchors,
+        anchors=recipe.anchors or stored_anchors(network),
         ends_in_softmax=any(node.op == "Softmax" for node in network.nodes[-3:]),
         metadata=metadata,
         inputs=feed,

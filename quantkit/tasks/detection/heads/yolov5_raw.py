@@ -14,6 +14,7 @@ from quantkit.tasks.detection.heads.values import BACKGROUND_SCORE, activation, 
 from quantkit.tasks.postprocessing import Postprocessing, ValueTable, positions_in
 from quantkit.utils.arrays import Array, Feed
 
+# Those of COCO. They let two models be compared, but a firmware is never given a guess.
 YOLOV5_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 LARGEST_OFFSET = 0.35  # of a typical box value from 0.5, which is the anchor on its cell
 
@@ -23,9 +24,10 @@ class YoloV5Raw(Head):
         outputs, self._input_width = example.outputs, example.size[0]
         self._outputs = sorted(outputs, key=lambda name: -outputs[name].size)
         anchors = np.array(example.anchors or YOLOV5_ANCHORS)
-        widths = {_row_width(array.shape) for array in outputs.values()}
+        widths = {row_width(array.shape) for array in outputs.values()}
         require(len(anchors) == 2 * ANCHORS_PER_CELL * len(outputs))
         require(len(widths) == 1 and (width := widths.pop()) > 5)
+        self._has_anchors = bool(example.anchors)
         self._shapes = [outputs[name].shape for name in self._outputs]
         self._anchors = anchors.reshape(-1, ANCHORS_PER_CELL, 2)
         rows = np.hstack(
@@ -61,9 +63,10 @@ class YoloV5Raw(Head):
                 for holds, channels in row_channels(head.shape[3]).items()
             ]
         every_anchor = self._anchors.ravel().tolist()
-        return Postprocessing(
+        described = Postprocessing(
             tables=tables, box_format="yolov5", strides=strides, anchors=every_anchor
         )
+        return described if self._has_anchors else described.without_anchors()
 
     def decode(self, outputs: Feed) -> Detections:
         boxes, scores = [], []
@@ -78,7 +81,7 @@ class YoloV5Raw(Head):
         return Detections(to_corners(np.concatenate(boxes)[best]), classes, values)
 
 
-def _row_width(shape: tuple[int, ...]) -> int:
+def row_width(shape: tuple[int, ...]) -> int:
     """Return the number of values of one anchor, or 0 if the shape is not a head's."""
     if len(shape) == 5 and shape[1] == ANCHORS_PER_CELL:
         return shape[4]
