@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantkit.data.samples import Samples
+from quantkit.graph.choices import as_inputs, choices_before, criteria, following
 from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network
@@ -22,7 +23,11 @@ FEWEST_IDS = 4096
 
 
 class Evaluator:
-    """The scorer of candidates: it compares their results with those of the float model."""
+    """The scorer of candidates: it compares their results with those of the float model.
+
+    A candidate follows the float model's choices. The scores by which it would choose count as
+    results, so a step that harms the choice itself loses too.
+    """
 
     def __init__(self, network: Network, plan: Plan, samples: Samples) -> None:
         self._ids = {
@@ -31,6 +36,8 @@ class Evaluator:
             if len(samples) * network.tensors[name].size >= FEWEST_IDS
         }
         results = _results(network, plan, self._ids)
+        self._choices = choices_before(network, (n for n in results if n not in self._ids))
+        results = [*results, *criteria(network, self._choices.values())]
         producers = {name: network.producer.get(name) for name in results}
         self._softmaxes = {
             n: node for n, node in producers.items() if node and node.op == "Softmax"
@@ -38,16 +45,17 @@ class Evaluator:
         # A confident Softmax's quantized output hides errors, so its logits are compared instead.
         self._compared = {name: name for name in results}
         self._compared |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
-        exposed = [*results, *self._compared.values()]
+        exposed = [*results, *self._compared.values(), *self._choices]
         reference = Session(network.with_outputs(exposed), provider=samples.provider)
         self._reference = Recording(reference, samples, "Evaluating")
 
     def score(self, network: Network, encodings: Encodings) -> float:
         """Return the mean over the results of their SQNR in dB, each pooled over the samples."""
-        session = Session(lower(network, encodings).with_outputs(self._compared.values()))
+        quantized = lower(following(network, self._choices), encodings)
+        session = Session(quantized.with_outputs(self._compared.values()))
 
         def compare(feed: Feed, expected: Feed) -> list[Difference]:
-            actual = session.run(feed)
+            actual = session.run(feed | as_inputs(expected, self._choices))
             return [self._difference(name, expected, actual) for name in self._compared]
 
         results = zip(*self._reference.map(compare, "Evaluating"), strict=True)

@@ -15,9 +15,9 @@ import numpy as np
 from typing_extensions import Self
 
 from quantkit.data.samples import Samples
+from quantkit.graph.choices import Follower, choices_before
 from quantkit.graph.network import Network
 from quantkit.graph.queries import channel_axes
-from quantkit.graph.session import Session
 from quantkit.graph.suffixes import BEFORE_QUANTIZE
 from quantkit.observers.statistics import Statistics
 from quantkit.quant.encoding import Encodings
@@ -74,7 +74,10 @@ class ErrorAttribution:
 
     def measure(self, samples: Samples, title: str) -> dict[str, TensorNoise]:
         """Return the errors, keyed by the name of the tensor or the weight."""
-        recording = Recording(Session(self._quantized_model), samples, title)
+        choices = choices_before(self._network, [*self._sources, *self._weights])
+        recording = Recording(
+            Follower(self._quantized_model, self._network, choices), samples, title
+        )
         backward_pass = BackwardPass(self._network, self._plan)
         return merged(recording.map(partial(self._errors, backward_pass), title))
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from quantkit.data.samples import Samples
-from quantkit.graph.session import Session
+from quantkit.simulate.runner import Runner
 from quantkit.utils.arrays import Feed
 from quantkit.utils.disk_arrays import on_disk
 
@@ -21,7 +21,7 @@ class Recording:
     can be compared while only one has a session.
     """
 
-    def __init__(self, session: Session, samples: Samples, title: str) -> None:
+    def __init__(self, session: Runner, samples: Samples, title: str) -> None:
         def stored(tensors: Feed) -> Feed:
             arrays = {n: a for n, a in tensors.items() if isinstance(a, np.ndarray)}
             fits = len(samples) * sum(a.nbytes for a in arrays.values()) <= MOST_BYTES_IN_MEMORY

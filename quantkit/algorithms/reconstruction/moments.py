@@ -167,9 +167,15 @@ def _stacked(array: Array) -> Array:
 
 
 def _chunks(samples: Array, length: int) -> Iterator[slice]:
-    """Split the rows into an even number of chunks, each made of whole samples."""
+    """Split the rows into an even number of chunks, each made of whole samples.
+
+    Behind a filter, one sample may have all rows. They are then one chunk, which no other half
+    confirms, so the regression changes nothing.
+    """
     starts = np.flatnonzero(np.diff(samples, prepend=-1, append=-1))
-    count = len(starts) - 1
+    if (count := len(starts) - 1) == 1:
+        yield slice(None)
+        return
     chunks = 2 * max(min(len(samples) // (2 * max(length, SHORTEST_CHUNK)), count // 2), 1)
     for chunk in range(chunks):
         yield slice(starts[chunk * count // chunks], starts[(chunk + 1) * count // chunks])

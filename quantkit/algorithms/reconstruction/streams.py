@@ -7,7 +7,9 @@ from quantkit.algorithms.reconstruction.layer_fit import LayerFit, Targets
 from quantkit.algorithms.reconstruction.moments import Rows
 from quantkit.data.samples import Samples
 from quantkit.graph.batching import joined
+from quantkit.graph.choices import as_inputs, choice_of, choices_before, following
 from quantkit.graph.network import Network
+from quantkit.graph.queries import feeding_layers
 from quantkit.graph.session import Session
 from quantkit.graph.suffixes import INTEGERS
 from quantkit.quant.encoding import Encodings
@@ -19,7 +21,10 @@ from quantkit.utils.parallel import Result, in_parallel
 
 
 class Streams:
-    """The two streams. They share nothing, so different threads may advance them."""
+    """The two streams. Different threads may advance them, if the float stream stays ahead.
+
+    The quantized stream follows the float stream's choices, so that both have the same rows.
+    """
 
     def __init__(
         self,
@@ -37,6 +42,8 @@ class Streams:
         # The other half of the memory is for the sessions, the rows and the Hessians.
         self._floats = ActivationStore(len(self._batches), memory * 0.4, scratch)
         self._quantized = ActivationStore(len(self._batches), memory * 0.1, scratch)
+        self._choices = choices_before(network, feeding_layers(network))
+        self._chosen: list[Feed] = [{} for _ in self._batches]
         quantized = encodings.only(network.inputs).tensors
 
         def load(feeds: list[Feed]) -> tuple[Feed, Feed]:
@@ -52,7 +59,8 @@ class Streams:
 
     def advance_floats(self, segment: Segment, fit: LayerFit | None) -> list[Targets | None]:
         """Run a segment in float. Return each batch's targets for the fit of its layer."""
-        exposed = dict.fromkeys([*segment.outputs, *([fit.layer.output] if fit else [])])
+        choices = self._choices_in(segment)
+        exposed = dict.fromkeys([*segment.outputs, *choices, *([fit.layer.output] if fit else [])])
         if not exposed:
             return []
         session = Session(self._network.segment(segment.nodes, exposed))
@@ -61,6 +69,7 @@ class Streams:
             outputs = session.run(self._floats.get(batch, session.inputs))
             self._floats.keep_only(batch, segment.carried)
             self._floats.put(batch, {name: outputs[name] for name in segment.outputs})
+            self._chosen[batch] |= as_inputs(outputs, choices)
             if not (fit and outputs[fit.layer.output].size):
                 return None
             rows_per_sample = -(-fit.rows // self._count)
@@ -85,15 +94,20 @@ class Streams:
             return
         part = self._network.segment(segment.nodes, segment.outputs)
         encodings = self._encodings.only([*part.inputs, *part.constants, *part.producer]) | fitted
-        session = Session(lower_segment(part, encodings))
+        session = Session(lower_segment(following(part, self._choices_in(segment)), encodings))
         carried = segment.carried | {name + INTEGERS for name in segment.carried}
 
         def advance(batch: int) -> None:
-            outputs = session.run(self._quantized.get(batch, session.inputs))
+            chosen = {n: self._chosen[batch][n] for n in session.inputs if n in self._chosen[batch]}
+            own = self._quantized.get(batch, (n for n in session.inputs if n not in chosen))
+            outputs = session.run(own | chosen)
             self._quantized.keep_only(batch, carried)
             self._quantized.put(batch, outputs)
 
         self._for_each_batch(advance)
+
+    def _choices_in(self, segment: Segment) -> list[str]:
+        return [name for name in map(choice_of, segment.nodes) if name in self._choices]
 
     def _for_each_batch(self, work: Callable[[int], Result]) -> list[Result]:
         return list(in_parallel(work, range(len(self._batches)), self._threads))

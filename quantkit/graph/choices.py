@@ -1,0 +1,98 @@
+"""The discrete choices in a graph, and how one model follows those of another.
+
+A choice is a tensor of indices, or a mask, that picks rows by their values. The smallest error can
+change it. The rows behind it are then other rows, which cannot be compared by their position.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+from onnx import helper
+
+from quantkit.graph.cut import without_dead_code
+from quantkit.graph.network import Network, Node, Tensor
+from quantkit.graph.session import Session
+from quantkit.utils.arrays import Array, Feed
+
+CHOSEN = "__chosen"  # the suffix of an input that takes another model's choice
+FILTERS = ("Compress", "NonMaxSuppression", "NonZero")  # The data decides how many rows they give.
+CHOOSERS = (*FILTERS, "ArgMax", "ArgMin", "TopK")
+
+
+def choice_of(node: Node) -> str:
+    """Return the name of the tensor that holds the node's choice, or "" if it makes none."""
+    if node.op not in CHOOSERS:
+        return ""
+    return node.inputs[1] if node.op == "Compress" else node.outputs[-1]
+
+
+def choices_before(network: Network, tensors: Iterable[str]) -> dict[str, Node]:
+    """Return the choices on which these tensors depend, each with a node that makes it."""
+    part = without_dead_code(network.with_outputs(tensors))
+    # Where only the values of a TopK are used, they change no more than its input does.
+    used = {*part.outputs, *(name for node in part.nodes for name in node.reads)}
+    used &= network.live & network.producer.keys()
+    return {choice_of(node): node for node in part.nodes if choice_of(node) in used}
+
+
+def criteria(network: Network, choosers: Iterable[Node]) -> list[str]:
+    """Return the computed float tensors by which these nodes choose, such as a TopK's scores."""
+    found = []
+    wanted = {name for node in choosers for name in _deciding_inputs(node)}
+    for node in reversed(network.nodes):
+        for name in (name for name in node.outputs if name in wanted and name in network.live):
+            dtype = network.tensors[name].dtype
+            if dtype is not None and dtype.kind == "f" and node.op != "Cast":
+                found.append(name)
+            else:
+                wanted.update(node.reads)
+    return found[::-1]
+
+
+def following(network: Network, choices: Collection[str]) -> Network:
+    """Return the network with an input for each of these choices. `as_inputs` names them."""
+    nodes, inputs = [], dict(network.inputs)
+    for node in network.nodes:
+        if (choice := choice_of(node)) not in choices:
+            nodes.append(node)
+            continue
+        dtype = np.dtype(bool if node.op == "Compress" else np.int64)
+        inputs[choice + CHOSEN] = Tensor(dtype).declared(choice + CHOSEN)
+        nodes.extend(_following_nodes(node, choice + CHOSEN))
+    return replace(network, nodes=nodes, inputs=inputs) if choices else network
+
+
+def as_inputs(tensors: Mapping[str, Array], choices: Iterable[str]) -> Feed:
+    """Return the choices among one model's tensors, as inputs of a model that follows them."""
+    return {name + CHOSEN: tensors[name].copy() for name in choices}
+
+
+class Follower:
+    """A model that computes with its own values, on the rows that the `leader` chooses."""
+
+    def __init__(
+        self, network: Network, leader: Network, choices: Collection[str], optimize: bool = True
+    ) -> None:
+        self._choices = list(choices)
+        self._session = Session(following(network, choices), optimize)
+        chooser = without_dead_code(leader.with_outputs(choices))
+        self._leader = Session(chooser, optimize) if choices else None
+
+    def run(self, feed: Feed) -> Feed:
+        chosen = as_inputs(self._leader.run(feed), self._choices) if self._leader else {}
+        return self._session.run(feed | chosen)
+
+
+def _deciding_inputs(node: Node) -> tuple[str, ...]:
+    return node.inputs[1:] if node.op == "Compress" else node.inputs
+
+
+def _following_nodes(node: Node, chosen: str) -> Iterator[Node]:
+    if node.op == "Compress":
+        yield node.changed([node.inputs[0], chosen])
+        return
+    yield Node(helper.make_node("Identity", [chosen], [choice_of(node)]))
+    if node.op == "TopK":
+        inputs, axis = [node.inputs[0], chosen], node.attributes.get("axis", -1)
+        yield Node(helper.make_node("GatherElements", inputs, [node.output], node.name, axis=axis))
