@@ -18,6 +18,7 @@ class TrialNote(Enum):
     OVER_BUDGET = auto()
     HELPED_LATER = auto()
     LOST_LATER = auto()
+    WORSE_BY_TASK = auto()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ A single figure for a decoded detector's output reflects only its pixel coordina
 46 dB while every score is 0.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -13,13 +13,18 @@ import numpy as np
 from typing_extensions import Self
 
 from quantkit.analysis.records.common import ChannelSlice, NamedPart, TensorLoss
-from quantkit.tasks.task import OutputPart, Task
-from quantkit.utils.arrays import Array, Feed, by_channel, numeric
+from quantkit.tasks.task import OutputPart
+from quantkit.utils.arrays import Array, by_channel
 from quantkit.utils.difference import Difference
 
 RANGE_RATIO = 16  # adjacent channels whose ranges differ by more are in different slices
 MOST_SLICES = 8  # more slices than this are random variation, and none is reported
 MOST_CHANNELS = 4096
+GAP_RATIO = 4  # between the ranges of two kinds of value whose channels are interleaved
+LEAST_SHARE = 1 / 64  # Fewer narrow channels in a long feature vector are only unused ones.
+# A channel is also unused if its range is this small a part of the widest: alone, or among others.
+UNUSED_ALONE, UNUSED = 1e-3, 1e-6
+FEWEST_VALUES = 8  # Fewer may all be small by chance.
 BANDS = 6  # into which an axis is cut, to find a range that changes gradually
 
 
@@ -44,7 +49,9 @@ class ErrorSums:
         are_ids: bool = False,
         parts: Sequence[OutputPart] = (),
         object_cells: Array | None = None,
+        row_axis: int | None = None,
     ) -> Self:
+        """The `row_axis` of a set has no channels, because the order of its rows means nothing."""
         if are_ids:
             return cls(Difference.between_ids(expected, actual))
         result = cls(Difference.between(expected, actual), parts=parts)
@@ -53,7 +60,8 @@ class ErrorSums:
             if object_cells is not None:
                 expected, actual = (_at_objects(x, parts, object_cells) for x in (expected, actual))
             for axis in range(expected.ndim):
-                if 1 < expected.shape[axis] <= MOST_CHANNELS or axis in named_axes:
+                has_channels = 1 < expected.shape[axis] <= MOST_CHANNELS and axis != row_axis
+                if has_channels or axis in named_axes:
                     a, b = (_finite_rows(array, axis) for array in (expected, actual))
                     result.sums[axis] = np.stack(
                         [np.einsum("ij,ij->i", x, x) for x in (a, a - b, b)]
@@ -62,8 +70,10 @@ class ErrorSums:
         return result
 
     def __add__(self, other: Self) -> Self:
-        if not self.whole.count:
+        if self._is_empty:
             return other
+        if other._is_empty:
+            return self
         axes = [
             axis
             for axis, sums in self.sums.items()
@@ -75,6 +85,11 @@ class ErrorSums:
             {axis: np.maximum(self.ends[axis], other.ends[axis]) for axis in axes},
             self.parts,
         )
+
+    @property
+    def _is_empty(self) -> bool:
+        """Whether neither model had any value, as behind a filter that passed no row."""
+        return not self.whole.count and self.whole.noise == 0
 
     def loss(self, name: str) -> TensorLoss:
         """Return the figures of the tensor and of its channel slices."""
@@ -94,10 +109,16 @@ class ErrorSums:
     def _slices(self, axis: int) -> list[ChannelSlice]:
         below, above = self.ends[axis]
         starts = _slice_starts(below, above)
-        if not 0 < len(starts) < MOST_SLICES:
-            return []
-        spans = (range(first, end) for first, end in pairwise([0, *starts, len(above)]))
-        return [each for span in spans if (each := self._slice(axis, span))]
+        starts = starts if len(starts) < MOST_SLICES else []
+        spans = [range(first, end) for first, end in pairwise([0, *starts, len(above)])]
+        slices = [self._slice(axis, span) for span in spans] if starts else []
+        values_per_channel = self.whole.count // len(above)
+        for channels in _hidden_groups(_ranges(below, above), spans, values_per_channel):
+            figures = self._slice(axis, channels)
+            if figures and channels[-1] - channels[0] >= len(channels):
+                figures = figures.model_copy(update={"channels": channels})
+            slices.append(figures)
+        return list(filter(None, slices))
 
     def _named_parts(self) -> Iterator[NamedPart]:
         for part in self.parts:
@@ -126,24 +147,6 @@ class ErrorSums:
         )
 
 
-def output_sums(
-    expected: Feed, actual: Feed, ids: Collection[str], task: Task | None
-) -> dict[str, ErrorSums]:
-    """Compare one sample's numeric outputs. `ids` are the outputs that hold class ids."""
-    parts, cells = (task.output_parts(), task.object_cells(expected)) if task else ((), {})
-    expected, actual = task.aligned(expected, actual) if task else (expected, actual)
-    return {
-        name: ErrorSums.of(
-            array,
-            actual[name],
-            are_ids=name in ids,
-            parts=[part for part in parts if part.output == name],
-            object_cells=cells.get(name),
-        )
-        for name, array in numeric(expected).items()
-    }
-
-
 def _at_objects(array: Array, parts: Sequence[OutputPart], object_cells: Array) -> Array:
     """Return a copy in which the parts that only an object has are zero on the background."""
     array = array.copy()
@@ -153,11 +156,37 @@ def _at_objects(array: Array, parts: Sequence[OutputPart], object_cells: Array) 
     return array
 
 
+def _is_score(below: Array, above: Array) -> Array:
+    return np.asarray((below <= 0) & (above <= 1))
+
+
+def _ranges(below: Array, above: Array) -> Array:
+    """All probabilities count as equally wide, even if some classes are very rare."""
+    return np.where(_is_score(below, above), 1, np.maximum(below, above))
+
+
+def _hidden_groups(
+    ranges: Array, spans: Sequence[range], values_per_channel: int
+) -> Iterator[list[int]]:
+    """Yield each group of narrow channels that lie among far wider ones, in whatever pattern.
+
+    A gap in the sorted ranges sets a group apart. A spread without a gap is one kind of value.
+    """
+    widest_near = np.concatenate([np.full(len(span), ranges[span].max()) for span in spans])
+    shares = ranges / widest_near
+    order = np.argsort(ranges, kind="stable")
+    gaps = np.flatnonzero(ranges[order[1:]] > GAP_RATIO * ranges[order[:-1]])
+    for group in np.split(order, gaps + 1)[:-1]:
+        unused = UNUSED if len(group) > 1 else UNUSED_ALONE
+        hidden = np.sort(group[(unused < shares[group]) & (shares[group] < 1 / RANGE_RATIO)])
+        is_common = len(hidden) >= len(ranges) * LEAST_SHARE
+        if is_common and len(hidden) * values_per_channel >= FEWEST_VALUES:
+            yield hidden.tolist()
+
+
 def _slice_starts(below: Array, above: Array) -> list[int]:
     """Return the channels at which a new slice starts."""
-    # Probabilities form one slice, even if some classes are very rare.
-    is_score = (below <= 0) & (above <= 1)
-    log_ranges = np.log(np.where(is_score, 1, np.maximum(below, above)))
+    is_score, log_ranges = _is_score(below, above), np.log(_ranges(below, above))
     # A single outlier between two similar channels is ignored, unless it is an active score.
     smoothed = np.median([log_ranges[:-2], log_ranges[1:-1], log_ranges[2:]], axis=0)
     log_ranges[1:-1] = np.where((is_score & (above > 0.1))[1:-1], 0, smoothed)

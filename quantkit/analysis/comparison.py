@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.analysis.findings.outputs import COLLAPSED_DB
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.comparison import Comparison, TensorGap
 from quantkit.data.samples import Samples
-from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators import LAYOUT_OPERATORS, Kind
 from quantkit.graph.queries import kind_of
@@ -20,20 +20,32 @@ DISCARDING = (Kind.CLAMP, Kind.POINTWISE)
 
 
 def measure_gaps(
-    network: Network, read_both: Callable[[Feed], tuple[Feed, Feed]], samples: Samples
+    network: Network,
+    read_both: Callable[[Feed], tuple[Feed, Feed]],
+    samples: Samples,
+    matcher: OutputMatcher,
 ) -> list[TensorGap]:
     """Measure the difference between the two models at each tensor that they share.
 
     `network` is the first model. `read_both` returns both models' tensors under its names.
     """
     concats = {node.output for node in network.nodes if node.op == "Concat"}
-    by_channel, ids = concats | network.outputs.keys(), id_outputs(network)
+    by_channel = concats | network.outputs.keys()
 
     def compare(feed: Feed) -> dict[str, ErrorSums]:
         first, second = read_both(feed)
+        if network.outputs.keys() <= second.keys():
+            outputs = ({n: each[n] for n in network.outputs} for each in (first, second))
+            expected, actual = matcher.matched(*outputs)
+            first, second = first | expected, second | actual
         # Inner tensors with the same name but different shapes are unrelated.
         names = [n for n in second if n in network.outputs or first[n].shape == second[n].shape]
-        return {n: ErrorSums.of(first[n], second[n], n in by_channel, n in ids) for n in names}
+        return {
+            n: ErrorSums.of(
+                first[n], second[n], n in by_channel, n in matcher.ids, row_axis=matcher.row_axis(n)
+            )
+            for n in names
+        }
 
     totals = merged(samples.spread(compare, "Comparing"))
     producers = {name: _producer(network, name) for name in network.producer if name in totals}

@@ -3,14 +3,15 @@
 import base64
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from typing_extensions import Self
 
-from quantkit.analysis.channel_slices import ErrorSums, output_sums
+from quantkit.analysis.channel_slices import ErrorSums
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.report import OutputLoss, SampleLoss, SampleScore, TimeSlice
 from quantkit.analysis.variation import OutputSummary, Variation
 from quantkit.data.sample import Sample
@@ -19,7 +20,6 @@ from quantkit.quant.encoding import Encoding
 from quantkit.simulate.runner import Runner
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.tasks.scoring import Scoring
-from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.difference import Difference, mean_db
 
@@ -44,22 +44,19 @@ def measure_outputs(
     output_encodings: Mapping[str, Encoding],
     samples: Samples,
     scoring: Scoring | None,
-    digests: Sequence[str] = (),
-    id_outputs: Collection[str] = (),
-    task: Task | None = None,
+    digests: Sequence[str],
+    matcher: OutputMatcher,
 ) -> Measured:
     """Run both models on the samples. `output_encodings` covers only the quantized outputs."""
-    scores_task = scoring is not None  # So `scoring` itself is not sent to the workers.
+    task = matcher.task if scoring else None  # So `scoring` itself is not sent to the workers.
 
     def compare(feed: Feed) -> tuple[dict[str, _OutputResult], list[Any]]:
         expected, actual = reference.run(feed), quantized.run(feed)
         results = {
             name: _OutputResult.of(sums, expected[name], actual[name], output_encodings.get(name))
-            for name, sums in output_sums(expected, actual, id_outputs, task).items()
+            for name, sums in matcher.sums(expected, actual).items()
         }
-        return results, [
-            task.predict(x) for x in (expected, actual)
-        ] if task and scores_task else []
+        return results, [task.predict(x) for x in (expected, actual)] if task else []
 
     totals: dict[str, _OutputTotal] = {}
     last_step = max(sample.step for sample in samples.items)

@@ -1,10 +1,11 @@
 """Read any ONNX model's tensors so that they can be compared with the original float model's."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain
 
 import numpy as np
 
+from quantkit.graph.choices import following
 from quantkit.graph.factors import stored_factors
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import Provenance, stored_provenance
@@ -42,15 +43,22 @@ class TensorProbe:
     """Reads tensors as their consumers see them: after quantization, with all rewrites undone."""
 
     def __init__(
-        self, network: Network, names: Iterable[str], undo: bool = True, provider: str = "cpu"
+        self,
+        network: Network,
+        names: Iterable[str],
+        undo: bool = True,
+        provider: str = "cpu",
+        follows: Collection[str] = (),
     ) -> None:
+        """The feeds must also hold the choices that the model `follows`."""
         self._names = list(names)
         self._provenance = stored_provenance(network) if undo else Provenance()
         parts = self._provenance.parts()
         stored = (part for name in self._names for part in parts.get(name, [name]))
         self._probed_names = {name: _after_quantization(network, name) for name in stored}
         self._factors = stored_factors(network) if undo else {}
-        self._session = Session(network.with_outputs(self._probed_names.values()), False, provider)
+        probed = following(network, follows).with_outputs(self._probed_names.values())
+        self._session = Session(probed, False, provider)
 
     def read(self, feed: Feed) -> Feed:
         values = self._session.run(feed)

@@ -4,15 +4,14 @@ A different order of summation changes a few quantized values, and the later lay
 change. So a runtime need not equal the reference, but must be about as close to float.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.analysis.channel_slices import output_sums
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.common import ChannelSlice, Check, NamedPart, TensorLoss
 from quantkit.tasks.detection.detections import OBJECT_SCORE
-from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.records import or_lowest
 from quantkit.utils.sums import merged
@@ -58,8 +57,7 @@ class Agreement:
 
     floats: Sequence[Feed]
     reference: Sequence[Feed]
-    ids: Collection[str] = ()  # the outputs that hold class ids
-    task: Task | None = None
+    matcher: OutputMatcher = field(default_factory=OutputMatcher)
     tolerance_db: float = TOLERANCE_DB
 
     def worst_parts(self, actual: Sequence[Feed]) -> list[PartAgreement]:
@@ -69,7 +67,7 @@ class Agreement:
 
     def _losses(self, outputs: Sequence[Feed]) -> list[TensorLoss]:
         pairs = zip(self.floats, outputs, strict=True)
-        totals = merged(output_sums(a, b, self.ids, self.task) for a, b in pairs)
+        totals = merged(self.matcher.sums(a, b) for a, b in pairs)
         return [sums.loss(name) for name, sums in totals.items()]
 
     def _parts(
@@ -94,17 +92,17 @@ class Agreement:
 
     def _values(self, name: str, part: ChannelSlice | None, outputs: Sequence[Feed]) -> Array:
         """Return [2, values]: the part's values in float and in `outputs`, over all samples."""
-        channels: Sequence[int] = range(part.first, part.last + 1) if part else ()
-        only_at_objects, columns = False, []
-        if self.task and isinstance(part, NamedPart):
-            known = {(each.output, each.name): each for each in self.task.output_parts()}
-            channels = known[name, part.name].channels
+        channels = part.channels or range(part.first, part.last + 1) if part else ()
+        task, only_at_objects, columns = self.matcher.task, False, []
+        if task and isinstance(part, NamedPart):
+            known = {(each.output, each.name): each for each in task.output_parts()}
+            channels = list(known[name, part.name].channels)
             only_at_objects = known[name, part.name].only_at_objects
         for floats, others in zip(self.floats, outputs, strict=True):
-            pair = self.task.aligned(floats, others) if self.task else (floats, others)
+            pair = self.matcher.matched(floats, others)
             both = np.stack([each[name] for each in pair], dtype=float)
-            if self.task and only_at_objects:
-                both *= self.task.object_cells(floats).get(name, 1)
+            if task and only_at_objects:
+                both *= task.object_cells(pair[0]).get(name, 1)
             columns.append((both.take(channels, part.axis + 1) if part else both).reshape(2, -1))
         return np.asarray(np.nan_to_num(np.hstack(columns), posinf=0, neginf=0))
 

@@ -9,21 +9,23 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.analysis.inspection import channel_axis
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.common import Check
 from quantkit.backends.agreement import TOLERANCE_DB, Agreement
 from quantkit.backends.deploy.device_model import DeviceModel
 from quantkit.backends.deploy.device_port import DevicePort, to_model
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
-from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.cut import pin_shapes
 from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.external_data import model_files
+from quantkit.graph.halves import joined
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators import Kind
 from quantkit.graph.prepare import Preparation
 from quantkit.graph.queries import kind_of
 from quantkit.graph.session import Session
+from quantkit.graph.shapes import trace
 from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.simulate.lower import lower
 from quantkit.targets.target import Target
@@ -66,6 +68,12 @@ class ExportJob:
     @cached_property
     def simulated_outputs(self) -> list[Feed]:
         return self.outputs(self.quantized)
+
+    @cached_property
+    def matcher(self) -> OutputMatcher:
+        """It compares the outputs after the decode."""
+        whole = joined(self.network, self.decode) if self.decode else self.network
+        return OutputMatcher.of(trace(whole, {}), self.feeds, self.task)
 
     @property
     def layers(self) -> list[Node]:
@@ -150,8 +158,8 @@ class ExportJob:
 
     def agreement(self, reference: Sequence[Feed], tolerance_db: float = TOLERANCE_DB) -> Agreement:
         """Return what judges the outputs after the decode, given correct outputs of the chip."""
-        floats, ids = self.decoded(self.float_outputs), id_outputs(self.decode or self.network)
-        return Agreement(floats, self.decoded(reference), ids, self.task, tolerance_db)
+        floats = self.decoded(self.float_outputs)
+        return Agreement(floats, self.decoded(reference), self.matcher, tolerance_db)
 
     def decoded(self, outputs: Sequence[Feed]) -> Sequence[Feed]:
         """Run the decode, if there is one, on the chip's outputs for each feed."""

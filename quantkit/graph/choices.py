@@ -29,6 +29,8 @@ def choice_of(node: Node) -> str:
 
 def choices_before(network: Network, tensors: Iterable[str]) -> dict[str, Node]:
     """Return the choices on which these tensors depend, each with a node that makes it."""
+    if not any(map(choice_of, network.nodes)):
+        return {}
     part = without_dead_code(network.with_outputs(tensors))
     # Where only the values of a TopK are used, they change no more than its input does.
     used = {*part.outputs, *(name for node in part.nodes for name in node.reads)}
@@ -42,7 +44,7 @@ def criteria(network: Network, choosers: Iterable[Node]) -> list[str]:
     wanted = {name for node in choosers for name in _deciding_inputs(node)}
     for node in reversed(network.nodes):
         for name in (name for name in node.outputs if name in wanted and name in network.live):
-            dtype = network.tensors[name].dtype
+            dtype = network.tensors.get(name, Tensor()).dtype
             if dtype is not None and dtype.kind == "f" and node.op != "Cast":
                 found.append(name)
             else:

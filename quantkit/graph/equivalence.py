@@ -3,7 +3,7 @@
 Where the model has dynamic axes, the samples are also used at a larger and at a smaller size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ import numpy as np
 from typing_extensions import Self
 
 from quantkit.errors import QuantkitError
+from quantkit.graph.choices import as_inputs, choices_before, criteria, following
 from quantkit.graph.network import Network
 from quantkit.graph.operators import OPERATORS
 from quantkit.graph.other_sizes import LARGER, SMALLER, is_dynamic, resized_feeds
@@ -40,12 +41,15 @@ class Rewrite:
 def compared_tensors(network: Network) -> list[str]:
     """Return the tensors to compare: the outputs, and the logits from which they are computed.
 
-    The logits are needed because a saturated Softmax would hide any change.
+    The logits are needed because a saturated Softmax would hide any change. Each discrete choice
+    comes with the scores by which it is made.
     """
     feeding = feeding_layers(network)
     bounded = (n for n in network.nodes if n.op in OPERATORS and OPERATORS[n.op].bounds)
     logits = [node.inputs[0] for node in bounded if node.output not in feeding]
-    return [*network.outputs, *(name for name in logits if name in network.producer)]
+    choices = choices_before(network, network.outputs)
+    inner = (name for name in logits if name in network.producer)
+    return [*network.outputs, *inner, *choices, *criteria(network, choices.values())]
 
 
 @dataclass(frozen=True)
@@ -99,19 +103,32 @@ class EquivalenceCheck:
         ]
         if not names:
             return Rewrite(name, tuple(changed), note="not checked: nothing to compare")
+        choices = [choice for choice in choices_before(network, names) if choice in names]
         try:
-            session = Session(network.with_outputs(names), optimize=False)
-            results = [session.run(feed) for feed in self.feeds]
+            differences = self._differences(network, names, ())
+            if choices and not all(each.sqnr_db >= min_sqnr_db for each in differences):
+                # The rounding of float32 is enough to turn a near tie.
+                differences = self._differences(network, names, choices)
         except QuantkitError as error:
             return Rewrite(name, tuple(changed), kept=False, note=str(error))
-        pairs = list(zip(self.expected, results, strict=True))
-        differences = [
-            sum((Difference.between(a[output], b[output]) for a, b in pairs), Difference())
-            for output in names
-        ]
         sqnr = float(np.min([difference.sqnr_db for difference in differences]))
         worst = float(np.max([difference.worst for difference in differences]))
         kept = sqnr >= min_sqnr_db
         return Rewrite(
             name, tuple(changed), sqnr, worst, kept, "" if kept else "changed the result"
         )
+
+    def _differences(
+        self, network: Network, names: Sequence[str], choices: Collection[str]
+    ) -> list[Difference]:
+        """Compare these tensors, while the network follows these choices of the original."""
+        names = [name for name in names if name not in choices] or names
+        session = Session(following(network, choices).with_outputs(names), optimize=False)
+        pairs = [
+            (expected, session.run(feed | as_inputs(expected, choices)))
+            for feed, expected in zip(self.feeds, self.expected, strict=True)
+        ]
+        return [
+            sum((Difference.between(a[name], b[name]) for a, b in pairs), Difference())
+            for name in names
+        ]

@@ -1,11 +1,13 @@
 """`quantkit compare`: compare a model with another model, or with a folder of dumped tensors."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from quantkit.analysis.comparison import conclude, measure_gaps
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.comparison import Comparison
 from quantkit.analysis.tensor_probe import (
     TensorProbe,
@@ -18,14 +20,17 @@ from quantkit.backends.backend import InputShapes
 from quantkit.backends.importing import read_model
 from quantkit.data.dumps import find_dumps, read_dump
 from quantkit.data.index import Dataset
+from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.data.samples import Samples
 from quantkit.data.subsets import for_evaluation
 from quantkit.errors import QuantkitError, located
+from quantkit.graph.choices import as_inputs, choices_before
 from quantkit.graph.halves import joined
 from quantkit.graph.load import load_network
 from quantkit.graph.metadata import ModelMetadata, read_metadata
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import with_parts_joined
+from quantkit.graph.session import Session
 from quantkit.graph.shapes import trace
 from quantkit.pipeline.stages.metadata import (
     log_what_was_taken,
@@ -41,13 +46,15 @@ from quantkit.pipeline.stages.samples import (
     thread_count,
     warn_of_preprocessing,
 )
+from quantkit.pipeline.stages.task import make_example
 from quantkit.recipe import Recipe
 from quantkit.run.decode_file import verified_decode
 from quantkit.run.folder import QUANTIZED_MODEL, is_run
 from quantkit.run.stored import read_run
 from quantkit.simulate.runner import StateLoop
+from quantkit.tasks.choose import guessed_task
 from quantkit.utils import capacity
-from quantkit.utils.arrays import Array, Feed
+from quantkit.utils.arrays import Array, Feed, detached
 from quantkit.utils.parallel import Executor
 
 # Returns the tensors of the first and of the second model, for one feed.
@@ -79,13 +86,14 @@ def compare(
     warn_of_preprocessing(items[0])
     samples = Samples(items, thread_count(network, recipe), cluster)
     samples = samples.in_sequence() if recipe.feedback else samples
+    matcher = _matcher(network, recipe, items[0])
     if second.is_dir():
         with located(second):
             read_both = _dump_reader(network, second)
     else:
         read_both = _model_reader(network, second, recipe, samples)
         network = with_parts_joined(network)
-    if not (gaps := measure_gaps(network, read_both, samples)):
+    if not (gaps := measure_gaps(network, read_both, samples, matcher)):
         raise QuantkitError(_nothing_shared(second))
     names = (shown_name(first, scratch), shown_name(second, scratch))
     return conclude(network, gaps, names, len(samples), min_sqnr_db)
@@ -111,8 +119,25 @@ def _compared_samples(
     return read_samples(network, inputs, datasets, recipe.model_copy(update=options), scratch)
 
 
+def _matcher(network: Network, recipe: Recipe, sample: Sample) -> OutputMatcher:
+    """Where the outputs are sets, a detector's are matched by object, as in the report."""
+    feed = sample.load()
+    matcher = OutputMatcher.of(network, [feed])
+    if not matcher.row_sets:
+        return matcher
+    inputs = with_resolved_defaults(describe_inputs(network, recipe), [sample])
+    outputs = detached(Session(network, optimize=False).run(feed))
+    metadata = read_metadata(network, model_path(recipe))
+    task = guessed_task(make_example(network, inputs, feed, outputs, recipe, metadata))
+    return replace(matcher, task=task)
+
+
 def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples) -> PairReader:
-    """Read both models' tensors. With feedback, each model runs on its own state."""
+    """Read both models' tensors. With feedback, each model runs on its own state.
+
+    For the inner tensors, the second model follows the first one's choices, so that their rows are
+    the same. For its outputs, it makes its own.
+    """
     shapes = [network.tensors[name].sizes for name in network.inputs]
     other = _read_with_decode(path, {"": shapes[0]} if len(shapes) == 1 and shapes[0] else {})
     if len(other.inputs) != len(network.inputs):
@@ -136,19 +161,29 @@ def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples
             "Give the states the same names in both models."
         )
     probed = [name for name in first_names if name in shared]
-    first_probe = TensorProbe(network, probed, provider=recipe.provider)
+    outputs = [name for name in probed if name in network.outputs]
+    own_choices = choices_before(other, other.outputs)
+    choices = [n for n in choices_before(network, network.outputs) if n in own_choices]
+    first_probe = TensorProbe(network, [*probed, *choices], provider=recipe.provider)
     with located(path):
-        second_probe = TensorProbe(other, probed)
+        second_probe = TensorProbe(other, probed, follows=choices)
+        free_probe = TensorProbe(other, outputs) if choices and outputs else None
 
     def read_second(feed: Feed) -> Feed:
+        feed = feed | {name: feed[source] for name, source in names.items()}
         with located(path):
-            return second_probe.read({name: feed[source] for name, source in names.items()})
+            return second_probe.read(feed) | (free_probe.read(feed) if free_probe else {})
 
     first, second = (
         StateLoop(read, recipe.feedback, samples).run if recipe.feedback else read
         for read in (first_probe.read, read_second)
     )
-    return lambda feed: (first(feed), second(feed))
+
+    def read_both(feed: Feed) -> tuple[Feed, Feed]:
+        tensors = first(feed)
+        return tensors, second(feed | as_inputs(tensors, choices))
+
+    return read_both
 
 
 def _dump_reader(network: Network, folder: Path) -> PairReader:

@@ -52,6 +52,7 @@ _TRIAL_NOTES = {
     TrialNote.OVER_BUDGET: "it costs more than --max-overhead allows",
     TrialNote.HELPED_LATER: "it helps together with a later step",
     TrialNote.LOST_LATER: "a later step did better without it",
+    TrialNote.WORSE_BY_TASK: "--effort fast is clearly better by the task's metric",
     TrialNote.FLOAT_WEIGHTS: "weights in float",
 }
 

@@ -65,6 +65,7 @@ class Task(ABC):
     error_metrics: Sequence[str] = ()  # those for which lower is better, if it is not for all
     decibel_metrics: Sequence[str] = ()  # those that are in dB, and not in points
     reads_names = False  # whether the task itself reads --names, as something else than classes
+    lists_objects = False  # whether the outputs are lists, whose rows `aligned` pairs
     class_count = 0  # if the task has classes
     class_names: Sequence[str] = ()
 

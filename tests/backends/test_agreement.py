@@ -5,6 +5,7 @@ import pytest
 from head_forms import SIZE, Scene, joined, named
 from scipy.special import expit
 
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.backends.agreement import Agreement
 from quantkit.backends.export_job import worst_db
 from quantkit.tasks.choose import named_task
@@ -33,7 +34,7 @@ def test_a_collapse_of_the_scores_does_not_hide_behind_the_boxes(task, place):
     extras = {"keypoints": [SCENE.flat_keypoints()] if task else []}
     floats, simulated, runtime = detector(0, 0, **extras), *(detector(n, **extras) for n in (1, 2))
     task = task and named_task(task, Example(floats[0], "nchw", SIZE))
-    agreement = Agreement(floats, simulated, task=task)
+    agreement = Agreement(floats, simulated, OutputMatcher(task))
     assert worst(agreement, runtime).margin_db > 0
     for sample in runtime:
         sample["y0"][:, 4:7] = 0

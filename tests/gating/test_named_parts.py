@@ -5,7 +5,8 @@ import pytest
 from nets import plain_net, run_model, sqnr
 
 import quantkit
-from quantkit.analysis.channel_slices import MOST_CHANNELS, output_sums
+from quantkit.analysis.channel_slices import MOST_CHANNELS
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.gating.baseline import check_baseline
 from quantkit.gating.checks import check_limits
 from quantkit.pipeline.stages import measurement
@@ -70,10 +71,10 @@ def test_a_part_is_measured_among_any_number_of_channels():
     expected = np.ones((1, MOST_CHANNELS + 1))
     task = Embedding(Example({"y": expected}))
     task.output_parts = lambda: [OutputPart("y", "scores", 1, range(4, expected.size))]
-    sums = output_sums({"y": expected}, {"y": expected * 0.9}, (), task)["y"]
+    sums = OutputMatcher(task).sums({"y": expected}, {"y": expected * 0.9})["y"]
     [part] = (sums + sums).loss("y").named_parts
     assert (part.first, part.last, part.sqnr_db) == (4, MOST_CHANNELS, pytest.approx(20))
-    broken = output_sums({"y": expected}, {"y": expected * np.nan}, (), task)["y"]
+    broken = OutputMatcher(task).sums({"y": expected}, {"y": expected * np.nan})["y"]
     assert [part.sqnr_db for part in (sums + broken).loss("y").named_parts] == [None]
 
 

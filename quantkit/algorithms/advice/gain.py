@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.algorithms.candidates import Candidate
-from quantkit.analysis.channel_slices import ErrorSums, output_sums
+from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.analysis.findings.advice import Gain
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.data.samples import Samples
-from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.simulate.lower import lower
 from quantkit.simulate.runner import runner
-from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Feed
 from quantkit.utils.sums import merged
 
@@ -30,7 +29,7 @@ class GainMeasurement:
     original: Network
     feedback: Mapping[str, str]
     samples: Samples
-    task: Task | None = None
+    matcher: OutputMatcher
 
     def gain(self, old: Candidate, new: Candidate) -> Gain | None:
         """Return the gain, or None if it is too small to be worth a new calibration.
@@ -39,7 +38,6 @@ class GainMeasurement:
         samples, and without the one that was worst.
         """
         reference = runner(self.original, self.feedback, self.samples, is_float=True)
-        ids = id_outputs(self.original)
         runners = [
             runner(lower(each.network, each.encodings), self.feedback, self.samples)
             for each in (old, new)
@@ -47,7 +45,7 @@ class GainMeasurement:
 
         def compare(feed: Feed) -> list[Sums]:
             expected = reference.run(feed)
-            return [output_sums(expected, each.run(feed), ids, self.task) for each in runners]
+            return [self.matcher.sums(expected, each.run(feed)) for each in runners]
 
         pairs = list(self.samples.map(compare, "Trying a fix"))
         noises = [sum(sums.whole.noise for sums in before.values()) for before, _ in pairs]

@@ -7,15 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from quantkit.analysis.channel_slices import ErrorSums, output_sums
+from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.analysis.limits import with_limits
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.data.samples import Samples
-from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.recipe import Recipe
 from quantkit.simulate.runner import runner
 from quantkit.tasks.scoring import Scoring
-from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array, Feed
 from quantkit.utils.sums import merged
 
@@ -48,7 +47,7 @@ class LimitEvaluator:
     samples: Samples
     unfitted: int  # the number of leading samples that no step was fitted to
     scoring: Callable[[], Scoring] | None  # if there is a limit on the drop
-    task: Task | None = None
+    matcher: OutputMatcher
 
     def margin(self, quantized: Network) -> LimitResult:
         samples = self.samples
@@ -56,11 +55,11 @@ class LimitEvaluator:
         quantized_runner = runner(quantized, self.recipe.feedback, samples)
         scoring = self.scoring() if self.scoring else None
 
-        task, ids = scoring.task if scoring else None, id_outputs(self.original)
+        task = scoring.task if scoring else None
 
         def compare(feed: Feed) -> tuple[dict[str, ErrorSums], list[object]]:
             pair = float_runner.run(feed), quantized_runner.run(feed)
-            sums = output_sums(*pair, ids, self.task)
+            sums = self.matcher.sums(*pair)
             return sums, [task.predict(outputs) for outputs in pair] if task else []
 
         all_sums = []

@@ -33,7 +33,7 @@ class NodeState(Record):
 
 
 class ChannelSlice(Record):
-    """Adjacent channels with a similar range, such as the scores of a decoded detector."""
+    """Channels with a similar range, such as the scores of a decoded detector."""
 
     axis: int
     first: int
@@ -42,8 +42,15 @@ class ChannelSlice(Record):
     high: Measurement
     sqnr_db: Measurement
     cosine: Measurement
+    # Only if others lie between them, as coordinates do between the scores of keypoints.
+    channels: list[int] = Field(default_factory=list)
 
     def __str__(self) -> str:
+        if self.channels:
+            shown = (
+                self.channels if len(self.channels) < 5 else [*self.channels[:3], "...", self.last]
+            )
+            return f"channels {', '.join(map(str, shown))} of axis {self.axis}"
         span = (
             f"channels {self.first}-{self.last}"
             if self.last > self.first

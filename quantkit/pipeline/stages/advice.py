@@ -8,6 +8,7 @@ from quantkit.algorithms.candidates import Candidate
 from quantkit.analysis.decision import loses_little
 from quantkit.analysis.findings.advice import FIXABLE, with_advice
 from quantkit.analysis.findings.outputs import starved_slice
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.report import Report
 from quantkit.data.samples import Samples
 from quantkit.pipeline.stages.job import CalibrationJob
@@ -25,7 +26,8 @@ def advised(
         return report
     if not any(finding.kind in FIXABLE for finding in report.findings):
         return with_advice(report, [], stored)
-    measurement = GainMeasurement(job.original, stored.feedback, _samples(job, best), task)
+    matcher = OutputMatcher.of(job.original, job.equivalence.feeds, task)
+    measurement = GainMeasurement(job.original, stored.feedback, _samples(job, best), matcher)
     suspects = [output.name for output in report.outputs if starved_slice(output)]
     advice = Advisor(best, job.prepared_graph.network, measurement, job.cache).advise(suspects)
     return with_advice(report, advice, stored)

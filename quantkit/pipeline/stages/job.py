@@ -14,6 +14,7 @@ from quantkit.graph.load import is_quantized
 from quantkit.graph.metadata import ModelMetadata, read_metadata
 from quantkit.graph.network import Network
 from quantkit.graph.session import find_provider
+from quantkit.graph.shapes import declared_shape
 from quantkit.pipeline.stages.memory import threads_within_budget
 from quantkit.pipeline.stages.metadata import (
     log_what_was_taken,
@@ -101,12 +102,15 @@ def open_job(
     samples = read_samples(original, inputs, datasets, recipe, scratch)
     log_what_was_taken(given, recipe, defaults)
     all_samples = [*samples.calibration.items, *samples.report.items]
-    original = preflight(original, all_samples, recipe, target.static_shapes)
+    largest = preflight(original, all_samples, recipe, target.static_shapes)
+    # The budgets of the method follow from the shapes, so the report's samples must not set them.
+    is_static = all(None not in (declared_shape(x) or [None]) for x in original.inputs.values())
+    original = largest if is_static else preflight(original, samples.calibration.items, recipe)
     recipe, samples, preprocessing = with_normalization(
         recipe, None if is_stored else metadata, original, samples
     )
     inputs = describe_inputs(original, recipe)
-    threads = threads_within_budget(original, all_samples, recipe, only_observes)
+    threads = threads_within_budget(largest, all_samples, recipe, only_observes)
     samples = samples.run_on(threads, cluster, recipe.provider)
     warn_of_preprocessing(samples.calibration.items[0])
     equivalence = make_equivalence_check(original, samples.calibration, recipe)

@@ -1,7 +1,7 @@
 """Measure a quantized model's outputs and task metric on the report's samples."""
 
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.outputs import Measured, measure_outputs
-from quantkit.graph.class_ids import id_outputs
 from quantkit.graph.network import Network
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.labels import read_labels
@@ -19,6 +19,7 @@ class Measurement:
         samples, recipe = job.samples, job.recipe
         self._original, self._samples, self._feedback = job.original, samples, recipe.feedback
         self.task = choose_task(job)
+        self.matcher = OutputMatcher.of(job.original, job.equivalence.feeds, self.task)
         self._labels = read_labels(job, self.task) if self.task else None
 
     def calibration_scoring(self) -> Scoring:
@@ -45,6 +46,5 @@ class Measurement:
             samples,
             scoring,
             report.digests,
-            id_outputs(self._original),
-            self.task,
+            self.matcher,
         )

@@ -1,6 +1,8 @@
 """Choose the plan and the encodings of a prepared float graph."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +14,9 @@ from quantkit.algorithms.reconstruction.reconstruct import Workspace
 from quantkit.algorithms.selection import Selection
 from quantkit.algorithms.trials import FEWEST_SAMPLES_TO_SELECT, RewritePrice, Trial, TrialNote
 from quantkit.analysis.records.report import TradeOff
+from quantkit.data.sample import with_resolved_defaults
 from quantkit.data.samples import Samples
+from quantkit.errors import QuantkitError
 from quantkit.graph.equivalence import Rewrite
 from quantkit.graph.network import Network
 from quantkit.observers.choose import choose_encodings
@@ -26,6 +30,7 @@ from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.pipeline.stages.preparation import forbidden_steps
 from quantkit.pipeline.stages.statistics import StatisticsSource
 from quantkit.recipe import Recipe
+from quantkit.recipe.registry import TASKS
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.tasks.scoring import Scoring
@@ -116,7 +121,53 @@ def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
     """Try each step of the method on the fast candidate, and keep the steps that help."""
     if len(job.samples.calibration) < FEWEST_SAMPLES_TO_SELECT:
         return Quantization(fast, [Trial("all", note=TrialNote.TOO_FEW_SAMPLES)])
-    return job.cache.call(_selected, fast)
+    result = job.cache.call(_selected, fast)
+    if not (
+        any(trial.kept for trial in result.trials) and _is_worse_by_task(job, result.best, fast)
+    ):
+        return result
+    note = TrialNote.WORSE_BY_TASK
+    trials = [replace(t, kept=False, note=note) if t.kept else t for t in result.trials]
+    return Quantization(fast, trials, [replace(r, kept=False) for r in result.rewrites])
+
+
+def _is_worse_by_task(job: CalibrationJob, best: Candidate, fast: Candidate) -> bool:
+    """The report's own task is of no use here, since its labels may have decided which it is."""
+    from quantkit.algorithms.task_check import is_clearly_worse  # These are slow to import.
+    from quantkit.pipeline.stages.task import make_example
+    from quantkit.tasks.choose import guessed_task, named_task
+
+    recipe, check = job.recipe, job.equivalence
+    inputs = with_resolved_defaults(job.inputs, job.samples.calibration.items[:1])
+    example = make_example(
+        job.original, inputs, check.feeds[0], check.expected[0], recipe, job.metadata
+    )
+    example = replace(example, more_outputs=check.expected[1:])
+
+    def is_worse() -> bool:
+        # The report says what is odd about the task. The user's own metric may need labels.
+        with _without_warnings(), suppress(QuantkitError):
+            name = recipe.task
+            task = (
+                named_task(name, example, recipe.lower_is_better) if name else guessed_task(example)
+            )
+            return bool(task and is_clearly_worse(best, fast, task))
+        return False
+
+    if recipe.task and recipe.task not in TASKS:  # The user's code may have changed.
+        return is_worse()
+    return job.cache.get(("worse by task", best, fast, example, recipe.task), is_worse)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    logger = logging.getLogger("quantkit.tasks")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _selected(fast: Candidate) -> Quantization:
@@ -133,6 +184,7 @@ def _limit_evaluator(
     task: Task | None,
 ) -> "LimitEvaluator":
     from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
+    from quantkit.analysis.output_matching import OutputMatcher
 
     samples, validation = job.samples.calibration, context.validation
     if job.recipe.feedback:  # Errors in a state accumulate over whole sequences.
@@ -141,9 +193,9 @@ def _limit_evaluator(
         samples = replace(
             samples, items=[*validation.items, *context.fitting.items[:MOST_REMEASURED]]
         )
-    return LimitEvaluator(
-        job.prepared_graph.network, job.recipe, samples, len(validation), scoring, task
-    )
+    network = job.prepared_graph.network
+    matcher = OutputMatcher.of(job.original, job.equivalence.feeds, task)
+    return LimitEvaluator(network, job.recipe, samples, len(validation), scoring, matcher)
 
 
 def _validation_count(network: Network, samples: int, effort: EffortBudget, recipe: Recipe) -> int:

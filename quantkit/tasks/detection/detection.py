@@ -49,7 +49,7 @@ class Detection(Task):
         self._size = example.image_size
         self._shapes = {name: array.shape for name, array in example.outputs.items()}
         self._head, self.fits_only_shapes = self._find_head(example, self._size)
-        self.class_count = self._head.class_count
+        self.class_count, self.lists_objects = self._head.class_count, not self._head.needs_nms
         # Several tasks may share a head. If they do, they give the same answers.
         self.decoder, self.has_evidence = (type(self._head), self.kind), self._head.is_evident
 
@@ -57,8 +57,8 @@ class Detection(Task):
     def _find_head(self, example: Example, size: ImageSize) -> tuple[Head, bool]:
         """Return the first head that fits, and whether only its shapes do."""
         expected = self.expected_outputs
-        if any(array.dtype.kind != "f" or not array.size for array in example.outputs.values()):
-            raise UnsupportedOutputsError(expected)
+        are_floats = all(a.dtype.kind == "f" and a.size for a in example.outputs.values())
+        heads = [head for head in self.heads if are_floats or not head.needs_floats]
         first_item = HeadExample(
             _items(example.outputs)[0],
             size,
@@ -67,7 +67,7 @@ class Detection(Task):
             example.anchors,
             example.metadata,
         )
-        for accepts_noise, head in product((False, True), self.heads):
+        for accepts_noise, head in product((False, True), heads):
             try:
                 return head(replace(first_item, accepts_noise=accepts_noise)), accepts_noise
             except WrongHeadError as error:
@@ -186,10 +186,11 @@ def _confident(found: Detections) -> Detections:
 
 def _items(outputs: Feed) -> list[Feed]:
     """Split a batch. An output of [cells, channels] has none."""
-    batches = {len(array) if array.ndim > 2 else 1 for array in outputs.values()}
-    if len(batches) != 1 or (count := batches.pop()) == 1:
+    batches = {array.shape[:1] for array in outputs.values()}
+    if len(batches) != 1 or all(array.ndim < 3 for array in outputs.values()):
         return [outputs]
-    return [{name: array[i : i + 1] for name, array in outputs.items()} for i in range(count)]
+    items = range(max(batches.pop()[0], 1))
+    return [{name: array[i : i + 1] for name, array in outputs.items()} for i in items]
 
 
 def _batch(items: Sequence[Feed]) -> Feed:

@@ -4,6 +4,7 @@ from quantkit.tasks.detection.detection import Detection
 from quantkit.tasks.detection.heads.end_to_end import EndToEndRows
 from quantkit.tasks.detection.heads.nanodet import NanoDetGrid
 from quantkit.tasks.detection.heads.objectness_rows import ObjectnessRows
+from quantkit.tasks.detection.heads.three_outputs import ThreeOutputs
 from quantkit.tasks.detection.heads.yolov5_raw import YoloV5Raw
 from quantkit.tasks.detection.heads.yolov8_decoded import YoloV8Decoded
 from quantkit.tasks.detection.heads.yolov8_raw import YoloV8Raw
@@ -41,8 +42,11 @@ class NanoDet(Detection):
 
 class EndToEnd(Detection):
     name = "end-to-end"
-    heads = (EndToEndRows,)
-    expected_outputs = "[1, boxes, 6]: left, top, right and bottom in pixels, score and class"
+    heads = (EndToEndRows, ThreeOutputs)
+    expected_outputs = (
+        "[1, boxes, 6]: left, top, right and bottom in pixels, score and class; "
+        "or three outputs with such boxes, their scores and their classes"
+    )
 
 
 class Ultralytics(Detection):

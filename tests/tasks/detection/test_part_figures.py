@@ -4,7 +4,7 @@ import head_forms as forms
 import numpy as np
 import pytest
 
-from quantkit.analysis.channel_slices import output_sums
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.tasks.choose import named_task
 from quantkit.tasks.task import Example
 from quantkit.utils.difference import EXACT_DB
@@ -22,7 +22,7 @@ ROWS = np.array(
 def figures(name, expected, actual):
     expected, actual = forms.named(expected), forms.named(actual)
     task = named_task(name, Example(expected, "nchw", forms.SIZE))
-    losses = [sums.loss(n) for n, sums in output_sums(expected, actual, (), task).items()]
+    losses = [sums.loss(n) for n, sums in OutputMatcher(task).sums(expected, actual).items()]
     return {part.name: part.sqnr_db for loss in losses for part in (loss, *loss.named_parts)}
 
 

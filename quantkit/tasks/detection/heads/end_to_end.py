@@ -29,17 +29,14 @@ class EndToEndRows(Head):
         require(not others and array.ndim == 3 and array.size and array.shape[2] >= 6)
         rows = array[0].astype(float)
         scores, classes = rows[:, 4], rows[:, 5]
-        require(are_probabilities(scores) and (abs(classes - classes.round()) < TOLERANCE).all())
-        require(classes.min() > -1 - TOLERANCE)  # Some exports mark an empty row with -1.
+        require(are_probabilities(scores) and are_classes(classes))
         self._extras = extras.fitted_to(rows[:, 6:])
 
         is_detr = example.metadata.head == "RTDETRDecoder"
         self._has_centres = is_detr or example.kind is LabelKind.ORIENTED_BOXES
         self._scale = np.tile(example.size, 2) if is_detr else np.ones(4)
         found = self._boxes(rows[scores > SCORE_THRESHOLD])
-        are_boxes = len(found) and (found[:, 2:] > found[:, :2]).all(axis=1).mean() > 0.9
-        are_pixels = found.max(initial=0) > LARGEST_FRACTION
-        require(not len(found) or (are_boxes and are_pixels))
+        require(not len(found) or are_pixel_boxes(found))
 
         self.class_count = len(example.metadata.names)
         self.keypoint_shape = self._extras.keypoint_shape
@@ -56,20 +53,33 @@ class EndToEndRows(Head):
         ).updated(**self._extras.decoded_formats())
 
     def decode(self, outputs: Feed) -> Detections:
-        rows = outputs[self._output][0].astype(float)
-        best, _, scores = best_candidates(rows[:, 4:5])
-        # A quantized class is no longer a whole number.
-        classes = np.nan_to_num(rows[best, 5]).round().clip(0, 2**31).astype(int)
+        rows, classes = best_rows(outputs[self._output][0].astype(float))
         prototypes = self._extras.prototypes(outputs)
-        return Detections(self._boxes(rows[best]), classes, scores, rows[best, 6:], prototypes)
+        return Detections(self._boxes(rows), classes, rows[:, 4], rows[:, 6:], prototypes)
 
     def aligned(self, expected: Feed, actual: Feed) -> tuple[Feed, Feed]:
         first, second = (outputs[self._output][0].astype(float) for outputs in (expected, actual))
         pairs = paired_rows(first, second, self._boxes)[:, None]
-        if not np.isfinite(second).all():
-            pairs[1] = np.nan
         return {**expected, self._output: pairs[0]}, {**actual, self._output: pairs[1]}
 
     def _boxes(self, rows: Array) -> Array:
         boxes = rows[:, :4] * self._scale
         return to_corners(boxes) if self._has_centres else boxes
+
+
+def are_classes(values: Array) -> bool:
+    """Return whether all are whole numbers. Some exports mark an empty row with -1."""
+    values = values.astype(float)
+    return bool(((abs(values - values.round()) < TOLERANCE) & (values > -1 - TOLERANCE)).all())
+
+
+def are_pixel_boxes(boxes: Array) -> bool:
+    are_corners = (boxes[:, 2:] > boxes[:, :2]).all(axis=1).mean() > 0.9
+    return bool(are_corners and boxes.max() > LARGEST_FRACTION)
+
+
+def best_rows(rows: Array) -> tuple[Array, Array]:
+    """Return the rows that hold a detection, best first, and their classes."""
+    rows = rows[best_candidates(rows[:, 4:5])[0]]
+    # A quantized class is no longer a whole number.
+    return rows, np.nan_to_num(rows[:, 5]).round().clip(0, 2**31).astype(int)

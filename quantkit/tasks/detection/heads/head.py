@@ -40,6 +40,7 @@ class Head(ABC):
     keypoint_shape: tuple[int, int] | None = None
     parts: Sequence[OutputPart] = ()
     needs_nms = True
+    needs_floats = True  # whether no output may hold integers, or be empty
     is_evident = False  # whether the example has values that only this head gives
 
     @abstractmethod

@@ -19,6 +19,9 @@ def paired_rows(first: Array, second: Array, boxes: Callable[[Array], Array]) ->
     object, only the score remains.
     """
     pairs = np.zeros((2, len(first) + len(second) + 1, first.shape[1]))  # It is never empty.
+    if not np.isfinite(second).all():
+        pairs[1] = np.nan
+        return pairs
     first, second = (rows[best_candidates(rows[:, SCORE, None])[0]] for rows in (first, second))
     partners = _partners(first, second, boxes)
     extra = np.delete(second, list(partners.values()), axis=0)
