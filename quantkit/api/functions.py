@@ -190,7 +190,9 @@ def compare(
     folders = (model.parent for model in (second, first) if isinstance(model, Path))
     run = next((load(folder) for folder in folders if is_run(folder)), None)
     run_recipe = run.recipe if run else None
-    settings = resolve({"model": _model_name(first), **options}, as_recipe(recipe) or run_recipe)
+    proto = first if isinstance(first, onnx.ModelProto) else None
+    direct = {"model": _model_name(first), **options}
+    settings = resolve(direct, as_recipe(recipe) or run_recipe, proto)
     samples = (settings.eval_dataset or settings.dataset) if dataset is None else dataset
     if samples is None:
         raise QuantkitError(NO_SAMPLES)

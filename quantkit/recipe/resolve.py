@@ -75,6 +75,8 @@ def _contradicted(source: Recipe, direct: Recipe) -> Iterator[str]:
             yield "lower_is_better"
         if spelling(direct.task) != "restoration":
             yield "output_range"
+    if direct.holdout:
+        yield "eval_dataset"
     if direct.resize != "center-crop" and "resize" in given:
         yield "resize_short"
     if direct.dataset and source.dataset and real_path(direct.dataset) != real_path(source.dataset):

@@ -91,7 +91,8 @@ def test_a_moved_run_gets_the_same_verdict(model):
 
 def test_the_recipe_of_another_model_is_ignored(caplog):
     run = two_outputs()
-    Path("quantkit.toml").write_text(f'model = "{plain_net().save(path="b.onnx")}"\nmin-sqnr = 90')
+    other = plain_net((1, 3, 20, 20)).save(path="b.onnx")
+    Path("quantkit.toml").write_text(f'model = "{other}"\nmin-sqnr = 90')
     assert quantkit.gate(run, max_size="1MB")
     assert "is ignored" in caplog.text
 

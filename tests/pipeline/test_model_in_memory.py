@@ -20,7 +20,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch-space"))
 
 
-def test_the_run_is_that_of_the_file_and_holds_no_scratch_path(caplog):
+def test_the_run_is_that_of_the_file_and_holds_no_scratch_path():
     write_images()
     model, options = plain_net().model(), FAST | {"target": "rv1126", "holdout": 1}
     of_file = quantkit.calibrate(plain_net().save(), "dataset.txt", out="file", **options)
@@ -30,7 +30,7 @@ def test_the_run_is_that_of_the_file_and_holds_no_scratch_path(caplog):
     assert run.model_path.read_bytes() == of_file.model_path.read_bytes()
     assert (run.recipe.model, run.report.model) == (None, "in-memory model")
     assert run.report.sizes == of_file.report.sizes
-    assert "it is for model.onnx, not in-memory model" in caplog.text
+    assert run.recipe.min_sqnr == {"": 10}
     assert not [name for name, data in contents(run.folder).items() if b"scratch-space" in data]
     # The gate knows by its content that the folder's recipe is for this model.
     assert "10" in quantkit.gate(run.folder).checks[-1].limit

@@ -87,6 +87,8 @@ def test_options_override_the_found_recipe(file, head):
         ({"preprocess": "a:b"}, {"mean": 0, "std": 255}, {}),
         ({"mean": 1, "std": 2}, {"preprocess": "a:b"}, {}),
         ({"resize_short": 9}, {"resize": "stretch"}, {}),
+        ({"eval_dataset": "val"}, {"holdout": 8}, {}),
+        ({"eval_dataset": "val"}, {"holdout": 0}, {"eval_dataset": Path("val")}),
         ({"no_cache": True}, {"cache_size": "1GB"}, {}),
         ({"max_samples": 9}, {"feedback": "a=b"}, {}),
         ({"task": "a:b", "lower_is_better": True}, {"task": "embedding"}, {}),
