@@ -85,6 +85,11 @@ def check_white_level(paths: Iterable[Path]) -> None:
         )
 
 
+def has_16_bits(path: Path) -> bool:
+    with open_image(path) as file:
+        return file.mode.startswith("I") or _is_16_bit_colour(file)
+
+
 def _brightest(path: Path) -> int:
     """Return the largest value of a 16-bit image that declares no white level, or else 0."""
     if path.suffix.lower() in SUFFIXES_OF_8_BITS:

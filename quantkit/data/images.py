@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from quantkit.data.decoding import decode, open_image
+from quantkit.data.decoding import decode, has_16_bits, open_image
 from quantkit.data.inputs import Input
+from quantkit.errors import QuantkitError
 from quantkit.recipe import Preprocessing
 from quantkit.utils import capacity
 from quantkit.utils.arrays import Array
@@ -55,6 +56,12 @@ class Placement:
 def load_image(path: Path, model_input: Input) -> Array:
     """Decode, resize and normalize an image for this input."""
     sizes = dict(zip(model_input.layout or "", model_input.image_shape(), strict=True))
+    takes_raw_values = model_input.dtype.kind != "f" and model_input.options.mean is None
+    if takes_raw_values and model_input.dtype.itemsize > 1 and has_16_bits(path):
+        raise QuantkitError(
+            f"it would be reduced from 16 bits to 8, but {model_input} is {model_input.dtype} and "
+            "may need them all. Save it as .npy, or read it with --preprocess."
+        )
     image = decode(path, MODES[sizes["c"]], model_input.options.white_level)
     image = fit(image, (sizes["w"], sizes["h"]), model_input.options)
     pixels = np.atleast_3d(np.asarray(image))

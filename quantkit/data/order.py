@@ -15,8 +15,9 @@ from quantkit.errors import QuantkitError
 
 def order_doubt(files: Sequence[Path], found_in: str) -> str:
     """Describe the first two files of a folder or a glob that a file manager shows swapped."""
-    for before, after in pairwise(files):
-        if _natural_key(before) > _natural_key(after):
+    keys = pairwise(map(_natural_key, files))
+    for (before, after), (first_key, second_key) in zip(pairwise(files), keys, strict=True):
+        if first_key > second_key:
             common = next(folder for folder in before.parents if folder in after.parents)
             return (
                 f"the files of {found_in} are sorted character by character, so "

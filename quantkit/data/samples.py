@@ -101,7 +101,7 @@ class Samples:
 
     @cached_property
     def function_digests(self) -> list[str]:
-        """The digest of each sample with the feed that --preprocess makes of it, or an empty text."""
+        """The digest of each sample with its feed from --preprocess; empty without a function."""
         if not any(part.function for sample in self.items[:1] for part in sample.parts):
             return [""] * len(self)
         pairs = zip(self.digests, self.spread(digest, "Hashing"), strict=True)

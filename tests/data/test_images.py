@@ -148,6 +148,13 @@ def test_a_tiff_of_12_bits_declares_its_white_level():
     assert fed("a.tif", 1)[0, :2, 0].tolist() == [255, 51]
 
 
+def test_an_input_of_16_bits_does_not_get_8():
+    Image.fromarray(np.full((8, 8), 40000, np.uint16)).save("a.png")
+    depth = Input("x", np.dtype("u2"), (1, 1, 8, 8), Preprocessing())
+    with pytest.raises(QuantkitError, match="reduced from 16 bits"):
+        Indexer([depth], Path()).index(Path("a.png"))[0].load()
+
+
 def test_an_array_of_12_bits_is_not_taken_for_pixels():
     np.save("a.npy", np.full((8, 8, 3), 819, np.uint16))
     with pytest.raises(QuantkitError, match=r"reach 819.*--white-level"):

@@ -90,6 +90,21 @@ def test_a_data_yaml_needs_nothing_else(monkeypatch):
     assert quantkit.gate(run, min_sqnr=1)
 
 
+def test_label_files_may_be_numbered_as_the_dataset_or_as_the_model():
+    write_images("images", 2, (32, 32))
+    Path("labels").mkdir()
+    for index in range(2):
+        Path(f"labels/{index}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    Path("d.yaml").write_text("train: images\nnames: [dog, cat]")
+    Path("names.txt").write_text("cat\ndog")
+    options = {"task": "yolov8", "names": "names.txt", "labels": "labels", **FAST}
+    with pytest.raises(quantkit.QuantkitError, match="unclear whether its class numbers"):
+        quantkit.calibrate(detector(), "d.yaml", **options)
+    Path("labels/classes.txt").write_text("dog\ncat")
+    task = quantkit.calibrate(detector(), "d.yaml", **options).report.task
+    assert task.metrics[0].float_value == pytest.approx(100)
+
+
 def test_kpt_shape_tells_how_a_model_without_metadata_packs_its_keypoints():
     """Six channels may be two keypoints with scores, or three without."""
     net, rows = Net((1, 3, 32, 32)), np.zeros((1, 2, 12))

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from nets import Net
+from PIL import Image
 from samples_on_disk import image_samples, model_input, score, values
 
 import quantkit
@@ -79,6 +80,17 @@ def test_an_output_that_is_unlike_its_input_needs_its_range():
     assert list(values(restore(lambda x: x, into, labels=None))) == ["SSIM", "PSNR"]
     with pytest.raises(QuantkitError, match="a higher one of white"):
         restore(lambda x: x, into, output_range=(1, 0))
+
+
+def test_references_of_12_bits_need_their_white_level():
+    Path("raw").mkdir()
+    for index, pixels in enumerate(CLEAN):
+        grey = np.asarray(Image.fromarray(np.uint8(pixels)).convert("L"))
+        Image.fromarray(np.uint16(np.rint(grey / 255 * 4095))).save(f"raw/{index}.png")
+    with pytest.raises(QuantkitError, match="white level is unclear"):
+        restore(lambda x: x, model_input((1, 1, 8, 16), **PLAIN), labels="raw")
+    into = model_input((1, 1, 8, 16), white_level=4095, **PLAIN)
+    assert values(restore(lambda x: x, into, labels="raw")) == values(restore(lambda x: x, into))
 
 
 def test_arrays_show_their_range_by_their_values():
