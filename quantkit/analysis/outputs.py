@@ -162,4 +162,5 @@ def _sample_loss(
         thumbnail=base64.b64encode(picture).decode() if picture else None,
         float_answer=shown[0],
         quantized_answer=shown[1],
+        true_answer=scoring.true_answer(sample) if scoring else None,
     )

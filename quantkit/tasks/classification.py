@@ -99,3 +99,6 @@ class Classification(Task):
             return Answer(text=self.class_name(prediction[0][0, 0]))
         pairs = zip(prediction[0][0, :3], prediction[1][0], strict=False)
         return Answer.ranking((self.class_name(index), f"{score:.3g}") for index, score in pairs)
+
+    def show_label(self, label: int, placement: Placement | None) -> Answer:
+        return Answer(text=self.class_name(label))

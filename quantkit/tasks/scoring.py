@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.tasks.results import ClassLoss, MetricLoss, TaskLoss
+from quantkit.tasks.results import Answer, ClassLoss, MetricLoss, TaskLoss
 from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array
 
@@ -39,6 +39,11 @@ class Scoring:
             "float_value": self._first_metric(self._float_scores[-1]),
             "quantized_value": self._first_metric(self._quantized_scores[-1]),
         }
+
+    def true_answer(self, sample: Sample) -> Answer | None:
+        if not self._labels:
+            return None
+        return self.task.show_label(self._labels[sample.name], sample.placement())
 
     def _useless_score(self, useless: Any, truth: Any, placement: Placement | None) -> Any:
         try:

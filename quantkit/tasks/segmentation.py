@@ -111,10 +111,14 @@ class Segmentation(Task):
         return 100 / (2 * self.class_count - 1)
 
     def show(self, prediction: Array, placement: Placement | None) -> Answer:
-        fractions = np.bincount(prediction[0].ravel()) / prediction[0].size
+        fractions = np.bincount(prediction[0][prediction[0] != IGNORED]) / prediction[0].size
         largest = [index for index in np.argsort(-fractions)[:3] if fractions[index]]
         return Answer.ranking(
             ((self.class_name(index), f"{fractions[index]:.1%}") for index in largest),
             mask=encode_mask(prediction[0], placement),
             mask_classes=[int(index) for index in largest],
         )
+
+    def show_label(self, label: MaskFile, placement: Placement | None) -> Answer:
+        classes = read_mask(label, self.class_count, self._sides, placement)
+        return self.show(classes[None], placement)

@@ -147,6 +147,10 @@ class Task(ABC):
         """Describe a prediction for the report's list of worst samples."""
         return Answer()
 
+    def show_label(self, label: Any, placement: Placement | None) -> Answer | None:
+        """Describe a sample's ground truth likewise, if it can be shown."""
+        return Answer(text=f"“{label}”") if isinstance(label, str) else None
+
 
 def only_output(outputs: Feed, expected: str) -> tuple[str, Array]:
     """Return the name and value of the single output, or raise `UnsupportedOutputsError`."""

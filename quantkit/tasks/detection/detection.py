@@ -179,6 +179,21 @@ class Detection(Task):
         ]
         return answer.model_copy(update={"boxes": boxes})
 
+    def show_label(self, label: Objects, placement: Placement | None) -> Answer:
+        text = count_text(len(label.boxes), "object")
+        if not placement:
+            return Answer(text=text)
+        boxes = [self._true_box(label, index, placement.size) for index in range(len(label.boxes))]
+        return Answer(text=text, boxes=boxes)
+
+    def _true_box(self, label: Objects, index: int, size: ImageSize) -> Box:
+        class_id = label.classes[index]
+        name = self.class_names[class_id] if class_id < len(self.class_names) else class_id
+        return Box(
+            corners=(label.boxes[index] / (size * 2)).round(4).tolist(),
+            label=f"{name}{' (crowd)' if label.crowds[index] else ''}",
+        )
+
 
 def _confident(found: Detections) -> Detections:
     return found.take(found.scores >= TRUTH_SCORE)

@@ -125,3 +125,12 @@ class InstanceSegmentation(Detection):
             classes[mask.draw(self._size)] = class_id  # The best one is on top.
         answer = answer.model_copy(update={"mask": encode_mask(classes, placement)})
         return super()._draw(answer, found, placement)
+
+    def show_label(self, label: Objects, placement: Placement | None) -> Answer:
+        answer = super().show_label(label, placement)
+        if not (placement and label.masks):
+            return answer
+        classes = np.full(placement.size[::-1], UNSEEN)
+        for mask, class_id in zip(label.masks, label.classes, strict=True):
+            classes[mask.draw(placement.size)] = class_id
+        return answer.model_copy(update={"mask": encode_mask(classes, None)})

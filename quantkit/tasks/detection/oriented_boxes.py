@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from quantkit.data.images import Placement
+from quantkit.data.images import ImageSize, Placement
 from quantkit.tasks.detection.average_precision import match
 from quantkit.tasks.detection.boxes import rotate
 from quantkit.tasks.detection.detection import Detection, SampleMatches
@@ -94,3 +94,8 @@ class OrientedBoxes(Detection):
             )
         ]
         return answer.model_copy(update={"boxes": boxes})
+
+    def _true_box(self, label: Objects, index: int, size: ImageSize) -> Box:
+        assert label.corners is not None
+        box, outline = super()._true_box(label, index, size), label.corners[index] / size
+        return Box(corners=box.corners, label=box.label, outline=outline.round(4).tolist())

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.data.images import Placement
+from quantkit.data.images import ImageSize, Placement
 from quantkit.errors import QuantkitError
 from quantkit.tasks.detection.average_precision import match
 from quantkit.tasks.detection.boxes import areas
 from quantkit.tasks.detection.detection import Detection, SampleMatches
 from quantkit.tasks.detection.detections import Detections
 from quantkit.tasks.detection.labels import LabelKind, Objects
-from quantkit.tasks.results import Answer
+from quantkit.tasks.results import Answer, Box
 from quantkit.utils.arrays import Array
 
 # How far COCO's annotators disagree on each of a person's keypoints, relative to the person's size.
@@ -96,3 +96,9 @@ class Pose(Detection):
             )
         ]
         return answer.model_copy(update={"boxes": boxes})
+
+    def _true_box(self, label: Objects, index: int, size: ImageSize) -> Box:
+        assert label.keypoints is not None
+        fractions = (label.keypoints[index] / (*size, 1)).round(4).tolist()
+        keypoints = [(x, y) if visibility > 0 else None for x, y, visibility in fractions]
+        return super()._true_box(label, index, size).model_copy(update={"keypoints": keypoints})
