@@ -14,7 +14,7 @@ from quantkit.analysis.records.diff import (
     PartChange,
     PrecisionChange,
 )
-from quantkit.analysis.records.report import Report
+from quantkit.analysis.records.report import OutputLoss, Report
 from quantkit.tasks.results import MetricLoss
 
 
@@ -36,6 +36,8 @@ def metric_changes(a: Report, b: Report) -> Iterator[MetricChange]:
             float_b=new.float_value if new else None,
             a=old.quantized_value if old else None,
             b=new.quantized_value if new else None,
+            against_a=a.task.against if a.task and old else None,
+            against_b=b.task.against if b.task and new else None,
         )
         if old and new and is_same_metric:
             row = row.model_copy(update={"change": _change(row.a, row.b)})
@@ -58,6 +60,8 @@ def output_changes(a: Report, b: Report) -> Iterator[OutputChange]:
         shares = [output.equal_share if output else None for output in (old, new)]
         if shares != [None, None]:
             old = new = None
+        # An output that never varied has no figure that could show a loss.
+        old, new = (None if output and output.never_varied else output for output in (old, new))
         a_db, b_db = (output.sqnr_db if output else None for output in (old, new))
         yield OutputChange(
             name=name,
@@ -67,9 +71,18 @@ def output_changes(a: Report, b: Report) -> Iterator[OutputChange]:
             worst_a_db=old.worst.sqnr_db if old else None,
             worst_b_db=new.worst.sqnr_db if new else None,
             named_parts=list(_part_changes(old, new)),
+            varying=_varying_change(old, new),
             equal_share_a=shares[0],
             equal_share_b=shares[1],
         )
+
+
+def _varying_change(a: OutputLoss | None, b: OutputLoss | None) -> PartChange | None:
+    if not any(output and output.is_mostly_offset for output in (a, b)):
+        return None
+    a_db, b_db = (output.varying_db if output else None for output in (a, b))
+    name = "what differs between samples"
+    return PartChange(name=name, a_db=a_db, b_db=b_db, change_db=_change(a_db, b_db))
 
 
 def _part_changes(a: TensorLoss | None, b: TensorLoss | None) -> Iterator[PartChange]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from quantkit.analysis.grades import worst_output
 from quantkit.analysis.metric import metric_fault
 from quantkit.analysis.pairing import same_metric, same_samples
 from quantkit.analysis.records.diff import MetricChange
-from quantkit.analysis.records.report import Report
-from quantkit.run.folder import model_digest
+from quantkit.analysis.records.report import BY_VARIATION, Report
 from quantkit.run.stored import StoredRun, read_samples_file
 from quantkit.utils.units import count_text, listed
 
@@ -28,25 +28,51 @@ def summary(a: StoredRun, b: StoredRun, metrics: Sequence[MetricChange]) -> str:
         return "The two runs wrote the same quantized model."
     if not (a.report and b.report):
         return "The quantized models differ. Only the settings and the size can be compared."
-    old, new = (min(r.outputs, key=lambda out: out.worst_db) for r in (a.report, b.report))
-    outputs = f"The worst output has {old.level_text} in A, and {new.level_text} in B."
+    outputs = _worst_outputs(a.report, b.report)
     if not same_samples(a.report.samples, b.report.samples):
         return f"The runs were measured on different samples, so neither is shown better. {outputs}"
-    if not metrics or (metric := metrics[0]).change is None:
+    if not metrics or metrics[0].change is None:
         return outputs
+    sentences = [_metric_sentence(metrics[0], a.report.samples.different), outputs]
+    if metrics[0].against_b == "float":
+        agreement = f"Without labels, {metrics[0].name} is only agreement with the float model."
+        sentences.insert(1, agreement)
+    return " ".join(sentences)
+
+
+def _metric_sentence(metric: MetricChange, sample_count: int) -> str:
     change = f"{metric.name} changes by {signed(metric.change)}"
     if metric.result is None:
-        return f"From A to B, {change}; without an interval, that may be chance. {outputs}"
+        return f"From A to B, {change}; without an interval, that may be chance."
     verdict = f"B is {metric.result} than A"
     if metric.result == "unclear":
-        samples = count_text(a.report.samples.different, "sample")
+        samples = count_text(sample_count, "sample")
         verdict = f"The task metric shows no clear difference on {samples}"
-    return f"{verdict}: {change} (95% interval {interval_text(metric)}). {outputs}"
+    return f"{verdict}: {change} (95% interval {interval_text(metric)})."
+
+
+def _worst_outputs(a: Report, b: Report) -> str:
+    """Give the figures by which the two decisions judge the outputs."""
+    old, new = _worst_level(a), _worst_level(b)
+    if old.endswith(BY_VARIATION) and new.endswith(BY_VARIATION):
+        old, new = (level.removesuffix(BY_VARIATION) for level in (old, new))
+        return f"The worst output has {old} in A, and {new} in B,{BY_VARIATION}."
+    return f"The worst output has {old} in A, and {new} in B."
+
+
+def _worst_level(report: Report) -> str:
+    measured = [output for output in report.outputs if not output.never_varied]
+    if not measured:
+        return "no figure"
+    worst = worst_output(measured)
+    if worst.judged_db < worst.worst_db:
+        return f"{worst.judged_db:.1f} dB{BY_VARIATION}"
+    return worst.level_text
 
 
 def notes(a: StoredRun, b: StoredRun) -> Iterator[str]:
-    yield from _about_run("A", a)
-    yield from _about_run("B", b)
+    for label, report in (("A", a.report), ("B", b.report)):
+        yield from _about_report(label, report) if report else ()
     if a.report and b.report:
         yield from _about_reports(a.report, b.report)
     old, new = (read_samples_file(run.folder) for run in (a, b))
@@ -59,19 +85,12 @@ def notes(a: StoredRun, b: StoredRun) -> Iterator[str]:
         yield f"Both targets are named {before.name}, but they differ in {keys}."
 
 
-def _about_run(label: str, run: StoredRun) -> Iterator[str]:
-    if not (report := run.report):
-        yield f"{label} has no report. Calibrate it without --no-report to compare the accuracy."
-        return
-    if model_digest(run.folder) != report.model_sha256:
-        yield f"{label}'s model was changed after the run, so its figures are of another file."
+def _about_report(label: str, report: Report) -> Iterator[str]:
     if not report.samples.content_fingerprint:
         yield (
             f"{label} is of version 0.1.0, so there is no paired interval, and samples are "
             "compared by name only. Calibrate it again."
         )
-    if report.samples.shared:
-        yield f"{label} was measured on calibration samples, so its figures are optimistic."
     if report.task and (fault := metric_fault(report.task)):
         yield f"{label}'s drop in {report.task.metrics[0].name} is {fault}."
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantkit.analysis.records.diff import PrecisionChange, RunDiff, RunSummary
+from quantkit.analysis.records.diff import MetricChange, PrecisionChange, RunDiff, RunSummary
 from quantkit.report.diff_sentences import interval_text, signed
 from quantkit.report.phrases import figure
 from quantkit.utils.units import size_text
@@ -44,15 +44,25 @@ def _settings(diff: RunDiff) -> TextTable:
 def _metrics(diff: RunDiff) -> TextTable:
     rows = [
         (
-            metric.name,
-            *(figure(x, ".2f") for x in (metric.float_a, metric.float_b, metric.a, metric.b)),
+            _metric_name(metric),
+            *(figure(value, ".2f") for value in (metric.a, metric.b)),
             signed(metric.change),
             interval_text(metric),
+            *(figure(value, ".2f") for value in (metric.float_a, metric.float_b)),
         )
         for metric in diff.metrics
     ]
-    headers = ("metric", "float A", "float B", "A", "B", "change", "95% interval")
+    headers = ("metric", "A", "B", "change", "95% interval", "float A", "float B")
     return TextTable("Task metrics", headers, rows)
+
+
+def _metric_name(metric: MetricChange) -> str:
+    truths = {"A": metric.against_a, "B": metric.against_b}
+    unlabelled = [run for run, truth in truths.items() if truth == "float"]
+    if not unlabelled:
+        return metric.name
+    where = f" in {unlabelled[0]}" if "labels" in truths.values() else ""
+    return f"{metric.name} (agreement with float{where})"
 
 
 def _outputs(diff: RunDiff) -> TextTable:
@@ -72,7 +82,7 @@ def _outputs(diff: RunDiff) -> TextTable:
             )
             continue
         rows.append((out.name, figure(out.a_db), figure(out.b_db), signed(out.change_db, 1)))
-        for part in out.named_parts:
+        for part in [*out.named_parts, *([out.varying] if out.varying else [])]:
             figures = figure(part.a_db), figure(part.b_db), signed(part.change_db, 1)
             rows.append((f"{out.name}, {part.name}", *figures))
         if (old := out.worst_a_db, new := out.worst_b_db) != (out.a_db, out.b_db):
@@ -119,7 +129,7 @@ def _totals(a: RunSummary, b: RunSummary) -> TextTable:
             figure(run.share_in_8_bits, ".1%"),
             "-" if run.overhead is None else f"{run.overhead:+.1f}%",
             figure(run.samples, "d"),
-            run.grade or "-",
+            run.decision or "-",
         )
 
     names = (
@@ -128,7 +138,7 @@ def _totals(a: RunSummary, b: RunSummary) -> TextTable:
         "multiply-adds at the target's precision",
         "estimated time that rewrites add",
         "samples of the report",
-        "verdict",
+        "decision",
     )
     rows = list(zip(names, cells(a), cells(b), strict=True))
     return TextTable("The runs as a whole", ("", "A", "B"), rows, sortable=False)

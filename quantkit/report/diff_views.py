@@ -51,7 +51,11 @@ def diff_markdown(diff: RunDiff) -> str:
 
 def _facts(diff: RunDiff) -> list[tuple[str, str]]:
     a, b = diff.runs
-    return [("A", a.folder), ("B", b.folder), *(("Note", note) for note in diff.notes)]
+    return [
+        ("A", f"{a.folder}: {a.verdict}"),
+        ("B", f"{b.folder}: {b.verdict}"),
+        *(("Note", note) for note in diff.notes),
+    ]
 
 
 def _markdown_table(table: TextTable) -> Iterator[str]:

@@ -12,6 +12,8 @@ from nets import ROOT, Net, accept_edits, command, run_model
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.report.diff_views import diff_markdown
+from quantkit.report.html import diff_page
 
 RELEASED = ROOT / "tests/compatibility/release_0_1/runs"
 MARKUP = "<i>a|b</i> *c* [d](e)"
@@ -78,6 +80,43 @@ def test_the_change_of_a_metric_and_its_interval(runs):
     assert (back.result, back.change_low) == ("better", pytest.approx(-top1.change_high))
 
 
+def all_views(diff):
+    """The text of the terminal, the Markdown and the page, each on one line."""
+    pages = MarkdownIt().enable("table").render(diff_markdown(diff)), diff_page(diff)
+    texts = [repr(diff), *(BeautifulSoup(page, "html.parser").text for page in pages)]
+    return [" ".join(text.split()) for text in texts]
+
+
+def test_every_view_shows_both_decisions(runs):
+    diff = quantkit.diff("good", "clipped")
+    reports = {name: quantkit.load(name).report for name in ("good", "clipped")}
+    assert reports["good"].decision != reports["clipped"].decision
+    for text in all_views(diff):
+        assert all(f"{name}: {report.verdict}" in text for name, report in reports.items())
+
+
+def test_a_metric_without_labels_is_called_agreement(runs):
+    diff = quantkit.diff("good", "clipped")
+    assert "top-1 is only agreement with the float model" in diff.summary
+    assert all("top-1 (agreement with float)" in text for text in all_views(diff))
+    edit_report("good", lambda report: report["task"].update(against="labels"))
+    assert "top-1 (agreement with float in B)" in repr(quantkit.diff("good", "clipped"))
+    edit_report("clipped", lambda report: report["task"].update(against="labels"))
+    assert "agreement" not in repr(quantkit.diff("good", "clipped"))
+
+
+def test_outputs_have_the_figures_by_which_the_runs_are_judged(runs):
+    edit_report("good", lambda report: report["outputs"][0].update(varying_db=-7.5))
+    diff = quantkit.diff("good", "float")
+    assert "has -7.5 dB on what differs between samples in A" in diff.summary
+    assert all("what differs between samples" in text for text in all_views(diff))
+    assert diff.outputs[0].varying.a_db == -7.5
+    edit_report("float", lambda report: report["outputs"][0].update(never_varied=True, sqnr_db=200))
+    diff = quantkit.diff("good", "float")
+    assert diff.summary.endswith("and no figure in B.")
+    assert diff.outputs[0].b_db is diff.outputs[0].change_db is None
+
+
 def test_the_interval_is_paired(runs):
     """Alone, this run's drop is uncertain by many points. Against itself, it is certain."""
     own = quantkit.load("clipped").report.task.metrics[0]
@@ -141,7 +180,8 @@ def test_other_samples_have_no_interval(runs):
 
 def test_a_run_without_a_report(runs):
     diff = quantkit.diff("good", "unmeasured")
-    assert diff.notes[0].startswith("B has no report")
+    assert "unmeasured: Not measured. The run has no report." in repr(diff)
+    assert diff.notes == []
     settings = [(setting.name, setting.a, setting.b) for setting in diff.settings]
     assert settings == [("no-report", "false", "true"), ("target", "uint8", "int8-symmetric")]
     assert diff.metrics == diff.outputs == diff.layers == []

@@ -34,6 +34,9 @@ class MetricChange(Record):
     float_b: Measurement
     a: Measurement
     b: Measurement
+    # Against the float model, a metric is only agreement. None if the run lacks the metric.
+    against_a: Literal["labels", "float"] | None = None
+    against_b: Literal["labels", "float"] | None = None
     change: Measurement = None  # B minus A; None if the runs do not measure the same thing
     change_low: Measurement = None  # None if the runs cannot be paired
     change_high: Measurement = None
@@ -59,6 +62,7 @@ class OutputChange(Record):
     worst_a_db: Measurement
     worst_b_db: Measurement
     named_parts: list[PartChange]
+    varying: PartChange | None = None  # if a run is judged by what differs between samples
     equal_share_a: Measurement = None  # of class ids, which have none of the figures above
     equal_share_b: Measurement = None
 
