@@ -1,5 +1,6 @@
 """Headless Chromium, driven through the DevTools protocol over a pipe."""
 
+import base64
 import json
 import os
 import shutil
@@ -35,6 +36,7 @@ class Tab:
 
     def __init__(self, process):
         self._process, self._unread, self._events, self._session = process, b"", [], {}
+        self._scripts = True
         target = self.send("Target.createTarget", url="about:blank")
         self._session = self.send("Target.attachToTarget", **target, flatten=True)
         for domain in ("Page", "Runtime", "Log", "Network"):
@@ -61,18 +63,49 @@ class Tab:
     def events(self, method):
         return [event["params"] for event in self._events if event.get("method") == method]
 
-    def open(self, page, width=1100, scripts=True):
+    def open(self, page, width=1100, scripts=True, theme="light", media=""):
         path = Path("page.html").resolve()
         path.write_text(page, "utf-8")
         size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
         self.send("Emulation.setDeviceMetricsOverride", **size)
         self.send("Emulation.setScriptExecutionDisabled", value=not scripts)
+        features = [{"name": "prefers-color-scheme", "value": theme}]
+        self.send("Emulation.setEmulatedMedia", media=media, features=features)
+        self._scripts = scripts
+        self.visit(path.as_uri())
+
+    def visit(self, url):
+        self._navigate("Page.navigate", url=url)
+
+    def reload(self):
+        self._navigate("Page.reload")
+
+    def go(self, steps):
+        """Press the browser's Back (-1) or Forward (1)."""
+        history = self.send("Page.getNavigationHistory")
+        entry = history["entries"][history["currentIndex"] + steps]
+        self._navigate("Page.navigateToHistoryEntry", entryId=entry["id"])
+
+    def _navigate(self, method, **parameters):
         self._events.clear()
-        self.send("Page.navigate", url=path.as_uri())
-        while not self.events("Page.loadEventFired"):
+        self.send(method, **parameters)
+        while not (
+            self.events("Page.loadEventFired")
+            or self.events("Page.navigatedWithinDocument")
+            or self.is_from_cache()
+        ):
             self._receive()
-        if scripts:
+        if self._scripts:
             self.value(DRAWN)
+
+    def is_from_cache(self):
+        """Return whether the page came back alive from the back/forward cache."""
+        kinds = [event["type"] for event in self.events("Page.frameNavigated")]
+        return "BackForwardCacheRestore" in kinds
+
+    def frame(self):
+        """Return the options with which `value`, `each` and `click` look into the last iframe."""
+        return {"contextId": self.events("Runtime.executionContextCreated")[-1]["context"]["id"]}
 
     def value(self, expression, **options):
         reply = self.send(
@@ -85,17 +118,20 @@ class Tab:
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
 
-    def each(self, selector, expression="e.textContent"):
+    def each(self, selector, expression="e.textContent", **options):
         """Evaluate the expression for each visible element `e` that matches."""
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
-        return self.value(f"{found}.filter(e => e.checkVisibility()).map(e => {expression})")
+        visible = f"{found}.filter(e => e.checkVisibility())"
+        return self.value(f"{visible}.map(e => {expression})", **options)
 
-    def click(self, selector):
-        x, y = self.value(f"""{{
+    def click(self, selector, **options):
+        """An iframe must lie at the page's corner."""
+        middle = f"""{{
             const target = document.querySelector({json.dumps(selector)});
             target.scrollIntoView({{block: "center", inline: "center"}});
-            const box = target.getBoundingClientRect();
-            [box.x + box.width / 2, box.y + box.height / 2] }}""")
+            const [box] = target.getClientRects();
+            [box.x + box.width / 2, box.y + box.height / 2] }}"""
+        x, y = self.value(middle, **options)
         for kind in ("mousePressed", "mouseReleased"):
             self.send("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
 
@@ -108,6 +144,23 @@ class Tab:
             self.send(
                 "Input.dispatchKeyEvent", type=kind, key="ArrowDown", windowsVirtualKeyCode=40
             )
+
+    def pasted(self):
+        """Return what the clipboard holds. This leaves the page."""
+        self.open("<textarea></textarea>")
+        self.click("textarea")
+        self.send("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+        return self.each("textarea", "e.value")[0]
+
+    def printed_on_a4(self):
+        """Return the text on the paper, without any white space."""
+        if not shutil.which("pdftotext"):
+            pytest.skip("pdftotext is not installed")
+        pdf = base64.b64decode(
+            self.send("Page.printToPDF", paperWidth=8.27, paperHeight=11.69)["data"]
+        )
+        text = subprocess.check_output(["pdftotext", "-raw", "-", "-"], input=pdf)
+        return "".join(text.decode().split())
 
     def scrolls_sideways(self):
         root = "document.documentElement"

@@ -20,8 +20,11 @@ from quantkit.analysis.records.report import Report
 from quantkit.report import answers, phrases
 from quantkit.report.diff_tables import diff_tables
 from quantkit.report.layer_graph import LayerGraph
+from quantkit.run.upgrade import upgraded
 from quantkit.utils.cache.memo import Cache
 from quantkit.utils.units import shape_text, size_text
+
+COMMON_SCRIPTS = ("tables.js", "copy.js")
 
 
 @cache
@@ -62,17 +65,22 @@ def _svg(name: str, figures: object) -> str:
 
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # The user's style is not part of the cache's key.
-        return str(getattr(plots, name)(figures)._repr_svg_())
+        svg: str = getattr(plots, name)(figures)._repr_svg_()
+    # The page's theme gives the colours of the background and the ink.
+    theme = {"#ffffff": "none", "#000000": "currentColor", plots.INK: "var(--ink)"}
+    for colour, themed in theme.items():
+        svg = re.sub(rf"(fill|stroke): {colour}", rf"\1: {themed}", svg)
+    return svg
 
 
 def _render(
     template: str,
-    scripts: Sequence[str] = ("tables.js",),
+    scripts: Sequence[str] = COMMON_SCRIPTS,
     results: Cache | None = None,
     **values: Any,
 ) -> str:
     folder = files("quantkit.report") / "templates"
-    sources = [Markup((folder / name).read_text("utf-8")) for name in scripts]
+    source = Markup("\n".join((folder / name).read_text("utf-8") for name in scripts))
     numbers = count()
 
     def inline(plot: str) -> Markup:
@@ -81,13 +89,14 @@ def _render(
         return Markup(f'<figure class="plot">{svg}</figure>')
 
     values["plots"] = _Plots(results or Cache())
-    return _templates().get_template(template).render(inline=inline, scripts=sources, **values)
+    return _templates().get_template(template).render(inline=inline, script=source, **values)
 
 
 def report_page(report: Report, results: Cache | None = None) -> str:
+    report = upgraded(report)
     if not report.layers:
         return _render("report.html", report=report, graph=None)
-    scripts = ("tables.js", "charts.js", "layers.js")
+    scripts = (*COMMON_SCRIPTS, "charts.js", "layers.js")
     return _render("report.html", scripts, results, report=report, graph=LayerGraph(report))
 
 

@@ -4,13 +4,15 @@ A layer keeps its lane (a column) down to its last reader, so no edge crosses a 
 stays narrow enough for a phone, and the layout takes linear time.
 """
 
+import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import Any
 
 from quantkit.analysis.records.report import LayerLoss, Report
+from quantkit.report.plotted_tensor import plotted_tensor
 
 HEAT_LIMITS = (0.1, 1, 3, 10, 30)  # the shares of the error at which the colour changes, in percent
 LANE_WIDTH, MOST_WIDTH, MARGIN = 18, 110, 16  # pixels
@@ -23,11 +25,20 @@ class GraphNode:
     layer: LayerLoss
     lane: int
     upstream: list[int]  # the rows that it reads
+    lanes_below: frozenset[int]  # those in which an edge goes on to the next row
 
     @property
     def heat(self) -> int:
         """The index of its colour in the legend."""
         return bisect_right(HEAT_LIMITS, 100 * self.layer.share)
+
+
+@dataclass(frozen=True)
+class TextPart:
+    """A piece of a sentence, and the row of the layer that it names, if any."""
+
+    text: str
+    row: int | None = None
 
 
 class LayerGraph:
@@ -51,26 +62,36 @@ class LayerGraph:
         self._lane_width = min(LANE_WIDTH, MOST_WIDTH / max(last_lane, 1))
         self.width = round(2 * MARGIN + last_lane * self._lane_width)
 
-    def x(self, node: GraphNode) -> int:
-        return round(MARGIN + node.lane * self._lane_width)
+    def x(self, lane: int) -> int:
+        return round(MARGIN + lane * self._lane_width)
 
-    def edge_path(self) -> str:
-        """Return all edges as one SVG path. Each runs down its lane, and bends in the last row."""
-        height, half = self.row_height, self.row_height // 2
-        edges = []
-        for row, node in enumerate(self.nodes):
-            for source in node.upstream:
-                start = self.x(self.nodes[source])
-                shift = self.x(node) - start
-                bend = f"c0 {half} {shift} {half} {shift} {height}" if shift else f"v{height}"
-                edges.append(f"M{start} {source * height + half}V{row * height - half}{bend}")
+    @property
+    def has_edges(self) -> bool:
+        return any(node.upstream for node in self.nodes)
+
+    def edge_path(self, node: GraphNode) -> str:
+        """Return the edges within one row as an SVG path. So a row may grow, or begin a page."""
+        x, height, half = self.x(node.lane), self.row_height, self.row_height // 2
+        passing = sorted({self.x(lane) for lane in node.lanes_below - {node.lane}})
+        sources = (self.x(self.nodes[source].lane) for source in node.upstream)
+        edges = [f"M{each} 0V{height}" for each in passing]
+        edges += [f"M{each} 0Q{each} {half} {x} {half}" for each in sources]
+        if node.lane in node.lanes_below:
+            edges.append(f"M{x} {half}V{height}")
         return "".join(edges)
+
+    def parts_of(self, text: str) -> Iterator[TextPart]:
+        """Split a sentence at the layers that it quotes. A shared name means the most sensitive."""
+        by_share = sorted(enumerate(self.nodes), key=lambda pair: pair[1].layer.share)
+        rows = {repr(node.layer.name): row for row, node in by_share}
+        quoted = "|".join(re.escape(name) for name in rows if name in text)
+        for part in re.split(f"({quoted})", text) if quoted else [text]:
+            yield TextPart(part, rows.get(part))
 
     def details(self) -> list[dict[str, Any]]:
         """Return what `layers.js` needs of each node."""
         return [
-            node.layer.model_dump(include={"histogram", "channels"})
-            | {"upstream": node.upstream, "notes": _notes(node.layer)}
+            {"upstream": node.upstream, "notes": _notes(node.layer), "tensor": _tensor(node.layer)}
             for node in self.nodes
         ]
 
@@ -107,7 +128,7 @@ def _placed(layers: Sequence[LayerLoss], rows: Mapping[str, int]) -> list[GraphN
         lane = min(ending) if ending else next(free for free in count() if free not in taken)
         if last_reader.get(row, row) > row:
             taken.add(lane)
-        nodes.append(GraphNode(layer, lane, upstream))
+        nodes.append(GraphNode(layer, lane, upstream, frozenset(taken)))
     return nodes
 
 
@@ -116,3 +137,8 @@ def _notes(layer: LayerLoss) -> list[str]:
     if layer.parts > 1:
         notes.append(f"Split into {layer.parts} parts. The plots show the most sensitive one.")
     return notes
+
+
+def _tensor(layer: LayerLoss) -> dict[str, Any] | None:
+    tensor = plotted_tensor(layer)
+    return tensor.model_dump() if tensor else None

@@ -18,6 +18,7 @@ from quantkit.analysis.records.report import (
     TradeOff,
     ValueHistogram,
 )
+from quantkit.report.plotted_tensor import plotted_tensor
 from quantkit.utils.units import printable
 
 INK, WEIGHTS, ACTIVATIONS, FAULT = "#3b4252", "#d98324", "#3f7cac", "#c0392b"
@@ -59,19 +60,21 @@ def share_plot(layers: Sequence[LayerLoss]) -> Figure:
 
 
 def layer_plot(layer: LayerLoss) -> Figure:
-    """Plot a layer's histogram and channel ranges, against the range that its scale covers."""
-    plot = Figure((9, 3), layout="constrained")
-    plot.suptitle(printable(layer.name), parse_math=False)
-    if not layer.histogram:
+    """Plot the histogram and channel ranges of the layer's tensor at fault, and its scale."""
+    plot, name = Figure((9, 3.2), layout="constrained"), printable(layer.name)
+    if not (tensor := plotted_tensor(layer)):
+        plot.suptitle(name, parse_math=False)
         plot.text(0.5, 0.5, "The report holds no values for this layer.", ha="center")
         return plot
-    _draw_histogram(plot.add_subplot(1, 2 if layer.channels else 1, 1), layer.histogram)
-    if layer.channels:
-        _draw_channels(plot.add_subplot(1, 2, 2, sharex=plot.axes[0]), layer.channels)
+    plot.suptitle(f"{name}\n{tensor.why}", parse_math=False)
+    left = plot.add_subplot(1, 2 if tensor.channels else 1, 1)
+    _draw_histogram(left, tensor.histogram, tensor.kind)
+    if tensor.channels:
+        _draw_channels(plot.add_subplot(1, 2, 2, sharex=left), tensor.channels, tensor.kind)
     for axes in plot.axes:
-        band = axes.axvspan(*layer.histogram.range, color=ACTIVATIONS, alpha=0.15, lw=0, zorder=0)
+        band = axes.axvspan(*tensor.histogram.range, color=ACTIVATIONS, alpha=0.15, lw=0, zorder=0)
         axes.xaxis.set_major_locator(MaxNLocator(6))
-    plot.legend([band], ["range of the scale"], frameon=False, loc="outside lower center")
+    plot.legend([band], [f"range of the {tensor.scale}"], frameon=False, loc="outside lower center")
     return plot
 
 
@@ -156,23 +159,23 @@ def _draw_shares(axes: Axes, layers: Sequence[LayerLoss]) -> None:
     _style(axes, "Where the output error comes from", "layer number", "share of the error, %")
 
 
-def _draw_histogram(axes: Axes, histogram: ValueHistogram) -> None:
+def _draw_histogram(axes: Axes, histogram: ValueHistogram, kind: str) -> None:
     edges = np.linspace(histogram.low, histogram.high, len(histogram.counts) + 1)
     axes.stairs(np.log10(np.add(histogram.counts, 1)), edges, fill=True, color=INK)
-    _style(axes, "Histogram", "float value", "count, log scale")
+    _style(axes, f"{kind}: histogram", "float value", "count, log scale")
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.yaxis.set_major_formatter(
         FuncFormatter(lambda power, _: f"1e{power:.0f}" if power else "")
     )
 
 
-def _draw_channels(axes: Axes, channels: ChannelRanges) -> None:
+def _draw_channels(axes: Axes, channels: ChannelRanges, kind: str) -> None:
     edges = np.linspace(0, channels.count, len(channels.lows) + 1)
     lows, highs = np.array([channels.lows, channels.highs])
     axes.barh(edges[:-1], highs - lows, 0.8 * edges[1], lows, align="edge", color=INK)
     axes.invert_yaxis()
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    _style(axes, "Range of each channel", "float value", "channels, widest first")
+    _style(axes, f"{kind}: range of each channel", "float value", "channels, widest first")
 
 
 def _line(axes: Axes, figures: Sequence[float | None]) -> None:

@@ -106,7 +106,7 @@ def test_the_verdict_and_the_gate_count_in_decibels():
     run = quantkit.calibrate(
         net.save(), "img", task="restoration", labels="clean", effort="fast", **PLAIN
     )
-    assert "PSNR: 36.09 to" in Path(run.folder, "report.html").read_text()
+    assert "<td>36.09</td>" in Path(run.folder, "report.html").read_text()
     verdict = quantkit.gate(run, max_drop=0.2, baseline=run, allow_calibration_samples=True)
     assert verdict.passed
     assert verdict.checks[0].limit == "0.2 dB at most"

@@ -69,10 +69,11 @@ class Chart {
   }
 }
 
-function channelChart(width, histogram, { count, lows, highs }) {
+function channelChart(width, { kind, histogram, channels }) {
+  const { count, lows, highs } = channels;
   const chart = new Chart(width, histogram, {
-    title: "Range of each channel, widest first",
-    yLabel: "channels",
+    title: `${kind}: range of each channel`,
+    yLabel: "widest first",
     yBottom: count,
     yTop: 0,
     yTicks: roundTicks(0, count, 1).map((tick) => [tick, tick]),
@@ -83,12 +84,12 @@ function channelChart(width, histogram, { count, lows, highs }) {
   return chart.root;
 }
 
-function histogramChart(width, histogram) {
+function histogramChart(width, { kind, histogram }) {
   const { low, high, counts } = histogram;
   const heights = counts.map((count) => Math.log10(count + 1));
   const yTop = Math.max(...heights, 1);
   const chart = new Chart(width, histogram, {
-    title: "Histogram",
+    title: `${kind}: histogram`,
     yLabel: "count, log scale",
     yBottom: 0,
     yTop,

@@ -72,16 +72,17 @@ class Table {
     if (this.query) this.filter();
   }
 
-  // Shows the rows that contain every word of the query.
-  filter() {
+  // Shows the rows that contain every word of the query, and the row `wanted` in any case.
+  filter(wanted) {
     const words = this.query.value.toLowerCase().match(/\S+/g) ?? [];
     const matching = this.groups.filter((group) => words.every((word) => contains(group, word)));
     const shown = new Set(matching.slice(0, this.limit));
+    this.showAll.hidden = shown.size === matching.length;
     for (const group of this.groups) {
+      if (group[0] === wanted) shown.add(group);
       for (const row of group) row.hidden = !shown.has(group);
     }
     this.count.textContent = `${shown.size} of ${this.groups.length} rows`;
-    this.showAll.hidden = shown.size === matching.length;
   }
 }
 
@@ -90,4 +91,10 @@ function contains(rows, word) {
   return cells.some((cell) => cell.textContent.toLowerCase().includes(word));
 }
 
-for (const table of document.querySelectorAll("table.sortable")) new Table(table);
+const tables = new Map([...document.querySelectorAll("table.sortable")].map((each) => [each, new Table(each)]));
+
+// Makes a row visible that is folded away, or that the filter hides.
+function revealRow(row) {
+  row.closest("details")?.toggleAttribute("open", true);
+  if (row.hidden) tables.get(row.closest("table")).filter(row);
+}

@@ -50,7 +50,8 @@ def test_a_run_names_the_classes_of_an_end_to_end_head_and_draws_its_keypoints()
         ("box mAP", pytest.approx(100)),
     ]
     page = BeautifulSoup(Path("run/report.html").read_text(), "html.parser")
-    circles = page.select_one("svg.shapes").select("circle")
+    labelled, circles = (shapes.select("circle") for shapes in page.select("svg.shapes")[:2])
+    assert len(labelled) == 3
     assert [(each["cx"], each["cy"]) for each in circles] == [
         ("41.67%", "31.25%"),
         ("62.50%", "25.00%"),
