@@ -149,7 +149,7 @@ def test_the_models_own_dictionary_names_the_task():
     Path("labels.txt").write_text("\n".join([*texts[:3], "b"]))
     run = quantkit.calibrate(model, list(map(one_hot, texts)), labels="labels.txt", effort="fast")
     assert values(run.report.task) == {"line accuracy": 75, "character error rate": 12.5}
-    assert quantkit.gate(run, max_drop=0, baseline=run, allow_calibration_samples=True)
+    assert quantkit.gate(run, baseline=run, allow_calibration_samples=True)
 
 
 def test_the_blank_and_the_axes_are_not_guessed():
