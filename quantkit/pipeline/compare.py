@@ -44,7 +44,6 @@ from quantkit.pipeline.stages.samples import (
     preflight,
     read_samples,
     thread_count,
-    warn_of_preprocessing,
 )
 from quantkit.pipeline.stages.task import make_example
 from quantkit.recipe import Recipe
@@ -83,7 +82,6 @@ def compare(
     recipe, split, _ = with_normalization(recipe, None if is_stored else metadata, network, split)
     items = split.listed[:1] if second.is_dir() else split.listed
     network = preflight(network, items, recipe)
-    warn_of_preprocessing(items[0])
     samples = Samples(items, thread_count(network, recipe), cluster)
     samples = samples.in_sequence() if recipe.feedback else samples
     matcher = _matcher(network, recipe, items[0])

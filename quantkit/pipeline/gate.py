@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantkit.analysis.records.decision import Decided
 from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError, located
 from quantkit.gating import doubts
@@ -63,9 +64,10 @@ def _read(folder: Path) -> tuple[Recipe, Report]:
 
 
 def _read_baseline(folder: Path, limits: Limits) -> Report:
-    """A baseline may be of an earlier float model, but its own figures must be evidence."""
+    """A baseline may be any run, such as one of an earlier float model, with honest figures."""
     report = _read(folder)[1]
-    if cause := why_unjudged(verdict_of(report, [], limits)):
+    leaks = [reason for reason in report.reasons if reason.kind == "calibration-samples"]
+    if cause := why_unjudged(verdict_of(Decided(reasons=leaks), [], limits)):
         raise QuantkitError(f"{folder}: {cause}")
     return report
 

@@ -11,11 +11,11 @@ from PIL import Image
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.data.contradictions import check_preprocessing
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
 from quantkit.data.listing import read_entries
 from quantkit.data.samples import Samples
-from quantkit.data.warnings import preprocessing_warnings
 from quantkit.recipe import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -164,12 +164,19 @@ def test_arrays_are_fed_unchanged(array, count, file):
     assert all(np.array_equal(f["x"], NCHW) and f["x"].dtype == np.float32 for f in feeds)
 
 
-def test_mean_and_std_apply_to_arrays_with_a_warning_if_they_look_normalized():
+def test_mean_and_std_apply_to_arrays_unless_they_look_normalized():
     model_input = image_input(mean=100, std=50)
     raw, normalized = index([NCHW, NCHW / 255], model_input)
     assert np.allclose(raw.load()["x"], (NCHW - 100.0) / 50)
-    assert not list(preprocessing_warnings(raw))
-    assert "looks normalized already" in next(preprocessing_warnings(normalized))
+    check_preprocessing([normalized, raw])
+    check_preprocessing(index([NCHW / 255], image_input(mean=0.5, std=0.25)))
+    with pytest.raises(QuantkitError, match="looks normalized already"):
+        check_preprocessing([normalized])
+
+
+def test_resize_short_needs_a_crop():
+    with pytest.raises(QuantkitError, match="--resize center-crop"):
+        check_preprocessing(index(write_images(), image_input(resize_short=9)))
 
 
 def test_several_inputs_from_files_an_npz_or_python():

@@ -79,9 +79,9 @@ def test_the_command_says_what_it_took():
     exported(classifier(), task="classify")
     done = command("calibrate", "--dataset", "img", "--effort", "fast", "--pad-value", 3)
     assert done.stderr.startswith(
-        "note: taken from Ultralytics' metadata: task classify, 4 class names, --mean 0, "
-        "--std 255, --resize center-crop"
+        "note: taken from Ultralytics' metadata: task classify, 4 class names, --resize center-crop"
     )
+    assert "note: --mean 0 --std 255 for 'x', taken from Ultralytics' metadata" in done.stderr
     assert "--pad-value" not in done.stderr
     classes = quantkit.load("quantkit-out").report.task.classes
     assert {each.name for each in classes} <= set(NAMES.values())

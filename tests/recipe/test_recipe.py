@@ -153,10 +153,10 @@ def test_a_runs_recipe_reproduces_it_from_anywhere(monkeypatch):
     assert contents(first) == contents(second.folder)
 
 
-def test_an_assumed_mean_causes_a_warning_and_is_not_written_back():
+def test_an_assumed_mean_is_reported_and_not_written_back():
     write_images()
     run = quantkit.calibrate(plain_net().save(), "dataset.txt")
-    assert "--mean 0 --std 255 was assumed" in run.report.warnings[0]
+    assert run.report.assumed_inputs == ["x"]
     assert run.recipe.mean is None
 
 

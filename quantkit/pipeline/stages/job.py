@@ -33,7 +33,6 @@ from quantkit.pipeline.stages.samples import (
     DataSplit,
     preflight,
     read_samples,
-    warn_of_preprocessing,
 )
 from quantkit.recipe import Recipe
 from quantkit.targets.plan import PlanOptions
@@ -112,7 +111,6 @@ def open_job(
     inputs = describe_inputs(original, recipe)
     threads = threads_within_budget(largest, all_samples, recipe, only_observes)
     samples = samples.run_on(threads, cluster, recipe.provider)
-    warn_of_preprocessing(samples.calibration.items[0])
     equivalence = make_equivalence_check(original, samples.calibration, recipe)
     return CalibrationJob(
         recipe, target, original, inputs, samples, equivalence, preprocessing, metadata

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from quantkit.analysis.normalization import RAW, UNIT, Evidence, find_normalization
+from quantkit.data.contradictions import check_preprocessing
 from quantkit.data.images import load_image
 from quantkit.data.samples import Samples
 from quantkit.errors import located
@@ -35,6 +36,8 @@ def with_normalization(
 
     `metadata` is None for the recipe of a finished run, whose preprocessing must stay as it was.
     """
+    if metadata:
+        check_preprocessing(split.calibration.items)
     sources, samples = PreprocessingSources(), [*split.dataset, *split.listed]
     for index, first in enumerate(split.calibration.items[0].parts):
         each, are_images = first.model_input, [s.parts[index].is_image for s in samples]

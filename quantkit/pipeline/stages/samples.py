@@ -1,6 +1,5 @@
 """Split the samples between calibration and the report, and check their shapes in advance."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,6 @@ from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample
 from quantkit.data.samples import Samples
 from quantkit.data.subsets import Subset, choose_subsets, for_evaluation
-from quantkit.data.warnings import preprocessing_warnings
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session
@@ -32,8 +30,6 @@ from quantkit.utils.parallel import Executor, core_count
 
 # Copies of one sample's tensors at worst: float, quantized, gradients, and allocator overhead.
 TENSOR_COPIES = 5
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -158,14 +154,6 @@ def _assign_roles(
 def _path_of(dataset: Dataset) -> Path | None:
     path = dataset.folder if isinstance(dataset, Subset) else dataset
     return path if isinstance(path, Path) else None
-
-
-def warn_of_preprocessing(sample: Sample) -> list[str]:
-    """Log the warnings about one sample's preprocessing, and return them for the report."""
-    sample.load()  # If no sample can be read, the message names the first.
-    for warning in (warnings := list(preprocessing_warnings(sample))):
-        log.warning("%s", warning)
-    return warnings
 
 
 def preflight(

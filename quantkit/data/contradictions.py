@@ -1,0 +1,41 @@
+"""Refuse preprocessing options that cannot be what the user meant for these samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantkit.data import array_files
+from quantkit.data.sample import InputSource, Sample
+from quantkit.errors import QuantkitError
+
+EXAMINED_SAMPLES = 8
+# Raw pixels span far more than this, and normalized values far less.
+PIXEL_THRESHOLD = 16
+
+
+def check_preprocessing(samples: Sequence[Sample]) -> None:
+    samples[0].load()  # If no sample can be read, the message names the first.
+    for index, part in enumerate(samples[0].parts):
+        options = part.model_input.options
+        if part.is_image and options.resize_short and options.resize != "center-crop":
+            raise QuantkitError(
+                f"--resize-short does nothing with --resize {options.resize}. Give --resize "
+                "center-crop, or remove it."
+            )
+        spans = [_float_span(each.parts[index], each.row) for each in samples[:EXAMINED_SAMPLES]]
+        largest_option = np.abs([*(options.mean or [0]), *(options.std or [0])]).max()
+        if 0 < max(spans) < PIXEL_THRESHOLD <= largest_option:
+            raise QuantkitError(
+                f"{samples[0].name} looks normalized already, as its values span only "
+                f"{spans[0]:.3g}, but --mean and --std are for 0-255 pixels. Leave them out to "
+                "feed arrays unchanged."
+            )
+
+
+def _float_span(part: InputSource, row: int) -> float:
+    """Return the width of a float array's range, if it will be normalized; otherwise infinity."""
+    if not (part.array_layout and part.holds_pixels):
+        return np.inf
+    array = array_files.pick(array_files.open_arrays(part.file), part.model_input, part.exclusive)
+    values = part.array_layout.sample(array, row)
+    return float(np.ptp(values)) if values.dtype.kind == "f" and values.size else np.inf
