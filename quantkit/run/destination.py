@@ -126,8 +126,8 @@ def _in_run(run: Path) -> _UsersFiles:
     else:
         own, changed = {names.DIGESTS, *digests}, changed_files(run, digests)
         found = _UsersFiles(
-            edited=[name for name in changed if name != names.RECIPE],
-            to_save=[name for name in changed if name == names.RECIPE],  # It may give the new run.
+            edited=[name for name in changed if name not in names.RECIPES],
+            to_save=[name for name in changed if name in names.RECIPES],
         )
     for name in _entries(run):
         if export := _in_export(run / name):
@@ -139,7 +139,7 @@ def _in_run(run: Path) -> _UsersFiles:
 
 def _usual_files(run: Path) -> set[str]:
     """Return the files that this run may have. If it wrote no decode.onnx, that is the user's."""
-    usual = names.RUN_FILES | {names.INPUTS, names.DIGESTS}
+    usual = names.RUN_FILES | {names.INPUTS, names.DIGESTS, names.FIX}
     with suppress(ValueError, AttributeError, RecursionError):
         if json.loads((run / names.ENCODINGS).read_bytes()).get("decode"):
             return usual | {names.DECODE, names.DECODE_WEIGHTS}

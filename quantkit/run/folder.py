@@ -24,6 +24,8 @@ FLOAT_PARAM, FLOAT_BIN = "model.float.param", "model.float.bin"
 # A reader takes a file of one of these names for the run's own, so it must be in digests.json.
 RUN_FILES = {QUANTIZED_MODEL, FLOAT_MODEL, ENCODINGS, REPORT, REPORT_PAGE, RECIPE, SAMPLES}
 RUN_FILES |= {QUANTIZED_WEIGHTS, FLOAT_WEIGHTS, FLOAT_PARAM, FLOAT_BIN}
+# These are there to be edited, and given to a next run.
+RECIPES = (RECIPE, FIX)
 
 
 def files_in(folder: Path) -> list[str]:

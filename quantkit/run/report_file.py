@@ -56,8 +56,10 @@ def _check_files(folder: Path) -> None:
         raise changed_run(folder / DIGESTS, "is missing")
     digests = read_record(folder / DIGESTS, DigestsFile)
     for name in changed_files(folder, digests.files):
-        if name != RECIPE or settings_digest(folder / RECIPE) != digests.settings:
+        if name not in names.RECIPES:
             raise changed_run(folder / name)
+    if settings_digest(folder / RECIPE) != digests.settings:
+        raise changed_run(folder / RECIPE)
     for name in sorted(digests.files.keys() - DISPENSABLE):
         if not (folder / name).is_file():
             raise changed_run(folder / name, "is missing")

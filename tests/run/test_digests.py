@@ -12,6 +12,7 @@ from nets import contents, plain_net, without_digests
 import quantkit
 from quantkit import QuantkitError
 from quantkit.pipeline.stages import export_samples
+from quantkit.run.destination import write_digests
 
 FEEDS = plain_net().feeds(12)
 OPTIONS = {"eval_dataset": plain_net().feeds(3, seed=5), "target": "rv1126", "out": "run"}
@@ -98,6 +99,15 @@ def test_promoted_may_be_edited_for_the_next_run_and_the_edit_is_saved(run):
     assert "# by hand" in Path("run.old/recipe.toml").read_text()
     (run / "recipe.toml").write_text((run / "recipe.toml").read_text().replace('"y"', '"hidden"'))
     assert list(quantkit.load(run).recipe.promoted) == ["hidden"]
+
+
+def test_the_suggested_recipe_may_be_edited(run):
+    shutil.copy(run / "recipe.toml", run / "fix.toml")
+    write_digests(run, [*json.loads((run / "digests.json").read_bytes())["files"], "fix.toml"])
+    append(run / "fix.toml", "threads = 1\n")
+    assert quantkit.gate(run, min_sqnr=1)
+    calibrate()
+    assert Path("run.old/fix.toml").read_text().endswith("threads = 1\n")
 
 
 @pytest.mark.parametrize("name", ["rknn/example.py", "rknn/golden/input_0.bin", "report.html"])

@@ -59,7 +59,7 @@ def _describes(run: StoredRun, model: Network) -> bool:
         if name + ZERO_POINT in model.constants
     }
     return in_model <= entries.keys() and all(
-        np.array_equal(np.float32(entries[name].scale), model.constants[name + SCALE])
+        np.array_equal(np.array(entries[name].scale, np.float32), model.constants[name + SCALE])
         and np.array_equal(entries[name].zero_point, model.constants[name + ZERO_POINT])
         and entries[name].type == model.constants[name + ZERO_POINT].dtype.name
         for name in in_model
