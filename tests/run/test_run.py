@@ -33,7 +33,7 @@ def test_the_report_describes_the_written_file():
 def test_a_ruined_model_is_called_ruined():
     run = plain_net().calibrate(tensors={"hidden": {"range": [0, 5000]}})
     assert run.report.grade == "ruined"
-    assert "do not deploy" in repr(run)
+    assert repr(run).startswith("Do not ship.")
 
 
 @pytest.mark.parametrize(
@@ -143,4 +143,4 @@ def test_the_opset_of_the_file(model_opset, asked, written):
 def test_names_are_not_read_as_terminal_markup():
     net = Net()
     net.conv(net.x, 3, 2, out="[red]y[/]:smile:")
-    assert repr(net.calibrate()).count("[red]y[/]:smile:") == 3
+    assert repr(net.calibrate()).count("[red]y[/]:smile:") == 2
