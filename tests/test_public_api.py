@@ -38,13 +38,14 @@ def test_arguments():
 
 def test_options():
     assert " ".join(sorted(quantkit.Recipe.model_fields)) == (
-        "anchors cache_size color dataset effort eval_dataset feedback holdout input_shape inputs "
+        "allow_assumed_preprocessing allow_calibration_samples allow_silent_outputs anchors "
+        "cache_size color dataset effort eval_dataset feedback holdout input_shape inputs "
         "interpolation keep_float labels layout lower_is_better max_drop max_eval_samples "
         "max_float_layers max_memory max_overhead max_samples max_size mean min_cosine "
         "min_samples min_sqnr mixed_precision model names no_cache no_labels no_report observer "
         "opset out output_range outputs pad_value preprocess preset promoted provider resize "
         "resize_short scheduler skip_bad_samples skip_steps static_shapes statistics std target "
-        "task tensors threads"
+        "task tensors threads white_level"
     )
 
 

@@ -1,12 +1,14 @@
 """The one function from evidence to a decision. Every command shows its result."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.analysis import grades
-from quantkit.analysis.findings.decode import floats_on_chip
+from quantkit.analysis.findings import decode
 from quantkit.analysis.findings.samples import silent_outputs
 from quantkit.analysis.metric import is_significant, metric_fault
+from quantkit.analysis.records.common import NodeState
 from quantkit.analysis.records.decision import DECISIONS, Decided, Decision, Reason
 from quantkit.analysis.records.report import Grade, Report
 from quantkit.tasks.results import TaskLoss
@@ -28,17 +30,26 @@ GRADE_WORDS: dict[Grade, str] = {
 MORE_SAMPLES = "Give more samples with --eval-dataset."
 
 
-def decide(
-    report: Report | None, assumed_inputs: Sequence[str], changed_models: Sequence[Path] = ()
-) -> Decided:
-    """Weigh the report, and the facts that are known of a run even without one.
+@dataclass(frozen=True)
+class RunFacts:
+    """The evidence that a run holds even without a report."""
 
-    `assumed_inputs` took images with a guessed mean and std. `changed_models` are float models
-    that differ from the one that the run was made from.
-    """
-    reasons = list(_assumptions(assumed_inputs, changed_models))
+    assumed_inputs: Sequence[str] = ()  # that took images with a guessed mean and std
+    floats_on_chip: Sequence[NodeState] = ()  # if the chip has no float operators
+
+    @classmethod
+    def of(cls, report: Report) -> "RunFacts":
+        return cls(report.assumed_inputs, () if report.chip_has_float else report.float_nodes)
+
+
+def decide(report: Report | None, facts: RunFacts, changed_models: Sequence[Path] = ()) -> Decided:
+    """Weigh the evidence. `changed_models` are float models that differ from the run's own."""
+    reasons = [
+        *_chip_cannot_run(facts.floats_on_chip),
+        *_assumptions(facts.assumed_inputs, changed_models),
+    ]
     if report:
-        reasons += [*_chip_cannot_run(report), *_gaps(report), *_doubts(report)]
+        reasons += [*_gaps(report), *_doubts(report)]
         reasons += [_loss(report)] if report.outputs else []
     else:
         fix = "Calibrate without --no-report."
@@ -48,7 +59,7 @@ def decide(
 
 
 def with_decision(report: Report) -> Report:
-    return report.model_copy(update=dict(decide(report, report.assumed_inputs)))
+    return report.model_copy(update=dict(decide(report, RunFacts.of(report))))
 
 
 def loses_little(report: Report) -> bool:
@@ -56,8 +67,8 @@ def loses_little(report: Report) -> bool:
     return bool(report.outputs) and _loss(report).decision == "ship"
 
 
-def _chip_cannot_run(report: Report) -> Iterator[Reason]:
-    for finding in () if report.chip_has_float else floats_on_chip(report.float_nodes):
+def _chip_cannot_run(float_nodes: Sequence[NodeState]) -> Iterator[Reason]:
+    for finding in decode.floats_on_chip(float_nodes):
         yield Reason(
             kind="float-operators", decision="do not ship", text=finding.cause, fix=finding.mend
         )
@@ -123,7 +134,7 @@ def _loss(report: Report) -> Reason:
         text = f"The labels show at most a small loss: {_metric_text(task)}."
         return Reason(kind="loss", decision="ship", text=text)
     grade, worst = grades.grade_of(outputs, task, count), grades.worst_output(outputs)
-    by_sqnr = f"{'its worst output, ' * (len(outputs) > 1)}{worst.judged_text}"
+    by_sqnr = f"{'the worst output ' * (len(outputs) > 1)}{worst.judged_text}"
     words, figures, fix = GRADE_WORDS[grade], by_sqnr, ""
     if task and not metric_fault(task):
         by_metric = grades.grade_of_drop(task, task.metrics[0].drop or 0)

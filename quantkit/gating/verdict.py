@@ -8,6 +8,7 @@ from quantkit.recipe import Limits
 
 # The reasons that a user may waive, each with its option.
 WAIVERS = {
+    "assumed-preprocessing": "allow_assumed_preprocessing",
     "calibration-samples": "allow_calibration_samples",
     "silent-outputs": "allow_silent_outputs",
 }

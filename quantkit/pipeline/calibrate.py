@@ -51,12 +51,6 @@ def calibrate(
 
         report = reporter.report(shipped, files)
         files.add_report(advised(report, job, quantization.best, task, files.recipe))
-    elif not target.float_operators:
-        from quantkit.analysis.findings.decode import floats_on_chip
-        from quantkit.report.node_states import float_states
-
-        for finding in floats_on_chip(float_states(shipped.best.network, shipped.best.plan)):
-            log.warning("%s", finding)
     if job.cache.reused:
         log.info("results of an earlier run were taken from the cache")
     write_run(recipe.out, files.contents)

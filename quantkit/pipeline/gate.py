@@ -57,9 +57,9 @@ def gate(
 def _read(folder: Path) -> tuple[Recipe, Report]:
     recipe, report = read_recipe_and_report(folder)
     if report is None:
-        reasons = run_decision(folder, recipe, None).reasons
-        missing = " ".join(f"{reason.text} {reason.fix}" for reason in reasons)
-        raise QuantkitError(f"{folder}: not measured. {missing}")
+        decided = run_decision(folder, recipe, None)
+        missing = " ".join(f"{reason.text} {reason.fix}" for reason in decided.reasons)
+        raise QuantkitError(f"{folder}: {decided.decision}. {missing}")
     return recipe, report
 
 

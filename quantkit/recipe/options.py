@@ -134,6 +134,9 @@ class Limits(Settings):
     min_samples: int | None = _option(
         None, "N", "The minimum number of different samples behind the report.", gt=0
     )
+    allow_assumed_preprocessing: bool = _option(
+        False, "", "Accept a run whose images were fed with the guess --mean 0 --std 255."
+    )
     allow_calibration_samples: bool = _option(
         False, "", "Accept a report made on calibration samples."
     )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from quantkit.analysis.decision import decide
+from quantkit.analysis.decision import RunFacts, decide
 from quantkit.analysis.records.decision import Decided
 from quantkit.analysis.records.report import Report
 from quantkit.recipe import Recipe
@@ -19,11 +19,11 @@ def run_decision(
     `more_models` are other places where the float model may be now.
     """
     if report is None:
-        return decide(None, _assumed_inputs(folder, recipe))
+        return decide(None, _facts_without_report(folder, recipe))
     places = (place for place in (recipe.model, *more_models) if place and os.path.exists(place))  # noqa: PTH110
     models = dict.fromkeys(place.resolve() for place in places) if report.source_sha256 else {}
     changed = [model for model in models if not is_source(report, model)]
-    return decide(report, report.assumed_inputs, changed)
+    return decide(report, RunFacts.of(report), changed)
 
 
 def is_source(report: Report, model: Path) -> bool:
@@ -37,13 +37,14 @@ def is_source(report: Report, model: Path) -> bool:
     )
 
 
-def _assumed_inputs(folder: Path, recipe: Recipe) -> list[str]:
-    """Return the inputs that were fed with a mean which the recipe does not give."""
-    from quantkit.run.stored import read_samples_file  # It imports onnx, which the gate avoids.
+def _facts_without_report(folder: Path, recipe: Recipe) -> RunFacts:
+    """An input's mean was assumed if it was fed with one that the recipe does not give."""
+    from quantkit.run.stored import read_run, read_samples_file  # They import onnx, which is slow.
 
     samples = read_samples_file(folder)
-    return [
+    assumed = [
         fed.name
         for fed in (samples.inputs if samples else ())
         if fed.preprocessing.mean is not None and not recipe.preprocessing(fed.name).is_stated
     ]
+    return RunFacts(assumed, read_run(folder).encodings.floats_on_chip)

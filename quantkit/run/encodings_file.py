@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from quantkit.analysis.records.common import NodeState
 from quantkit.analysis.records.decode import Decode
 from quantkit.graph.factors import Scaling, scalings, stored_factors
 from quantkit.graph.network import Network
@@ -37,6 +38,7 @@ class EncodingsFile(EncodingsHeader):
     target: Target
     tensors: dict[str, TensorEncoding]
     float_tensors: dict[str, str]  # tensor name -> why it stays in float
+    floats_on_chip: Sequence[NodeState] = ()  # outside the decode, if the chip cannot run float
     equalization: list[Scaling]
 
 
@@ -48,6 +50,7 @@ def encodings_file(
     target: Target,
     digest: str,
     float_tensors: dict[str, str],
+    float_nodes: Sequence[NodeState],
     decode: Decode | None,
 ) -> EncodingsFile:
     roles: dict[str, TensorRole] = {layer.weight: "weight" for layer in plan.layers}
@@ -82,6 +85,7 @@ def encodings_file(
         target=target,
         tensors=tensors,
         float_tensors=float_tensors,
+        floats_on_chip=[n for n in float_nodes if not (target.float_operators or n.in_decode)],
         equalization=scalings(stored_factors(network)),
         decode=decode,
     )

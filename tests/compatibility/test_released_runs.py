@@ -88,8 +88,9 @@ def test_a_run_without_a_report_loads():
 def test_a_run_shows_itself(name):
     run = quantkit.load(f"runs/{name}")
     figure = f"{read_json(f'runs/{name}/report.json')['outputs'][0]['sqnr_db']:.1f}"
-    for shown in (repr(run), repr(run.report), run._repr_html_()):
+    for shown in (repr(run.report), run._repr_html_()):
         assert figure in shown
+    assert repr(run).lower().startswith(run.report.decision)
 
 
 @each_run
@@ -122,11 +123,13 @@ def test_the_gate_judges_the_stored_figures(name):
     stored = read_json(f"runs/{name}/report.json")
     outputs = [*stored["outputs"], *stored["fused_outputs"]]
     worst = min(part["sqnr_db"] for output in outputs for part in (output, *output["runs"]))
+    assumed = {"allow_assumed_preprocessing": name == "rk3588"}
+    assert (quantkit.load(f"runs/{name}").report.decision == "not measured") is (name == "rk3588")
     for limit, passes in ((worst - 0.01, True), (worst + 0.01, False)):
         each = {output["name"]: limit for output in outputs}
-        assert quantkit.gate(f"runs/{name}", min_sqnr=each).passed is passes
+        assert quantkit.gate(f"runs/{name}", min_sqnr=each, **assumed).passed is passes
     size = stored["sizes"]["quantized_bytes"]
-    assert not quantkit.gate(f"runs/{name}", max_size=size - 1)
+    assert not quantkit.gate(f"runs/{name}", max_size=size - 1, **assumed)
 
 
 def test_the_gate_takes_a_runs_own_limits():

@@ -48,7 +48,7 @@ def test_the_report_runs_the_quantized_model_on_its_own_state():
     assert [time_slice.first_step for time_slice in time_slices] == list(range(40))
     assert run.encodings.tensors["state"] == run.encodings.tensors["next"]
     assert run.encodings.tensors["state"].scale > 20 / 255  # far larger than after one step
-    assert "Over time" in repr(run)
+    assert "Over time" in repr(run.report)
     assert "Error over time" in (run.folder / "report.html").read_text()
     assert len(run.report.plot_over_time().axes[0].lines) == 2
 

@@ -29,6 +29,7 @@ from quantkit.pipeline.stages.written_model import (
     written_model,
 )
 from quantkit.recipe.toml_file import recipe_text
+from quantkit.report.node_states import float_states
 from quantkit.report.sentences import float_tensor_reasons
 from quantkit.run import folder
 from quantkit.run.encodings_file import encodings_file
@@ -81,6 +82,7 @@ class RunFiles:
                 job.target,
                 self.model_digest,
                 reasons,
+                float_states(best.network, best.plan),
                 self.decode,
             ),
         )
