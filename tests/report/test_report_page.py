@@ -332,8 +332,9 @@ def test_printing_on_a4_cuts_nothing_off(tab, report):
     tab.open(report_page(many))
     text = tab.printed_on_a4()
     assert command.replace(" ", "") in text
+    assert text.count("SQNRsofardB") > 5  # The header is on each sheet.
     assert text.count("conv201") == 2  # in the graph, and among the rows that are folded away
-    assert text.count("long" * 40 + "end") == 3
+    assert text.count("long" * 40 + "end") == 4  # in both tables, the graph and the panel
 
 
 def test_names_and_changes_stay_in_view_on_a_phone(tab, demo):
