@@ -83,3 +83,47 @@ def anchor_free(kind="detect", dfl="Conv", joins_first=False):
     scores = net.op("Sigmoid", logits, out="scores")
     net.op("Concat", net.op("Mul", boxes, strides), scores, *parts, axis=1, out="y")
     return net
+
+
+def query_based(outputs=("labels", "boxes", "scores")):
+    """As a DETR: one TopK picks the queries, and another sorts the detections.
+
+    It finds the squares of `scenes`. `outputs` are the names of its labels, boxes and scores.
+    """
+    net, side, width = Net((1, 3, SIZE, SIZE)), SIZE // 4, 8
+    colours = net.weights(width, 3, 4, 4) / 4
+    colours[:CLASSES] = np.eye(3)[..., None, None] / 16
+    cells = net.op("Relu", net.op("Conv", net.x, colours, strides=[4, 4]))
+    cells = net.op("Transpose", net.op("Reshape", cells, [1, width, -1]), perm=[0, 2, 1])
+    merit = net.op("MatMul", cells, (np.arange(width) < CLASSES)[:, None] * 1.0, out="merit")
+    _, picked = net.op("TopK", merit, [16], axis=1, out=["best", "picked"])
+
+    def rows(table, indices, columns, out=None):
+        tiled = net.op("Tile", indices, [1, 1, columns])
+        return net.op("GatherElements", table, tiled, axis=1, out=out)
+
+    def dense(x, weight, bias, out=None):
+        return net.op("Add", net.op("MatMul", x, weight), np.full(weight.shape[1], bias), out=out)
+
+    mixing = np.eye(width) + net.weights(width, width) / 20
+    hidden = net.op("Relu", dense(rows(cells, picked, width, "queries"), mixing, 0.0), out="hidden")
+    chances = net.op("Sigmoid", dense(hidden, 10 * np.eye(width, CLASSES), -6.0, "logits"))
+    centres = np.tile(4 * _cells(side).reshape(2, -1).T + 2, 2)[None]
+    anchors = rows(centres + np.array([-4, -4, 4, 4]), picked, 4)
+    corners = net.op("Add", dense(hidden, net.weights(width, 4), 0.0), anchors)
+    labels, boxes, scores = outputs
+    _, best = net.op("TopK", net.op("Flatten", chances), [20], out=[scores, "best_pairs"])
+    net.op("Mod", best, np.int64(CLASSES), out=labels)
+    rows(corners, net.op("Unsqueeze", net.op("Div", best, np.int64(CLASSES)), [2]), 4, boxes)
+    return net
+
+
+def scenes(count, seed=0):
+    """Three bright squares on a dim background. The colour of a square is its class."""
+    random, feeds = np.random.default_rng(seed), []
+    for _ in range(count):
+        image = random.uniform(0, 0.2, (1, 3, SIZE, SIZE)).astype(np.float32)
+        for top, left in 8 * np.transpose(np.divmod(random.choice(16, 3, replace=False), 4)):
+            image[0, random.integers(3), top : top + 4, left : left + 4] = random.uniform(0.7, 1)
+        feeds.append({"x": image})
+    return feeds

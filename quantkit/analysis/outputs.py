@@ -83,8 +83,9 @@ def measure_outputs(
         for (name, first), difference in sorted(time_slices.items())
         if last_step
     ]
+    are_objects = bool(matcher.task and matcher.task.lists_objects)
     return Measured(
-        [total.loss(name, output_encodings.get(name)) for name, total in totals.items()],
+        [total.loss(n, output_encodings.get(n), are_objects) for n, total in totals.items()],
         scoring.result(digests) if scoring else None,
         [_sample_loss(samples.items[i], sqnr, answers, scoring) for sqnr, i, answers in worst],
         scores,
@@ -126,15 +127,17 @@ class _OutputTotal:
         self.clipped += result.clipped
         self.non_finite += result.non_finite
 
-    def loss(self, name: str, encoding: Encoding | None) -> OutputLoss:
+    def loss(self, name: str, encoding: Encoding | None, are_objects: bool) -> OutputLoss:
+        """Sorted scores look alike in all samples, so their variation says nothing of objects."""
         count, are_ids = max(self.sums.whole.count, 1), self.sums.whole.of_ids
+        varying_db = self.variation.varying_db(self.sums.whole.sqnr_db)
         return OutputLoss(
             **dict(self.sums.loss(name)),
             clipped_share=self.clipped / count,
             scale=encoding.scale if encoding else None,
             zero_point=encoding.zero_point if encoding else None,
             non_finite_share=self.non_finite / count,
-            varying_db=None if are_ids else self.variation.varying_db(self.sums.whole.sqnr_db),
+            varying_db=None if are_ids or are_objects else varying_db,
             is_constant=self.variation.is_constant,
             never_varied=self.variation.never_varied,
             levels=None if are_ids else self.variation.levels,

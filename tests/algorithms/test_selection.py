@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from nets import Net, plain_net
+import pytest
+from nets import IMAGE, Net, plain_net
 
 from quantkit.algorithms.selection import Selection
 
@@ -79,3 +80,19 @@ def test_a_confident_two_class_model_is_scored_by_its_logits():
     trial = net.calibrate(feeds=net.feeds(39), effort="balanced").report.steps[0]
     assert (trial.step, trial.kept) == ("equalize", True)
     assert trial.after_db > trial.before_db + 5
+
+
+@pytest.mark.parametrize("shape", [(1, 3, "h", "w"), None])
+def test_the_size_of_the_evaluation_samples_does_not_change_the_model(shape):
+    net = plain_net(shape)
+    net.shapes["x"] = IMAGE
+    files = {
+        net.calibrate(
+            feeds=net.feeds(48),
+            eval_dataset=[{"x": np.ones((1, 3, side, side), np.float32)}],
+            effort="balanced",
+            no_cache=True,
+        ).model_path.read_bytes()
+        for side in (6, 640)
+    }
+    assert len(files) == 1
