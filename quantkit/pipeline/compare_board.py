@@ -95,9 +95,10 @@ def compare_board(
         for port, file in zip(contract.outputs, find_outputs(dumps, contract.outputs), strict=True)
     ]
     job = _golden_job(run, export, contract, scratch)
-    gaps = [_gap(job, output) for output in outputs]
     expected = _as_model(job, outputs, [each.expected for each in outputs])
     actual = _as_model(job, outputs, [each.values for each in outputs])
+    matched = None if job.decode else job.matcher.matched(expected, actual)
+    gaps = [_gap(job, output, matched) for output in outputs]
     parts = judged_parts(job, expected, actual)
     measured = [part for part in parts if np.isfinite(part.reference_db)]
     checks = [part.as_check("SQNR against float", "the expected answer's") for part in measured]
@@ -181,8 +182,11 @@ def _as_model(job: ExportJob, outputs: Sequence[BoardOutput], buffers: Sequence[
     return tensors
 
 
-def _gap(job: ExportJob, output: BoardOutput) -> TensorGap:
+def _gap(job: ExportJob, output: BoardOutput, matched: tuple[Feed, Feed] | None) -> TensorGap:
+    """`matched` has the expected outputs and the board's, with the rows of each set paired."""
     port, expected, actual = output.port, output.real(output.expected), output.real(output.values)
+    if matched and job.matcher.row_axis(port.model_name) is not None:
+        expected, actual = (outputs[port.model_name] for outputs in matched)
     loss = ErrorSums.of(expected, actual).loss(port.name)
     node = job.network.producer.get(port.model_name)
     return TensorGap(**dict(loss), node=node.name if node else "", op=node.op if node else "")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from quantkit.analysis.output_matching import OutputMatcher
 from quantkit.analysis.records.common import Finding
 from quantkit.backends.agreement import CLOSE_DB
 from quantkit.backends.export_job import worst_db
@@ -72,7 +73,11 @@ def check_in_onnxruntime(
     expected = [{name: each[name] for name in names} for each in expected]
     if not names:
         return []
-    optimized_db, simulated_db = worst_db(expected, optimized), worst_db(expected, simulated)
+    matcher = OutputMatcher.of(job.original, feeds)
+    optimized_db, simulated_db = (
+        worst_db(*zip(*map(matcher.matched, expected, outputs), strict=True))
+        for outputs in (optimized, simulated)
+    )
     if optimized_db >= min(simulated_db, CLOSE_DB) - NOTABLE_LOSS_DB:
         return []
     finding = Finding(
