@@ -157,9 +157,10 @@ def _worst_outputs(report: Report) -> str:
     ranked = sorted(report.outputs, key=lambda output: (output is not worst, output.judged_db))
     shown, more = ranked[:MOST_NAMED], len(ranked) - MOST_NAMED
     texts = [output.judged_text for output in shown]
-    if all(text.endswith(BY_VARIATION) for text in texts):
-        texts[:-1] = [text.removesuffix(BY_VARIATION) for text in texts[:-1]]
-    return "; ".join([*texts, *([count_text(more, "better output")] if more > 0 else [])])
+    texts += [count_text(more, "better output")] if more > 0 else []
+    if len(shown) > 1 and all(text.endswith(BY_VARIATION) for text in texts[: len(shown)]):
+        return f"{BY_VARIATION.strip()}: {', '.join(t.removesuffix(BY_VARIATION) for t in texts)}"
+    return "; ".join(texts)
 
 
 def _figures(report: Report) -> Iterator[Fact]:

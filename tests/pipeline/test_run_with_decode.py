@@ -61,7 +61,10 @@ def test_the_chip_has_integers_only_and_the_decode_floats(written):
     assert [port.scale for port in ports] == [
         pytest.approx(written.encodings.tensors[port.name].scale) for port in ports
     ]
-    for text in (repr(written), (written.folder / "report.html").read_text(encoding="utf-8")):
+    for text in (
+        repr(written.report),
+        (written.folder / "report.html").read_text(encoding="utf-8"),
+    ):
         assert all(word in text for word in ("decode.onnx", "cls1", "1 in the decode"))
 
 
