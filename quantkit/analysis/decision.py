@@ -119,6 +119,9 @@ def _doubts(report: Report) -> Iterator[Reason]:
         yield Reason(
             kind=finding.kind, decision="check first", text=finding.cause, fix=finding.mend
         )
+    if (task := report.task) and task.against == "labels" and (fault := metric_fault(task)):
+        text = f"The drop in {task.metrics[0].name} is {fault}."
+        yield Reason(kind="metric", decision="check first", text=text)
     if (count := report.samples.different) < FEWEST_SAMPLES_TO_SHIP:
         text = f"The figures rest on only {count_text(count, 'sample')}."
         yield Reason(kind="few-samples", decision="check first", text=text, fix=MORE_SAMPLES)
@@ -145,7 +148,7 @@ def _loss(report: Report) -> Reason:
             words, fix = _words_for_fair(task, count)
     elif grade == "fair":
         words = "The outputs differ somewhat from float"
-        fix = "Give --task and --labels, to see what that costs."
+        fix = "" if task else "Give --task and --labels, to see what that costs."
     return Reason(kind="loss", decision=DECISION_OF[grade], text=f"{words}: {figures}.", fix=fix)
 
 

@@ -87,7 +87,8 @@ def _output_check(output: OutputLoss, name: str, is_met: bool, found: str, limit
 def _drop_check(report: Report, maximum: float) -> Check:
     task = task_of(report)
     metric, fault = task.metrics[0], metric_fault(task)
-    name, limit = f"drop in {metric.name}", f"{maximum:g} {metric.unit} at most"
+    unit = metric.unit.removesuffix("s" if maximum == 1 else "")
+    name, limit = f"drop in {metric.name}", f"{maximum:g} {unit} at most"
     is_over = metric.drop_low is not None and metric.drop_low > maximum
     if not (fault or is_over) and (worth := sample_worth(report)) > maximum + 1e-9:
         count = report.samples.different

@@ -57,7 +57,7 @@ def test_the_verdict_the_gate_and_the_diff_do_not_depend_on_the_numbering():
     assert low.report.outputs == high.report.outputs
     assert high.report.outputs[0].equal_share == pytest.approx(equal)
     assert high.report.grade == "fair"
-    assert f"{equal:.1%} equal" in high.report.summary
+    assert f"{equal:.2%} equal" in high.report.summary
     assert f"{equal:.2%} equal ids" in str(high)
     assert f"{equal:.2%} equal ids" in Path("run100/report.html").read_text()
     assert quantkit.gate(high, min_cosine=equal, min_sqnr=12, baseline=low)

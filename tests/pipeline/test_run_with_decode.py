@@ -154,4 +154,4 @@ def test_float_operators_that_remain_are_named():
     assert "1 Exp" in findings["float-operators"]
     assert "'middle_node': its values can span" in findings["float-operators"]
     assert "'last_node': the target does not run MatMul" in findings["layers-in-decode"]
-    assert "1 Exp" in repr(net.calibrate(target="chip.toml", no_report=True))
+    assert repr(net.calibrate(target="chip.toml", no_report=True)).startswith("Do not ship.")
