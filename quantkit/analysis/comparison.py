@@ -1,6 +1,7 @@
 """Compare two models from any tool, tensor by tensor, and find where they diverge."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from quantkit.analysis.channel_slices import ErrorSums
 from quantkit.analysis.findings.outputs import COLLAPSED_DB
@@ -34,10 +35,11 @@ def measure_gaps(
 
     def compare(feed: Feed) -> dict[str, ErrorSums]:
         first, second = read_both(feed)
-        if network.outputs.keys() <= second.keys():
-            outputs = ({n: each[n] for n in network.outputs} for each in (first, second))
-            expected, actual = matcher.matched(*outputs)
-            first, second = first | expected, second | actual
+        outputs = [name for name in network.outputs if name in second]
+        # A task needs all outputs, and a device may have dumped only some.
+        usable = matcher if len(outputs) == len(network.outputs) else replace(matcher, task=None)
+        expected, actual = usable.matched(*({n: x[n] for n in outputs} for x in (first, second)))
+        first, second = first | expected, second | actual
         # Inner tensors with the same name but different shapes are unrelated.
         names = [n for n in second if n in network.outputs or first[n].shape == second[n].shape]
         return {

@@ -12,12 +12,14 @@ from onnx import helper
 
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network, Node, Tensor
+from quantkit.graph.opsets import converted
 from quantkit.graph.session import Session
 from quantkit.utils.arrays import Array, Feed
 
 CHOSEN = "__chosen"  # the suffix of an input that takes another model's choice
 FILTERS = ("Compress", "NonMaxSuppression", "NonZero")  # The data decides how many rows they give.
 CHOOSERS = (*FILTERS, "ArgMax", "ArgMin", "TopK")
+GATHER_ELEMENTS_OPSET = 11
 
 
 def choice_of(node: Node) -> str:
@@ -54,6 +56,9 @@ def criteria(network: Network, choosers: Iterable[Node]) -> list[str]:
 
 def following(network: Network, choices: Collection[str]) -> Network:
     """Return the network with an input for each of these choices. `as_inputs` names them."""
+    if not choices:
+        return network
+    network = converted(network, max(network.opset, GATHER_ELEMENTS_OPSET))
     nodes, inputs = [], dict(network.inputs)
     for node in network.nodes:
         if (choice := choice_of(node)) not in choices:
@@ -62,7 +67,7 @@ def following(network: Network, choices: Collection[str]) -> Network:
         dtype = np.dtype(bool if node.op == "Compress" else np.int64)
         inputs[choice + CHOSEN] = Tensor(dtype).declared(choice + CHOSEN)
         nodes.extend(_following_nodes(node, choice + CHOSEN))
-    return replace(network, nodes=nodes, inputs=inputs) if choices else network
+    return replace(network, nodes=nodes, inputs=inputs)
 
 
 def as_inputs(tensors: Mapping[str, Array], choices: Iterable[str]) -> Feed:

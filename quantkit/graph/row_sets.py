@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from quantkit.errors import QuantkitError
 from quantkit.graph.choices import FILTERS, as_inputs, choices_before, following
@@ -178,15 +177,19 @@ class _Columns:
 
     def costs(self, rows: Array, others: Array) -> Array:
         """Return the error of each pairing, relative to the size of a typical row."""
+        from scipy.spatial.distance import cdist  # It is slow to import.
+
         pair = self.expected[rows], self.actual[others]
         if self.are_ids:
-            return np.asarray(scipy.spatial.distance.cdist(*pair, "hamming"))
+            return np.asarray(cdist(*pair, "hamming"))
         typical = np.square(self.expected).sum() / len(self.expected)
-        return np.asarray(scipy.spatial.distance.cdist(*pair, "sqeuclidean") / (typical or 1))
+        return np.asarray(cdist(*pair, "sqeuclidean") / (typical or 1))
 
 
 def _paired(columns: Sequence[_Columns]) -> Array:
     """Return [2, pairs] of row indices, with the least total error (the Hungarian method)."""
+    from scipy.optimize import linear_sum_assignment  # It is slow to import.
+
     counts = len(columns[0].expected), len(columns[0].actual)
     pieces = (np.array_split(np.arange(n), 1 + max(counts) // MOST_ROWS) for n in counts)
     pairs = []
@@ -194,7 +197,7 @@ def _paired(columns: Sequence[_Columns]) -> Array:
         costs = np.zeros((max(len(rows), len(others)),) * 2)
         if len(rows) and len(others):
             costs[: len(rows), : len(others)] = sum(each.costs(rows, others) for each in columns)
-        _, partners = scipy.optimize.linear_sum_assignment(costs)
+        _, partners = linear_sum_assignment(costs)
         rows, others = (
             np.append(each, [BLANK] * (len(costs) - len(each))) for each in (rows, others)
         )

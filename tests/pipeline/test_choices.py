@@ -161,3 +161,19 @@ def test_compare_and_the_export_pair_detections_as_the_report_does():
     assert [output.sqnr_db for output in compared.outputs] == pytest.approx(reported, abs=1)
     assert quantkit.export(run, "onnxruntime")
     assert onnx.load(run.model_path).graph.input == onnx.load("model.onnx").graph.input
+
+
+def test_a_model_of_an_old_opset_has_sets_too():
+    net = Net((ROWS, WIDTH), opset=10)
+    top_rows(net, net.x, net.op("ReduceSum", net.x, axes=[1], keepdims=0))
+    network = net.network()
+    assert find_row_sets(network, net.feeds(1)) == [RowSet(dict.fromkeys(network.outputs, 0))]
+    assert quantkit.compare(net.save(), "model.onnx", net.feeds()).parting is None
+
+
+def test_a_dump_of_one_output_is_matched_too(tmp_path):
+    net, [feed] = query_based(), scenes(1)
+    [boxes] = run_model(net.save(*DETECTIONS), feed, ["boxes"])
+    (tmp_path / "dumps").mkdir()
+    np.save(tmp_path / "dumps/boxes.npy", boxes[:, ::-1])
+    assert quantkit.compare("model.onnx", tmp_path / "dumps", [feed]).parting is None
