@@ -41,7 +41,7 @@ def test_harmful_steps_are_dropped_and_the_fast_result_is_kept(monkeypatch):
     assert [trial.step for trial in run.report.steps] == ["equalize", "ranges", "refit"]
     assert all(t.after_db < t.before_db and not t.kept for t in run.report.steps)
     assert run.model_path.read_bytes() == fast
-    assert repr(run).count("dropped") == 3
+    assert repr(run.report).count("dropped") == 3
 
 
 def test_no_step_is_fitted_to_the_validation_set(monkeypatch):

@@ -42,7 +42,7 @@ def test_a_second_run_reuses_every_step_and_writes_the_bytes_of_a_run_without_th
     Path("labels.txt").write_text("".join(f"{name} 3\n" for name in names))
     changes = {"min_sqnr": 5, "task": "classification", "labels": "labels.txt"}
     cached = calibrate(eval_dataset="eval.txt", threads=1, **changes)
-    assert computed == []
+    assert computed == ["worse by task"]  # The first run had no task.
     assert cached == calibrate(eval_dataset="eval.txt", threads=1, no_cache=True, **changes)
 
     computed.clear()

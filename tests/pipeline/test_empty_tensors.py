@@ -77,7 +77,8 @@ def net_with(build, height=6):
 def test_a_model_with_an_empty_tensor_is_quantized(build, height, effort, target):
     net, outputs = net_with(build, height)
     feeds = net.feeds(20)
-    run = net.calibrate(*outputs, feeds=feeds, effort=effort, target=target, min_sqnr=25)
+    options = {"effort": effort, "target": target, "eval_dataset": net.feeds(seed=5)}
+    run = net.calibrate(*outputs, feeds=feeds, min_sqnr=25, **options)
     expected, found = (run_model(path, feeds[0]) for path in ("model.onnx", run.model_path))
     assert [array.shape for array in found] == [array.shape for array in expected]
     assert sqnr(expected[0], found[0]) > 28
