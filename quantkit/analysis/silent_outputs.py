@@ -34,7 +34,10 @@ def with_silence_marked(
     has_varied = not all(out.never_varied for out in outputs)
 
     def matters(output: OutputLoss) -> bool:
-        dtype = network.tensors[output.name].dtype
+        tensor = network.tensors[output.name]
+        if 0 in (tensor.shape or ()):  # It is empty for any input.
+            return False
+        dtype = tensor.dtype
         is_count = dtype is not None and dtype.kind in "iu" and not output.id_count
         return output.name in exposed and not (has_varied and (is_count or is_detector))
 

@@ -225,7 +225,7 @@ def test_a_model_too_large_for_one_file_gets_external_data(monkeypatch):
     assert {"model.quant.onnx.data", "model.float.onnx.data"} < contents(run.folder).keys()
     assert quantkit.gate(run, min_sqnr=20)
     (run.folder / "model.quant.onnx.data").write_bytes(b"other")
-    with pytest.raises(QuantkitError, match="not the model that the report measured"):
+    with pytest.raises(QuantkitError, match="was changed after the run"):
         quantkit.gate(run, min_sqnr=20)
 
 

@@ -38,14 +38,15 @@ def with_normalization(
     """
     if metadata:
         check_preprocessing(split.calibration.items)
-    sources, samples = PreprocessingSources(), [*split.dataset, *split.listed]
+        check_preprocessing(split.report.items)
+    sources, samples = PreprocessingSources(), [*split.calibration.items, *split.report.items]
     for index, first in enumerate(split.calibration.items[0].parts):
         each, are_images = first.model_input, [s.parts[index].is_image for s in samples]
         if each.dtype.kind != "f" or each.options.mean is not None or not any(are_images):
             continue
         # Arrays are fed unchanged, which a mean and std would end. States were computed already.
         evidence = None
-        if metadata and all(are_images) and not recipe.feedback:
+        if metadata and all(are_images[: len(split.calibration)]) and not recipe.feedback:
             with located(recipe.model):
                 evidence = _evidence(metadata, network, split.calibration, index)
         if evidence is None:

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from quantkit.data.index import Dataset, Indexer
 from quantkit.data.inputs import Input
-from quantkit.data.sample import Sample
+from quantkit.data.sample import InputSource, Sample
 from quantkit.data.samples import Samples
 from quantkit.data.subsets import Subset, choose_subsets, for_evaluation
 from quantkit.errors import QuantkitError, located
@@ -59,19 +59,16 @@ class DataSplit:
         )
 
     def fed_to(self, inputs: Sequence[Input]) -> Self:
-        """Return the same samples, with the preprocessing of these inputs."""
+        """Return the same samples, whose images get the preprocessing of these inputs."""
         by_name = {each.name: each for each in inputs}
 
+        def fed(part: InputSource) -> InputSource:
+            return (
+                replace(part, model_input=by_name[part.model_input.name]) if part.is_image else part
+            )
+
         def changed(samples: Sequence[Sample]) -> list[Sample]:
-            return [
-                replace(
-                    sample,
-                    parts=[
-                        replace(p, model_input=by_name[p.model_input.name]) for p in sample.parts
-                    ],
-                )
-                for sample in samples
-            ]
+            return [replace(sample, parts=[*map(fed, sample.parts)]) for sample in samples]
 
         return replace(
             self,
