@@ -50,7 +50,7 @@ def decide(report: Report | None, facts: RunFacts, changed_models: Sequence[Path
     ]
     if report:
         reasons += [*_gaps(report), *_doubts(report)]
-        reasons += [_loss(report)] if report.outputs else []
+        reasons += [_loss(report), *_loss_if_fused(report)] if report.outputs else []
     else:
         fix = "Calibrate without --no-report."
         reasons.append(_unmeasured("no-report", "The run has no report.", fix))
@@ -150,6 +150,15 @@ def _loss(report: Report) -> Reason:
         words = "The outputs differ somewhat from float"
         fix = "" if task else "Give --task and --labels, to see what that costs."
     return Reason(kind="loss", decision=DECISION_OF[grade], text=f"{words}: {figures}.", fix=fix)
+
+
+def _loss_if_fused(report: Report) -> Iterator[Reason]:
+    """The compiler may skip quantizers. That counts only where it changes the decision."""
+    fused = _loss(report.model_copy(update={"outputs": report.worse_outputs()}))
+    if DECISIONS.index(fused.decision) < DECISIONS.index(_loss(report).decision):
+        worst = grades.worst_output(report.worse_outputs())
+        text = f"Where the compiler fuses layers, {worst.judged_text}."
+        yield Reason(kind="fused", decision=fused.decision, text=text)
 
 
 def _words_for_fair(task: TaskLoss, count: int) -> tuple[str, str]:

@@ -38,7 +38,7 @@ def test_a_rewrite_recovers_narrow_channels_and_compares_with_the_original(
     assert output_db(run) > unchanged_db + 8
     assert run.report.float_nodes == []
     assert [layer.output for layer in run.report.layers] == ["expanded", "depthwise", "y"]
-    assert f"Price {step} (" in " ".join(repr(run).split())
+    assert f"Price {step} (" in " ".join(repr(run.report).split())
     assert "Rewrites and their price" in (run.folder / "report.html").read_text("utf-8")
     comparison = quantkit.compare("model.onnx", run.folder / "model.float.onnx", net.feeds(2))
     gaps = {gap.name: gap.sqnr_db for gap in comparison.tensors}

@@ -65,7 +65,7 @@ def test_the_gate_takes_the_worse_of_two_figures():
     run = mixed_net().calibrate(target="rk3588", holdout=2)
     figures = sorted(out.sqnr_db for out in (*run.report.outputs, *run.report.fused_outputs))
     assert figures[0] < figures[1]
-    assert "Fused" in repr(run)
+    assert "Fused" in repr(run.report)
     assert quantkit.gate(run, min_sqnr=figures[0] - 0.001)
     assert not quantkit.gate(run, min_sqnr=figures[0] + 0.001)
 
