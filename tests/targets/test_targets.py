@@ -66,8 +66,8 @@ def test_the_gate_takes_the_worse_of_two_figures():
     figures = sorted(out.sqnr_db for out in (*run.report.outputs, *run.report.fused_outputs))
     assert figures[0] < figures[1]
     assert "Fused" in repr(run.report)
-    assert quantkit.gate(run, min_sqnr=figures[0] - 0.001)
-    assert not quantkit.gate(run, min_sqnr=figures[0] + 0.001)
+    assert quantkit.gate(run, min_sqnr=figures[0] - 0.001).checks[-1].passed
+    assert not quantkit.gate(run, min_sqnr=figures[0] + 0.001).checks[-1].passed
 
 
 def test_ncnn_quantizes_only_layer_inputs():
