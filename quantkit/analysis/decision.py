@@ -166,7 +166,7 @@ def _words_for_fair(task: TaskLoss, count: int) -> tuple[str, str]:
     drop = task.metrics[0].drop or 0
     if task.against == "float":
         changed = 100 * grades.relative_drop(task, drop)
-        amount = "Many" if changed > grades.FEW_CHANGED_ANSWERS else "Few"
+        amount = "Many" if changed > grades.FEW_CHANGED_ANSWERS else "Few" if changed else "No"
         words = f"{amount} answers differ from float's, and without labels the cost is unknown"
         if task.is_similarity:
             words = "The outputs differ somewhat from float"

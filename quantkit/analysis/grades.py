@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantkit.analysis.metric import is_significant, metric_fault
+from quantkit.analysis.metric import highest_drop, is_significant, metric_fault
 from quantkit.analysis.records.report import Grade, OutputLoss
 from quantkit.tasks.results import TaskLoss
 
@@ -58,11 +58,13 @@ def grade_of(outputs: Sequence[OutputLoss], task: TaskLoss | None, sample_count:
 def metric_held(outputs: Sequence[OutputLoss], task: TaskLoss, sample_count: int) -> bool:
     """Return whether the metric could have shown a large loss, and did not.
 
-    An output that became constant is lost, even if the metric does not look at it.
+    Of several outputs, only a detector's metric is known to read them all.
     """
     if sample_count < FEWEST_SAMPLES_TO_OUTWEIGH or metric_fault(task) or task.is_similarity:
         return False
-    if any(output.is_constant for output in outputs):
+    if any(output.is_constant for output in outputs) or not (
+        len(outputs) == 1 or task.is_detection
+    ):
         return False
     drop = task.metrics[0].drop or 0
     if task.against == "float":
@@ -80,7 +82,7 @@ def labels_show_small_loss(
     if metric.drop_high is None or not metric_held(outputs, task, sample_count):
         return False
     has_enough = metric.is_in_db or sample_count >= FEWEST_CONVINCING_SAMPLES
-    return has_enough and grade_of_drop(task, max(metric.drop_high, metric.drop or 0)) == "close"
+    return has_enough and grade_of_drop(task, highest_drop(task, sample_count)) == "close"
 
 
 def is_notable(task: TaskLoss | None) -> bool:

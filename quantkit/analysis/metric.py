@@ -4,6 +4,8 @@ from quantkit.analysis.records.report import Report
 from quantkit.errors import QuantkitError
 from quantkit.tasks.results import TaskLoss
 
+# If no sample of n shows a loss, the 95% upper bound of its rate is 3/n: the "rule of three".
+UNSEEN_POINTS = 300
 LOWEST_POINTS = 5  # no model that is worth shipping scores less
 
 
@@ -16,6 +18,15 @@ def task_of(report: Report) -> TaskLoss:
 def is_significant(task: TaskLoss) -> bool:
     """Return whether the samples show a drop in the first metric: its interval is above 0."""
     return (task.metrics[0].drop_low or 0) > 0
+
+
+def highest_drop(task: TaskLoss, sample_count: int) -> float:
+    """Return the upper end of the drop's interval. Where no sample changed, that has no width."""
+    metric = task.metrics[0]
+    high = max(metric.drop_high or 0, metric.drop or 0)
+    if task.is_in_points and metric.drop_low == metric.drop_high:
+        return high + UNSEEN_POINTS * metric.point / sample_count
+    return high
 
 
 def sample_worth(report: Report) -> float:

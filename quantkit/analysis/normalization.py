@@ -54,6 +54,8 @@ PIXEL_RANGES = {"nominalrange_0_255": RAW, "normalized_0_1": UNIT, "normalized_1
 # Two usual normalizations are 0.6 or more apart. A guess must be clearly nearer to one of them.
 LARGEST_MISFIT, SMALLEST_MARGIN = 0.3, 2
 FEWEST_CHANNELS = 8
+# Dull images need a higher gain to fit, and so would point to another normalization.
+LOWEST_CONTRAST = 40  # the standard deviation of the pixels; photos have about 60
 
 
 def find_normalization(
@@ -122,6 +124,9 @@ def _by_batch_norm(
     if set(network.inputs) != {image_input.name}:
         return None
     session, spread, pixels = Session(start), np.sqrt(variance.clip(0)), read_pixels()
+
+    if np.std(pixels) < LOWEST_CONTRAST:
+        return None
 
     def misfit(normalization: Normalization) -> float:
         """The Fréchet distance between the two sets of statistics, relative to their spread."""

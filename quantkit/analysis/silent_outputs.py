@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from quantkit.analysis.records.report import OutputLoss
 from quantkit.graph.network import Network, Node
-from quantkit.graph.operators import LAYOUT_OPERATORS
+from quantkit.graph.queries import is_elementwise, only_moves
 from quantkit.quant.encoding import Encodings
 from quantkit.tasks.results import TaskLoss
 
@@ -28,7 +28,7 @@ def with_silence_marked(
     if task and task.metrics[0].name in ("PSNR", "SSIM"):  # That Sigmoid makes pixels.
         mute.clear()
     # A detector has scores for each size of object, and the samples need not have every size.
-    is_detector = bool(task and task.metrics[0].name.endswith("mAP"))
+    is_detector = bool(task and task.is_detection)
     if is_detector and any(sigmoids and name not in mute for name, sigmoids in scores.items()):
         mute.clear()
     has_varied = not all(out.never_varied for out in outputs)
@@ -62,15 +62,16 @@ def _behind_quantizers(network: Network, quantized: Collection[str]) -> set[str]
 
 
 def _final_sigmoids(network: Network, output: str) -> list[Node]:
-    """Return the Sigmoids whose results reach the output unchanged."""
+    """Return the Sigmoids whose results reach the output, at most picked or scaled on the way."""
     reaching, sigmoids = {output}, []
     for node in reversed(network.nodes):
         if reaching.isdisjoint(node.outputs):
             continue
-        if node.op == "Sigmoid":
+        is_scaling = node.op in ("Mul", "Div") and is_elementwise(network, node)
+        if node.op in ("Sigmoid", "HardSigmoid"):
             sigmoids.append(node)
-        elif node.op in (*LAYOUT_OPERATORS, "Cast"):
-            reaching.update(node.reads)
+        elif is_scaling or only_moves(network, node) or node.op in ("Cast", "ReduceMax"):
+            reaching.update(node.reads if is_scaling or node.op == "Concat" else node.inputs[:1])
     return sigmoids
 
 

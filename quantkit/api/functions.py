@@ -204,7 +204,7 @@ def compare(
         is_stored = run_recipe is not None and recipe is None
         comparison = compare(settings, second, source, min_sqnr, workers, scratch, is_stored)
     if run and not has_own_samples and second.is_dir():
-        comparison = with_verdict(comparison)
+        comparison = with_verdict(comparison, run)
     decided = dict(run_decision(run.folder, run.recipe, run.report)) if run else {}
     return NotebookComparison(**dict(comparison) | decided)
 

@@ -3,13 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from quantkit.analysis.metric import sample_worth
+from quantkit.analysis.metric import highest_drop, sample_worth
 from quantkit.analysis.records.report import Report
 from quantkit.recipe import Limits
 from quantkit.utils.units import count_text
-
-# If no sample of n shows a loss, the 95% upper bound of its rate is 3/n: the "rule of three".
-UNSEEN_POINTS = 300
 
 
 def about_samples(report: Report) -> Iterator[str]:
@@ -33,9 +30,7 @@ def about_drop(report: Report, limits: Limits) -> Iterator[str]:
         return
     if sample_worth(report) > limit:  # Then the limit is not judged at all.
         return
-    high = metric.drop_high
-    if report.task.is_in_points and metric.drop_low == high:
-        high += UNSEEN_POINTS * metric.point / count
+    high = highest_drop(report.task, count)
     if high > limit:
         needed = ""
         if limit > metric.drop:  # An interval shrinks with the square root of the count, at worst.

@@ -75,10 +75,17 @@ def _has_inner_tensors(run: StoredRun, exports: Sequence[Path], dumps: Path) -> 
     return bool(find_dumps(dumps, stored_float_model(run).producer).keys() - ports)
 
 
-def with_verdict(comparison: Comparison) -> Comparison:
+def with_verdict(comparison: Comparison, run: StoredRun) -> Comparison:
     """Judge a board's tensors, which were compared with the run's one by one."""
     worst = min(comparison.outputs or comparison.tensors, key=lambda gap: gap.worst_db)
     check = _distance_check([worst], comparison.min_sqnr_db, "the run's tensors")
+    decode, compared = run.encodings.decode, {gap.name for gap in comparison.tensors}
+    outputs = [p.name for p in decode.chip_outputs] if decode else stored_float_model(run).outputs
+    if check.passed and (missing := [name for name in outputs if name not in compared]):
+        raise QuantkitError(
+            f"the board's answer cannot be judged: no dump is named after {listed(missing)}. Add "
+            "that, or give --dataset to see the figures of the other tensors."
+        )
     return comparison.model_copy(update={"checks": [check]})
 
 

@@ -1,7 +1,7 @@
 """Show a run in the terminal: the decision, the figures behind it, and the next command."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.console import Group, RenderableType
@@ -15,6 +15,7 @@ from quantkit.analysis.findings.advice import (
 )
 from quantkit.analysis.grades import worst_output
 from quantkit.analysis.records.report import BY_VARIATION, Report
+from quantkit.recipe import Recipe
 from quantkit.report import layout, phrases, terminal
 from quantkit.report.phrases import figure
 from quantkit.run.decision import run_decision
@@ -35,11 +36,12 @@ class NextStep:
 
 
 def run_view(run: StoredRun, verbose: bool = False) -> RenderableType:
-    if (report := run.report) is None:
-        decided = run_decision(run.folder, run.recipe, None)
+    decided = run_decision(run.folder, run.recipe, run.report)
+    if run.report is None:
         fixes = " ".join(reason.fix for reason in decided.reasons)
         facts = layout.facts([("Wrote", str(run.folder)), ("Next", fixes)])
         return layout.paragraphs(terminal.decision_view(decided), facts)
+    report = run.report.model_copy(update=dict(decided))
     names = [QUANTIZED_MODEL, *([DECODE] if report.decode else []), REPORT_PAGE]
     written = ("Wrote", ", ".join(str(run.folder / name) for name in names))
     body = report_view(report, written) if verbose else _summary(report, written)
@@ -78,17 +80,17 @@ def next_step(run: StoredRun, report: Report) -> NextStep:
     reasons = {reason.kind: reason for reason in report.reasons}
     if reason := reasons.get("assumed-preprocessing"):
         text = f"{reason.fix} If the assumed values are the right ones, confirm them:"
-        return NextStep(text, calibrate_command(recipe, ["--mean=0", "--std=255"]))
-    if reason := reasons.get("float-operators"):
-        return NextStep(reason.fix)
+        return NextStep(text, _command(recipe, ["--mean=0", "--std=255"]))
+    for reason in report.reasons:
+        if reason.kind in ("float-operators", "silent-outputs", "float-model-changed"):
+            return NextStep(reason.fix)
     if finding := next((each for each in report.findings if each.kind in OF_THE_SAMPLES), None):
         return NextStep(finding.mend)
     if report.fixes:
         fix = report.fixes[0]
-        command = calibrate_command(recipe, fix.options)
-        if (run.folder / FIX).exists():
-            command = calibrate_command(recipe, [], FIX)
-        return NextStep(fix.text or "Try this:", command, is_repeatable(recipe))
+        return NextStep(
+            fix.text or "Try this:", _command(recipe, fix.options), is_repeatable(recipe)
+        )
     if "calibration-samples" in reasons and report.samples.source == "calibration":
         count = report.samples.report // 4
         if count and report.decision != "do not ship":
@@ -96,10 +98,19 @@ def next_step(run: StoredRun, report: Report) -> NextStep:
             return NextStep(text, calibrate_command(recipe, [f"--holdout={count}"]))
     if report.blockers:
         return NextStep(report.blockers[0].fix or _advice_without_command(report))
-    if not all(check.passed for check in report.checks):
+    if missed := next((check for check in report.checks if not check.passed), None):
+        if not missed.judged:
+            return NextStep(f"The {missed.name} cannot be judged: {missed.found}.")
         return NextStep("A limit is not met. The report's page shows where the error arises.")
     lead = "" if report.decision == "ship" else report.reasons[0].fix
     return _go_on(run, report, f"{lead} If you accept the result," if lead else "")
+
+
+def _command(recipe: Recipe, options: Sequence[str]) -> str:
+    """The run holds the next recipe itself where these flags would not do."""
+    if (recipe.out / FIX).exists():
+        return calibrate_command(recipe, [], FIX)
+    return calibrate_command(recipe, options)
 
 
 def _go_on(run: StoredRun, report: Report, lead: str) -> NextStep:

@@ -20,10 +20,16 @@ def run_decision(
     """
     if report is None:
         return decide(None, _facts_without_report(folder, recipe))
-    places = (place for place in (recipe.model, *more_models) if place and os.path.exists(place))  # noqa: PTH110
+    # A run that was moved no longer finds its model, which may still be in the current folder.
+    own = recipe.model and (recipe.model if _exists(recipe.model) else Path(recipe.model.name))
+    places = (place for place in (own, *more_models) if place and _exists(place))
     models = dict.fromkeys(place.resolve() for place in places) if report.source_sha256 else {}
     changed = [model for model in models if not is_source(report, model)]
     return decide(report, RunFacts.of(report), changed)
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  # Path.exists raises for a folder that is closed.
 
 
 def is_source(report: Report, model: Path) -> bool:

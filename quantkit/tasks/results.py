@@ -86,6 +86,10 @@ class TaskLoss(Record):
         return self.name in TASKS
 
     @property
+    def is_detection(self) -> bool:
+        return self.is_in_points and self.metrics[0].name.endswith("mAP")
+
+    @property
     def is_similarity(self) -> bool:
         """Whether the first metric compares values, as the SQNR does, and not answers."""
         return self.against == "float" and self.metrics[0].name in ("cosine", "SSIM")

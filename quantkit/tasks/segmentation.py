@@ -94,9 +94,10 @@ class Segmentation(Task):
         return np.stack([intersections, sizes[0] + sizes[1] - intersections, sizes[1]])
 
     def metrics(self, sample_scores: Sequence[Array], repeats: Array) -> dict[str, Array]:
-        intersections, unions, _ = np.einsum("bs,skc->kbc", repeats, np.stack(sample_scores))
+        """Average over the classes in the truth, so that both models get the same ones."""
+        intersections, unions, pixels = np.einsum("bs,skc->kbc", repeats, np.stack(sample_scores))
         return {
-            "mIoU": 100 * (intersections / unions.clip(1)).sum(axis=1) / (unions > 0).sum(axis=1)
+            "mIoU": 100 * (intersections / unions.clip(1)).sum(axis=1) / (pixels > 0).sum(axis=1)
         }
 
     def by_class(self, sample_scores: Sequence[Array]) -> dict[int, tuple[int, float]]:

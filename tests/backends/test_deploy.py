@@ -9,7 +9,7 @@ import mock_device
 import numpy as np
 import pytest
 from examples import run_example
-from nets import Net, accept_edits, plain_net, write_images
+from nets import Net, accept_edits, plain_net, run_model, write_images
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -304,3 +304,17 @@ def test_outputs_of_one_size_are_found_in_each_others_files(contract):
     first, second = golden(port), golden(port) // 3
     swapped = [BoardOutput(port, "a.bin", second, first), BoardOutput(port, "b.bin", first, second)]
     assert "is in b.bin, not in a.bin" in find_mistake(swapped[0], swapped).cause
+
+
+def test_inner_tensors_alone_do_not_vouch_for_a_board():
+    net = plain_net()
+    np.save("x.npy", (feed := net.feeds(1)[0])["x"])
+    run = quantkit.calibrate(net.save(), "x.npy", effort="fast")
+    Path("dumps").mkdir()
+    hidden, y = run_model(run.model_path, feed, ["hidden", "y"])
+    np.save("dumps/hidden.npy", hidden)
+    np.save("dumps/answer.npy", -y)
+    with pytest.raises(QuantkitError, match="no dump is named after 'y'"):
+        quantkit.compare(run, "dumps")
+    np.save("dumps/y.npy", y)
+    assert quantkit.compare(run, "dumps")

@@ -54,3 +54,9 @@ def test_ids_are_scored_as_the_classes_that_they_name():
     task = guessed_task(Example({"y": np.int64([3])}, **facts))
     samples = array_samples([{"x": np.ones(1)}] * 4)
     assert values(score(task, samples, [[3], [8], [0], [1]], [[3], [7], [0], [1]])) == {"top-1": 75}
+
+
+def test_a_class_that_is_only_predicted_adds_no_zero_to_the_mean():
+    task, samples = Segmentation(Example({"y": scores(IDS)})), array_samples([{"x": np.ones(1)}])
+    stray = scores(np.int64([[[0, 0], [0, 1]]]))
+    assert values(score(task, samples, [scores(0 * IDS)], [stray])) == {"mIoU": 75}

@@ -11,7 +11,8 @@ from pathlib import Path
 from quantkit.analysis.grades import grade_of_drop, grade_of_sqnr, is_notable
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Fix, Report
-from quantkit.recipe import Recipe
+from quantkit.data.inputs import DEFAULT_MEAN, DEFAULT_STD
+from quantkit.recipe import Preprocessing, Recipe
 
 # The findings that options of `calibrate` can fix. The others need other samples or another model.
 FIXABLE = ("mixed-scales", "uneven-channels", "clipping", "collapse", "loss")
@@ -98,13 +99,21 @@ def _default_effort(report: Report, recipe: Recipe) -> Fix:
     )
 
 
-def fixed_recipe(recipe: Recipe, report: Report) -> Recipe | None:
-    """Return the recipe with the first fix, if its patterns would make a long command."""
+def fixed_recipe(recipe: Recipe, report: Report, input_count: int) -> Recipe | None:
+    """Return the recipe of the next run, if flags cannot say it, or would be too many."""
+    if not is_repeatable(recipe):
+        return None
+    if report.assumed_inputs:
+        guess = {"mean": (DEFAULT_MEAN,), "std": (DEFAULT_STD,)}
+        stated = {
+            name: recipe.inputs.get(name, Preprocessing()).model_copy(update=guess)
+            for name in report.assumed_inputs
+        }
+        confirmed = recipe.model_copy(update={"inputs": recipe.inputs | stated})
+        return confirmed if input_count > 1 else None
     flags = [option.split("=", 1) for option in (report.fixes[0].options if report.fixes else ())]
     patterns = tuple(value for flag, value in flags if flag == "--keep-float")
-    if not (patterns and is_repeatable(recipe)):
-        return None
-    return recipe.model_copy(update={"keep_float": patterns})
+    return recipe.model_copy(update={"keep_float": patterns}) if patterns else None
 
 
 def is_repeatable(recipe: Recipe) -> bool:

@@ -30,7 +30,7 @@ def wrong_normalization(report: Report, health: SampleHealth) -> Iterator[Findin
             "in most trained networks the two are similar.",
             mend=f"{fix}, such as --mean 0 --std {1 if small else 255}.",
         )
-    elif report.task and report.task.against == "labels":
+    elif report.task and report.task.against == "labels" and report.task.is_in_points:
         metric = report.task.metrics[0]
         if metric.float_value is not None and 0 <= metric.float_value < 2:
             yield Finding(

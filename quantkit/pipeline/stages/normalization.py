@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from quantkit.analysis.normalization import RAW, UNIT, Evidence, find_normalization
-from quantkit.data.contradictions import check_preprocessing
+from quantkit.data.contradictions import check_only_pixels_are_normalized, check_preprocessing
 from quantkit.data.images import load_image
 from quantkit.data.samples import Samples
 from quantkit.errors import located
@@ -37,6 +37,7 @@ def with_normalization(
     `metadata` is None for the recipe of a finished run, whose preprocessing must stay as it was.
     """
     if metadata:
+        check_only_pixels_are_normalized(split.calibration.items[0], recipe)
         check_preprocessing(split.calibration.items)
         check_preprocessing(split.report.items)
     sources, samples = PreprocessingSources(), [*split.calibration.items, *split.report.items]

@@ -46,7 +46,7 @@ class RunFiles:
 
     def __init__(self, job: CalibrationJob, quantization: Quantization, scratch: Path) -> None:
         recipe, best = job.recipe, quantization.best
-        self._cache = job.cache
+        self._cache, self._input_count = job.cache, len(job.inputs)
         network = with_factors(best.network, best.model.factors)
         whole = written_model(network, best.encodings, job.target)
         model, decode = cut_off_decode(whole, best.plan)
@@ -92,7 +92,7 @@ class RunFiles:
     def add_report(self, report: Report) -> None:
         from quantkit.report.html import report_page  # Jinja is slow to import.
 
-        if fixed := fixed_recipe(self.recipe, report):
+        if fixed := fixed_recipe(self.recipe, report, self._input_count):
             self.contents[folder.FIX] = [recipe_text(fixed, fixed.out.resolve()).encode()]
         self._add_json(folder.REPORT, report)
         self.contents[folder.REPORT_PAGE] = [report_page(report, self._cache).encode()]
