@@ -15,7 +15,7 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def measure(command: list[object], cache: object = None) -> Cost:
+def measure(command: list[object], cache: object = None, statuses: tuple = (0,)) -> Cost:
     """Run the command. quantkit's cache is off, unless `cache` names a folder for it."""
     settings = {"QUANTKIT_NO_CACHE": "" if cache else "1", "QUANTKIT_CACHE_DIR": str(cache or "")}
     # A process inherits its parent's peak, so this file is run as a small parent in between.
@@ -23,7 +23,7 @@ def measure(command: list[object], cache: object = None) -> Cost:
     done = subprocess.run(
         launcher, capture_output=True, text=True, check=False, env=os.environ | settings
     )
-    if done.returncode:
+    if done.returncode not in statuses:
         sys.exit(done.stderr)
     return Cost(*map(float, done.stdout.split()))
 

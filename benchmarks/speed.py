@@ -102,7 +102,7 @@ class Runs:
         return {
             "imports": partial(measure, [sys.executable, "-c", "import numpy, pydantic, typer"]),
             "--help": partial(measure, [*QUANTKIT, "--help"]),
-            "gate": partial(measure, [*QUANTKIT, *gate]),
+            "gate": partial(measure, [*QUANTKIT, *gate], statuses=(0, 1)),  # It may be ruined.
         }
 
     def long(self):

@@ -142,7 +142,8 @@ def _loss(report: Report) -> Reason:
     if task and not metric_fault(task):
         by_metric = grades.grade_of_drop(task, task.metrics[0].drop or 0)
         figures = _metric_text(task)
-        if grade == "close" or grade == grades.grade_of_output(worst) != by_metric:
+        metric_decides = grade != "close" and is_significant(task) and by_metric == grade
+        if grade == grades.grade_of_output(worst) and not metric_decides:
             figures += f", and {by_sqnr}"
         if grade == "fair":
             words, fix = _words_for_fair(task, count)

@@ -26,7 +26,7 @@ GRADES: dict[Grade, Bounds] = {
     "damaged": Bounds(3, 20, 0.4, 70),
     "ruined": Bounds(-math.inf, math.inf, math.inf, math.inf),
 }
-FEW_CHANGED_ANSWERS = 15  # in points against the float model
+FEW_CHANGED_ANSWERS = 15  # in percent of the float model's score
 # A ruined model gets this many answers right by luck in under 2% of the runs.
 FEWEST_SAMPLES_TO_OUTWEIGH = 8
 # With fewer samples, one of them is worth more than the point that a small drop may be.
@@ -67,9 +67,9 @@ def metric_held(outputs: Sequence[OutputLoss], task: TaskLoss, sample_count: int
     ):
         return False
     drop = task.metrics[0].drop or 0
-    if task.against == "float":
-        return 100 * relative_drop(task, drop) <= FEW_CHANGED_ANSWERS
-    return grade_of_drop(task, drop) in ("close", "fair")
+    if task.against == "labels" and is_significant(task):
+        return grade_of_drop(task, drop) in ("close", "fair")
+    return 100 * relative_drop(task, drop) <= FEW_CHANGED_ANSWERS
 
 
 def labels_show_small_loss(

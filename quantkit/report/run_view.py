@@ -21,6 +21,7 @@ from quantkit.report.phrases import figure
 from quantkit.run.decision import run_decision
 from quantkit.run.folder import DECODE, FIX, QUANTIZED_MODEL, REPORT_PAGE
 from quantkit.run.stored import StoredRun
+from quantkit.utils.difference import EXACT_DB
 from quantkit.utils.units import MOST_NAMED, count_text, size_text
 
 Fact = tuple[str, str]
@@ -103,6 +104,8 @@ def next_step(run: StoredRun, report: Report) -> NextStep:
             return NextStep(f"The {missed.name} cannot be judged: {missed.found}.")
         return NextStep("A limit is not met. The report's page shows where the error arises.")
     lead = "" if report.decision == "ship" else report.reasons[0].fix
+    if report.grade == "damaged" and not lead:
+        lead = _advice_without_command(report)
     return _go_on(run, report, f"{lead} If you accept the result," if lead else "")
 
 
@@ -166,7 +169,8 @@ def _worst_outputs(report: Report) -> str:
     """Give the figures by which the worst few outputs are judged."""
     worst = worst_output(report.outputs)
     ranked = sorted(report.outputs, key=lambda output: (output is not worst, output.judged_db))
-    shown, more = ranked[:MOST_NAMED], len(ranked) - MOST_NAMED
+    shown = [out for out in ranked[:MOST_NAMED] if out is worst or out.judged_db < EXACT_DB]
+    more = len(ranked) - len(shown)
     texts = [output.judged_text for output in shown]
     texts += [count_text(more, "better output")] if more > 0 else []
     if len(shown) > 1 and all(text.endswith(BY_VARIATION) for text in texts[: len(shown)]):
