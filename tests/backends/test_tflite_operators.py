@@ -109,6 +109,18 @@ def test_a_kernel_does_not_shift_the_mean(op, inputs, attributes, ratio):
     assert np.abs(errors.reshape(2, -1).mean(axis=1)).max() < 0.04
 
 
+def test_a_global_mean_is_not_shifted():
+    """The zero point is 0.4 steps from a whole number, on the result's scale."""
+    net = Net((1, 200, 4, 4))
+    net.op("GlobalAveragePool", net.x, out="y")
+    data, result = Encoding(0.01, 44, "int8"), Encoding(0.01 / 2.6, 0, "int8")
+    network, encodings = net.network(), Encodings({"x": data, "y": result})
+    feed = {"x": np.float32(data.fake_quantize(net.feeds(1)[0]["x"] * 0.8))}
+    model = Written(network, encodings, to_graph(network, encodings, TFLITE, IMAGES), feed)
+    levels = LiteRT(model.file, "built-in").run(model.inputs)[0].astype(int)
+    assert abs((levels.ravel() - result.quantize(model.simulated["y"]).ravel()).mean()) < 0.1
+
+
 def test_a_leaky_relu_that_no_mean_follows_keeps_its_fast_kernel():
     assert written(case("LeakyRelu", alpha=0.2)()).codes == ["LEAKY_RELU"]
 

@@ -31,6 +31,12 @@ def reduced(code: str, x: Value, axes: Sequence[int], format: Format | None = No
     """Reduce these axes to size 1."""
     positions = sorted(map(x.position, axes))
     shape = [1 if x.position(axis) in positions else size for axis, size in enumerate(x.shape)]
+    if code == "MEAN" and x.rank == 4 and positions == [1, 2] and x.tensor.dtype.itemsize == 1:
+        # With keepDims, LiteRT takes a kernel that shifts all results by up to half a step.
+        batch, *_, channels = x.tensor.shape
+        inputs = [x.tensor, constant(positions)]
+        mean = call_operator(code, inputs, (batch, channels), format or x.format, keepDims=False)
+        return Value(reshaped(mean, (batch, 1, 1, channels)), x.layout)
     return x.apply(code, constant(positions), shape=shape, format=format, keepDims=True)
 
 
