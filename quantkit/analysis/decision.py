@@ -50,7 +50,9 @@ def decide(report: Report | None, facts: RunFacts, changed_models: Sequence[Path
     ]
     if report:
         reasons += [*_gaps(report), *_doubts(report)]
-        reasons += [_loss(report), *_loss_if_fused(report)] if report.outputs else []
+        if report.outputs:
+            loss = _loss(report)
+            reasons += [loss, *_loss_if_fused(report, loss.decision)]
     else:
         fix = "Calibrate without --no-report."
         reasons.append(_unmeasured("no-report", "The run has no report.", fix))
@@ -153,11 +155,12 @@ def _loss(report: Report) -> Reason:
     return Reason(kind="loss", decision=DECISION_OF[grade], text=f"{words}: {figures}.", fix=fix)
 
 
-def _loss_if_fused(report: Report) -> Iterator[Reason]:
+def _loss_if_fused(report: Report, unfused: Decision) -> Iterator[Reason]:
     """The compiler may skip quantizers. That counts only where it changes the decision."""
-    fused = _loss(report.model_copy(update={"outputs": report.worse_outputs()}))
-    if DECISIONS.index(fused.decision) < DECISIONS.index(_loss(report).decision):
-        worst = grades.worst_output(report.worse_outputs())
+    outputs = report.worse_outputs()
+    fused = _loss(report.model_copy(update={"outputs": outputs}))
+    if DECISIONS.index(fused.decision) < DECISIONS.index(unfused):
+        worst = grades.worst_output(outputs)
         text = f"Where the compiler fuses layers, {worst.judged_text}."
         yield Reason(kind="fused", decision=fused.decision, text=text)
 

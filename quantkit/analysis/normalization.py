@@ -120,13 +120,13 @@ def _by_batch_norm(
     mean, variance = (_constant(network, name) for name in norm.inputs[3:5])
     if mean is None or variance is None or len(np.unique(variance)) < FEWEST_CHANNELS:
         return None  # Converters also use this operator for a plain scale, with a variance of 1.
-    start = without_dead_code(network.with_outputs(norm.inputs[:1]))
     if set(network.inputs) != {image_input.name}:
         return None
-    session, spread, pixels = Session(start), np.sqrt(variance.clip(0)), read_pixels()
-
+    pixels = read_pixels()
     if np.std(pixels) < LOWEST_CONTRAST:
         return None
+    session = Session(without_dead_code(network.with_outputs(norm.inputs[:1])))
+    spread = np.sqrt(variance.clip(0))
 
     def misfit(normalization: Normalization) -> float:
         """The Fréchet distance between the two sets of statistics, relative to their spread."""

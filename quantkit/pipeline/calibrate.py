@@ -42,15 +42,16 @@ def calibrate(
         if reporter and recipe.max_drop is not None
         else None
     )
-    task = reporter.measurement.task if reporter else None
-    quantization = quantize(job, scoring, task, scratch)
+    matcher = reporter.measurement.matcher if reporter else None
+    quantization = quantize(job, scoring, matcher, scratch)
     shipped = replace(quantization, best=without_unit_scales(quantization.best))
     files = RunFiles(job, shipped, scratch)
     if reporter:
         from quantkit.pipeline.stages.advice import advised
 
         report = reporter.report(shipped, files)
-        files.add_report(advised(report, job, quantization.best, task, files.recipe))
+        report = advised(report, job, quantization.best, reporter.measurement.matcher, files.recipe)
+        files.add_report(report)
     if job.cache.reused:
         log.info("results of an earlier run were taken from the cache")
     write_run(recipe.out, files.contents)

@@ -8,6 +8,8 @@ from quantkit.analysis.decision import RunFacts, decide
 from quantkit.analysis.records.decision import Decided
 from quantkit.analysis.records.report import Report
 from quantkit.recipe import Recipe
+from quantkit.run.folder import ENCODINGS
+from quantkit.run.report_file import read_record
 from quantkit.utils.hashing import files_digest
 
 
@@ -45,7 +47,8 @@ def is_source(report: Report, model: Path) -> bool:
 
 def _facts_without_report(folder: Path, recipe: Recipe) -> RunFacts:
     """An input's mean was assumed if it was fed with one that the recipe does not give."""
-    from quantkit.run.stored import read_run, read_samples_file  # They import onnx, which is slow.
+    from quantkit.run.encodings_file import EncodingsFile  # They import onnx, which is slow.
+    from quantkit.run.stored import read_samples_file
 
     samples = read_samples_file(folder)
     assumed = [
@@ -53,4 +56,4 @@ def _facts_without_report(folder: Path, recipe: Recipe) -> RunFacts:
         for fed in (samples.inputs if samples else ())
         if fed.preprocessing.mean is not None and not recipe.preprocessing(fed.name).is_stated
     ]
-    return RunFacts(assumed, read_run(folder).encodings.floats_on_chip)
+    return RunFacts(assumed, read_record(folder / ENCODINGS, EncodingsFile).floats_on_chip)

@@ -50,7 +50,7 @@ def encodings_file(
     target: Target,
     digest: str,
     float_tensors: dict[str, str],
-    float_nodes: Sequence[NodeState],
+    floats_on_chip: Sequence[NodeState],
     decode: Decode | None,
 ) -> EncodingsFile:
     roles: dict[str, TensorRole] = {layer.weight: "weight" for layer in plan.layers}
@@ -85,7 +85,7 @@ def encodings_file(
         target=target,
         tensors=tensors,
         float_tensors=float_tensors,
-        floats_on_chip=[n for n in float_nodes if not (target.float_operators or n.in_decode)],
+        floats_on_chip=floats_on_chip,
         equalization=scalings(stored_factors(network)),
         decode=decode,
     )

@@ -13,20 +13,18 @@ from quantkit.analysis.records.report import Report
 from quantkit.data.samples import Samples
 from quantkit.pipeline.stages.job import CalibrationJob
 from quantkit.recipe import Recipe
-from quantkit.tasks.task import Task
 
 MOST_SAMPLES, MOST_STEPS = 32, 512
 
 
 def advised(
-    report: Report, job: CalibrationJob, best: Candidate, task: Task | None, stored: Recipe
+    report: Report, job: CalibrationJob, best: Candidate, matcher: OutputMatcher, stored: Recipe
 ) -> Report:
     """`stored` is the recipe as the run holds it, from which a command can repeat the run."""
     if not best.plan.groups or not report.outputs or loses_little(report):
         return report
     if not any(finding.kind in FIXABLE for finding in report.findings):
         return with_advice(report, [], stored)
-    matcher = OutputMatcher.of(job.original, job.equivalence.feeds, task)
     measurement = GainMeasurement(job.original, stored.feedback, _samples(job, best), matcher)
     suspects = [output.name for output in report.outputs if starved_slice(output)]
     advice = Advisor(best, job.prepared_graph.network, measurement, job.cache).advise(suspects)

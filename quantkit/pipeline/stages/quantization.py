@@ -34,11 +34,11 @@ from quantkit.recipe.registry import TASKS
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.tasks.scoring import Scoring
-from quantkit.tasks.task import Task
 from quantkit.utils.sums import merged
 
 if TYPE_CHECKING:
     from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
+    from quantkit.analysis.output_matching import OutputMatcher
 
 FEW_OUTPUT_VALUES = 32
 MOST_REMEASURED = 256  # the fitting samples on which mixed precision checks the limits too
@@ -59,13 +59,13 @@ class Quantization:
 def quantize(
     job: CalibrationJob,
     scoring: Callable[[], Scoring] | None,
-    task: Task | None,
+    matcher: "OutputMatcher | None",
     scratch: Path,
 ) -> Quantization:
     """Quantize at the recipe's effort, then apply mixed precision if it was requested.
 
-    `scoring` is given only if the drop in the task metric has a limit. The `task` says how the
-    outputs are compared.
+    `scoring` is given only if the drop in the task metric has a limit. `matcher` is the
+    report's, if there is one.
     """
     recipe = job.recipe
     fast = _fast_candidate(job, scratch)
@@ -76,7 +76,7 @@ def quantize(
         return result
     from quantkit.algorithms.mixed_precision.promoter import Promoter  # It is slow to import.
 
-    evaluator = _limit_evaluator(job, fast.model.context, scoring, task)
+    evaluator = _limit_evaluator(job, fast.model.context, scoring, matcher)
     promotion = Promoter(result.best, job.cache).choose(recipe, evaluator)
     return replace(
         result, best=promotion.candidate, promoted=promotion.promoted, trade_off=promotion.trade_off
@@ -181,7 +181,7 @@ def _limit_evaluator(
     job: CalibrationJob,
     context: SearchContext,
     scoring: Callable[[], Scoring] | None,
-    task: Task | None,
+    matcher: "OutputMatcher | None",
 ) -> "LimitEvaluator":
     from quantkit.algorithms.mixed_precision.limit_evaluator import LimitEvaluator
     from quantkit.analysis.output_matching import OutputMatcher
@@ -194,7 +194,7 @@ def _limit_evaluator(
             samples, items=[*validation.items, *context.fitting.items[:MOST_REMEASURED]]
         )
     network = job.prepared_graph.network
-    matcher = OutputMatcher.of(job.original, job.equivalence.feeds, task)
+    matcher = matcher or OutputMatcher.of(job.original, job.equivalence.feeds)
     return LimitEvaluator(network, job.recipe, samples, len(validation), scoring, matcher)
 
 

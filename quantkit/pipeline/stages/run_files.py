@@ -69,6 +69,7 @@ class RunFiles:
         self.recipe = recipe
         self.recipe_text = recipe_text(recipe, recipe.out.resolve())
         reasons = float_tensor_reasons(best.plan, best.encodings)
+        states = [] if job.target.float_operators else float_states(best.network, best.plan)
         self.contents |= model_files(network, folder.FLOAT_MODEL)
         self.contents[folder.RECIPE] = [self.recipe_text.encode()]
         self._add_samples(job)
@@ -82,7 +83,7 @@ class RunFiles:
                 job.target,
                 self.model_digest,
                 reasons,
-                float_states(best.network, best.plan),
+                [state for state in states if not state.in_decode],
                 self.decode,
             ),
         )
