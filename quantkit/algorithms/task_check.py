@@ -14,7 +14,7 @@ from quantkit.data.samples import Samples
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session
 from quantkit.simulate.lower import lower
-from quantkit.tasks.scoring import RESAMPLES, interval
+from quantkit.tasks.scoring import bootstrap_repeats, interval
 from quantkit.tasks.task import Task
 from quantkit.utils.arrays import Array, detached
 
@@ -39,9 +39,7 @@ def is_clearly_worse(result: Candidate, start: Candidate, task: Task) -> bool:
 
 def _excess_losses(result: Candidate, start: Candidate, task: Task, samples: Samples) -> Array:
     """Return by how much the loss exceeds a clear one: on the samples, and on each resample."""
-    count = len(samples)
-    resamples = np.random.RandomState(0).multinomial(count, np.ones(count) / count, RESAMPLES)
-    repeats = np.vstack([np.ones(count), resamples])
+    repeats = bootstrap_repeats(len(samples))
     truths = [task.as_truth(answer) for answer in _answers(start.network, task, samples)]
 
     def metric(candidate: Candidate) -> tuple[str, Array]:
@@ -54,7 +52,7 @@ def _excess_losses(result: Candidate, start: Candidate, task: Task, samples: Sam
             return next(iter(task.metrics(scores, repeats).items()))
 
     (name, before), (_, after) = metric(start), metric(result)
-    sign = -1 if task.lower_is_better or name in task.error_metrics else 1
+    sign = -1 if task.is_error(name) else 1
     return np.asarray(sign * (before - after) - CLEAR_SHARE * np.abs(before))
 
 

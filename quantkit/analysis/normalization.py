@@ -12,7 +12,7 @@ from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network, Node
 from quantkit.graph.session import Session
 from quantkit.recipe.presets import HALF, IMAGENET_MEAN, IMAGENET_STD, PRESETS
-from quantkit.utils.arrays import Array
+from quantkit.utils.arrays import Array, by_channel
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _by_batch_norm(
 
 def _moments(features: Array) -> Array:
     """Return each channel's mean, and its mean square."""
-    rows = np.moveaxis(features, 1, 0).reshape(features.shape[1], -1).astype(float)
+    rows = by_channel(features, 1).astype(float)
     return np.stack([rows.mean(axis=1), np.square(rows).mean(axis=1)])
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.data import array_files
 from quantkit.data.sample import InputSource, Sample
 from quantkit.errors import QuantkitError
 from quantkit.recipe import Recipe
@@ -53,6 +52,5 @@ def _float_span(part: InputSource, row: int) -> float:
     """Return the width of a float array's range, if it will be normalized; otherwise infinity."""
     if not (part.array_layout and part.holds_pixels):
         return np.inf
-    array = array_files.pick(array_files.open_arrays(part.file), part.model_input, part.exclusive)
-    values = part.array_layout.sample(array, row)
+    values = part.stored_values(row)
     return float(np.ptp(values)) if values.dtype.kind == "f" and values.size else np.inf

@@ -128,10 +128,10 @@ def _is_16_bit_colour(file: ImageFile.ImageFile) -> bool:
     if file.mode not in ("RGB", "RGBA", "CMYK") or not file.tile:
         return False
     if file.format == "TIFF":
-        has_16_bits = 16 in file.getexif().get(ExifTags.Base.BitsPerSample, ())
-        if has_16_bits and _is_planar(file) and file.info.get("compression") == "raw":
+        is_16_bit = 16 in file.getexif().get(ExifTags.Base.BitsPerSample, ())
+        if is_16_bit and _is_planar(file) and file.info.get("compression") == "raw":
             raise _separate_planes()  # Pillow mixes up its bytes.
-        return has_16_bits
+        return is_16_bit
     arguments = _arguments(file.tile[0])
     if file.format == "PPM":
         return FULL_RANGE in arguments  # A lower maximum is the white level, which Pillow applies.

@@ -49,6 +49,14 @@ class InputSource:
         )
         return self.is_image or (has_normalization and self.function is None)
 
+    def stored_values(self, row: int) -> Array:
+        """Return one sample of an array file, before any preprocessing."""
+        assert self.array_layout
+        array = array_files.pick(
+            array_files.open_arrays(self.file), self.model_input, self.exclusive
+        )
+        return self.array_layout.sample(array, row)
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -91,10 +99,7 @@ class Sample:
         with located(self.name):
             for part in (part for part in self.parts if not part.is_state):
                 if part.array_layout:
-                    content = array_files.open_arrays(part.file)
-                    array = array_files.pick(content, part.model_input, part.exclusive)
-                    values = part.array_layout.sample(array, self.row)
-                    hasher.update(digest({"": _as_float32(values)}))
+                    hasher.update(digest({"": _as_float32(part.stored_values(self.row))}))
                 else:
                     hasher.update(files_digest([part.file]).encode())
         return hasher.hexdigest()[:DIGEST_LENGTH]

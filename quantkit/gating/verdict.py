@@ -53,18 +53,21 @@ def why_unjudged(verdict: Verdict) -> str | None:
     return " ".join(f"the {check.name} cannot be judged: {check.found}." for check in unjudged)
 
 
+def waiver_flag(kind: str) -> str:
+    return f"--{WAIVERS[kind].replace('_', '-')}"
+
+
 def _is_waived(reason: Reason, limits: Limits) -> bool:
     return reason.kind in WAIVERS and getattr(limits, WAIVERS[reason.kind])
 
 
 def _as_checks(reasons: Sequence[Reason]) -> Iterator[Check]:
     for reason in reasons:
-        option = WAIVERS.get(reason.kind, "").replace("_", "-")
-        sentences = [reason.text, reason.fix, f"Or give --{option}." if option else ""]
+        waiver = f"Or give {waiver_flag(reason.kind)}." if reason.kind in WAIVERS else ""
         yield Check(
             name=reason.decision,
             passed=False,
             judged=reason.decision == "do not ship",
-            found=" ".join(filter(None, sentences)),
+            found=" ".join(filter(None, [reason.text, reason.fix, waiver])),
             limit="",
         )

@@ -1,6 +1,6 @@
 """Every option of `calibrate`, with its default and its help text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -163,7 +163,7 @@ class Limits(Settings):
         return Limits(**merged)
 
 
-LIMIT_NAMES = frozenset(Limits.model_fields)
+LIMIT_NAMES = tuple(Limits.model_fields)
 
 
 class Recipe(Limits, Preprocessing):
@@ -275,6 +275,11 @@ class Recipe(Limits, Preprocessing):
         """Return the preprocessing of one input. Its own options override the general ones."""
         general = {k: v for k, v in self.given().items() if k in Preprocessing.model_fields}
         return Preprocessing(**general | self.inputs.get(name, Preprocessing()).given())
+
+    def with_input_options(self, name: str, options: Mapping[str, object]) -> "Recipe":
+        """Return a copy in which one input has these options of its own."""
+        own = self.inputs.get(name, Preprocessing()).model_copy(update=options)
+        return self.model_copy(update={"inputs": self.inputs | {name: own}})
 
 
 # The options that control how samples are read and fed to a model.

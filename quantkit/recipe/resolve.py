@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from quantkit.errors import QuantkitError
 from quantkit.recipe.folder_recipe import is_for_model, read_folder_recipe, set_aside
-from quantkit.recipe.options import Limits, Recipe
+from quantkit.recipe.options import LIMIT_NAMES, Limits, Recipe
 from quantkit.recipe.toml_file import PATHS
 from quantkit.recipe.values import spelling
 from quantkit.utils.paths import expand_home, real_path
@@ -15,15 +15,14 @@ from quantkit.utils.paths import expand_home, real_path
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-LIMITS = tuple(Limits.model_fields)
 PRESET_OPTIONS = ("mean", "std", "color", "resize", "pad_value", "resize_short", "interpolation")
 IMAGE_OPTIONS = ("preset", "white_level", *PRESET_OPTIONS)
 # Each option on the left, if it is given directly, switches off the recipe's on the right.
 OVERRIDES = {
     ("labels",): ("no_labels",),
     ("no_labels",): ("labels",),
-    ("no_report",): LIMITS,
-    (*LIMITS, "labels", "eval_dataset", "max_eval_samples"): ("no_report",),
+    ("no_report",): LIMIT_NAMES,
+    (*LIMIT_NAMES, "labels", "eval_dataset", "max_eval_samples"): ("no_report",),
     ("preset",): PRESET_OPTIONS,
     ("preprocess",): IMAGE_OPTIONS,
     IMAGE_OPTIONS: ("preprocess",),

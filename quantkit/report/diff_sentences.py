@@ -65,7 +65,7 @@ def _worst_level(report: Report) -> str:
     if not measured:
         return "no figure"
     worst = worst_output(measured)
-    if worst.judged_db < worst.worst_db:
+    if worst.is_judged_by_variation:
         return f"{worst.judged_db:.1f} dB{BY_VARIATION}"
     return worst.level_text
 

@@ -12,7 +12,7 @@ from quantkit.analysis.records.report import (
     StepTrial,
     TimeSlice,
 )
-from quantkit.gating.verdict import WAIVERS, Verdict
+from quantkit.gating.verdict import Verdict, waiver_flag
 from quantkit.tasks.results import MetricLoss, TaskLoss
 from quantkit.utils.difference import EXACT_DB
 from quantkit.utils.units import count_text, listed, tally
@@ -32,7 +32,7 @@ def loss_figures(loss: TensorLoss) -> tuple[str, str, str]:
 
 def gate_decision(verdict: Verdict) -> str:
     """Give the decision that a gate started from, and the options that waived a part of it."""
-    options = [f"--{WAIVERS[kind].replace('_', '-')}" for kind in verdict.overridden]
+    options = [waiver_flag(kind) for kind in verdict.overridden]
     return verdict.verdict + (f" Overridden by {' and '.join(options)}." if options else "")
 
 

@@ -61,11 +61,9 @@ class Scoring:
 
         With the samples' `digests`, the resamples do not depend on the order of the list.
         """
-        count = len(self._float_scores)
-        resamples = np.random.RandomState(0).multinomial(count, np.ones(count) / count, RESAMPLES)
+        repeats = bootstrap_repeats(len(self._float_scores))
         if digests:
-            resamples = resamples[:, np.argsort(np.argsort(digests, kind="stable"))]
-        repeats = np.vstack([np.ones(count), resamples])
+            repeats = repeats[:, np.argsort(np.argsort(digests, kind="stable"))]
         before = self.task.metrics(self._float_scores, repeats)
         after = self.task.metrics(self._quantized_scores, repeats)
         if self._useless_scores:
@@ -94,7 +92,7 @@ class Scoring:
 
     def _loss(self, name: str, before: Array, after: Array, chance: Array) -> MetricLoss:
         """Each array holds the value on the samples, and then one for each resample."""
-        lower_is_better = self.task.lower_is_better or name in self.task.error_metrics
+        lower_is_better = self.task.is_error(name)
         sign = -1 if lower_is_better else 1
         drops = sign * (before - after)
         low, high = interval(drops[1:])
@@ -121,6 +119,12 @@ class Scoring:
         variance = np.inf if self._useless_scores else chance * (100 - chance)
         is_far = leads[0] > 2 * np.sqrt(variance / len(self._float_scores))
         return bool(is_far or (interval(leads[1:])[0] or 0) > 0)
+
+
+def bootstrap_repeats(count: int) -> Array:
+    """Return how often each sample counts: once in the first row, then a row for each resample."""
+    resamples = np.random.RandomState(0).multinomial(count, np.ones(count) / count, RESAMPLES)
+    return np.vstack([np.ones(count), resamples])
 
 
 def interval(resampled: Array) -> tuple[float, float] | tuple[None, None]:

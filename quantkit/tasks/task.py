@@ -135,6 +135,10 @@ class Task(ABC):
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else f"class {index}"
 
+    def is_error(self, metric: str) -> bool:
+        """Return whether a lower value of this metric is better."""
+        return self.lower_is_better or metric in self.error_metrics
+
     def chance_value(self, metric: str) -> float:
         """Return what a model that knows nothing scores."""
         return 0

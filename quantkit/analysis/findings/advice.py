@@ -12,7 +12,7 @@ from quantkit.analysis.grades import grade_of_drop, grade_of_sqnr, is_notable
 from quantkit.analysis.records.common import Finding
 from quantkit.analysis.records.report import Fix, Report
 from quantkit.data.inputs import DEFAULT_MEAN, DEFAULT_STD
-from quantkit.recipe import Preprocessing, Recipe
+from quantkit.recipe import Recipe
 
 # The findings that options of `calibrate` can fix. The others need other samples or another model.
 FIXABLE = ("mixed-scales", "uneven-channels", "clipping", "collapse", "loss")
@@ -104,13 +104,11 @@ def fixed_recipe(recipe: Recipe, report: Report, input_count: int) -> Recipe | N
     if not is_repeatable(recipe):
         return None
     if report.assumed_inputs:
-        guess = {"mean": (DEFAULT_MEAN,), "std": (DEFAULT_STD,)}
-        stated = {
-            name: recipe.inputs.get(name, Preprocessing()).model_copy(update=guess)
-            for name in report.assumed_inputs
-        }
-        confirmed = recipe.model_copy(update={"inputs": recipe.inputs | stated})
-        return confirmed if input_count > 1 else None
+        for name in report.assumed_inputs:
+            recipe = recipe.with_input_options(
+                name, {"mean": (DEFAULT_MEAN,), "std": (DEFAULT_STD,)}
+            )
+        return recipe if input_count > 1 else None
     flags = [option.split("=", 1) for option in (report.fixes[0].options if report.fixes else ())]
     patterns = tuple(value for flag, value in flags if flag == "--keep-float")
     return recipe.model_copy(update={"keep_float": patterns}) if patterns else None

@@ -97,7 +97,7 @@ def changed_answers(report: Report) -> Iterator[Finding]:
 def _sqnr(output: OutputLoss) -> str:
     if output.id_count:
         return f"It has {output.level_text}"
-    varying = BY_VARIATION * (output.judged_db < output.worst_db)
+    varying = BY_VARIATION * output.is_judged_by_variation
     return f"Its SQNR is {output.judged_db:.1f} dB{varying}"
 
 

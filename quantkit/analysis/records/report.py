@@ -48,9 +48,13 @@ class OutputLoss(TensorLoss):
         return min(self.worst_db, or_lowest(self.varying_db if self.is_mostly_offset else EXACT_DB))
 
     @property
+    def is_judged_by_variation(self) -> bool:
+        return self.judged_db < self.worst_db
+
+    @property
     def judged_text(self) -> str:
         """The place and the value of that figure, as in `'y', scores, has 9.5 dB`."""
-        if self.judged_db < self.worst_db:
+        if self.is_judged_by_variation:
             return f"{self.name!r} has {self.judged_db:.1f} dB{BY_VARIATION}"
         return f"{self.worst_place}{',' * (self.worst is not self)} has {self.level_text}"
 

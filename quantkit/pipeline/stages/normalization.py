@@ -14,7 +14,7 @@ from quantkit.graph.network import Network
 from quantkit.graph.shapes import declared_shape
 from quantkit.pipeline.stages.model import describe_inputs
 from quantkit.pipeline.stages.samples import DataSplit
-from quantkit.recipe import Preprocessing, Recipe
+from quantkit.recipe import Recipe
 
 EXAMINED_IMAGES = 16
 
@@ -55,7 +55,10 @@ def with_normalization(
             log.warning("--mean 0 --std 255 was assumed for input %r.", each.name)
             continue
         options = vars(evidence.normalization.in_order(each.options.color))
-        recipe = _with_options(recipe, each.name, options, len(network.inputs))
+        if len(network.inputs) == 1:
+            recipe = recipe.model_copy(update=options)
+        else:
+            recipe = recipe.with_input_options(each.name, options)
         flags = " ".join(f"--{key} {_numbers(values)}" for key, values in options.items())
         sources.found.append(f"{flags} for {each.name!r}, taken from {evidence.source}")
         log.info("%s", sources.found[-1])
@@ -75,13 +78,6 @@ def _evidence(
     each = parts[0].model_input
     raw = RAW.applied_to(each)
     return find_normalization(network, each, lambda: [load_image(p.file, raw) for p in parts])
-
-
-def _with_options(recipe: Recipe, name: str, options: dict[str, object], inputs: int) -> Recipe:
-    if inputs == 1:
-        return recipe.model_copy(update=options)
-    own = recipe.inputs.get(name, Preprocessing()).model_copy(update=options)
-    return recipe.model_copy(update={"inputs": recipe.inputs | {name: own}})
 
 
 def _numbers(values: Sequence[float]) -> str:

@@ -134,8 +134,7 @@ def _improved(job: CalibrationJob, fast: Candidate) -> Quantization:
 def _is_worse_by_task(job: CalibrationJob, best: Candidate, fast: Candidate) -> bool:
     """The report's own task is of no use here, since its labels may have decided which it is."""
     from quantkit.algorithms.task_check import is_clearly_worse  # These are slow to import.
-    from quantkit.pipeline.stages.task import make_example
-    from quantkit.tasks.choose import guessed_task, named_task
+    from quantkit.pipeline.stages.task import make_example, task_of
 
     recipe, check = job.recipe, job.equivalence
     inputs = with_resolved_defaults(job.inputs, job.samples.calibration.items[:1])
@@ -147,10 +146,7 @@ def _is_worse_by_task(job: CalibrationJob, best: Candidate, fast: Candidate) -> 
     def is_worse() -> bool:
         # The report says what is odd about the task. The user's own metric may need labels.
         with _without_warnings(), suppress(QuantkitError):
-            name = recipe.task
-            task = (
-                named_task(name, example, recipe.lower_is_better) if name else guessed_task(example)
-            )
+            task = task_of(recipe, example)
             return bool(task and is_clearly_worse(best, fast, task))
         return False
 

@@ -27,14 +27,9 @@ log = logging.getLogger(__name__)
 
 
 def choose_task(job: CalibrationJob) -> Task | None:
-    """Return the task that the recipe names, or else the one that the outputs identify."""
+    """Return the report's task, with the names of its classes."""
     recipe = job.recipe
-    example = _example(job)
-    task = (
-        named_task(recipe.task, example, recipe.lower_is_better)
-        if recipe.task
-        else guessed_task(example)
-    )
+    task = task_of(recipe, _example(job))
     if task is None and (recipe.labels or recipe.max_drop is not None):
         option = "--labels" if recipe.labels else "--max-drop"
         raise QuantkitError(
@@ -53,6 +48,13 @@ def choose_task(job: CalibrationJob) -> Task | None:
     if not (task and task.reads_names):
         _name_classes(job, task)
     return task
+
+
+def task_of(recipe: Recipe, example: Example) -> Task | None:
+    """Return the task that the recipe names, or else the one that the outputs identify."""
+    if recipe.task:
+        return named_task(recipe.task, example, recipe.lower_is_better)
+    return guessed_task(example)
 
 
 def _name_classes(job: CalibrationJob, task: Task | None) -> None:
