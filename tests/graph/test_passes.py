@@ -141,6 +141,47 @@ def test_hard_swish_is_fused_in_either_form(gate_first):
     assert ops(net) == ["HardSigmoid", "Mul"]
 
 
+def mean(net, x, axes, keepdims=1):
+    if net.opset < 18:
+        return net.op("ReduceMean", x, axes=axes, keepdims=keepdims)
+    return net.op("ReduceMean", x, axes, keepdims=keepdims)
+
+
+@pytest.mark.parametrize("opset", [12, 18])
+@pytest.mark.parametrize(
+    ("spelling", "expected"),
+    [
+        (lambda net: mean(net, net.x, [-1, -2]), ["GlobalAveragePool"]),
+        (lambda net: mean(net, net.x, [2, 3], 0), ["GlobalAveragePool", "Flatten"]),
+        (lambda net: mean(net, mean(net, net.x, [2]), [3]), ["GlobalAveragePool"]),
+        (lambda net: mean(net, mean(net, net.x, [3], 0), [2], 0), ["GlobalAveragePool", "Flatten"]),
+        (
+            lambda net: mean(net, net.op("Reshape", net.x, [0, 0, -1]), [-1]),
+            ["GlobalAveragePool", "Squeeze"],
+        ),
+        (lambda net: mean(net, net.x, [3]), ["ReduceMean"]),
+        (lambda net: mean(net, net.x, [1, 2], 0), ["ReduceMean"]),
+        (lambda net: mean(net, net.x, [1, 2, 3]), ["ReduceMean"]),
+        (
+            lambda net: mean(net, net.op("Reshape", net.x, [0, 6, -1]), [2]),
+            ["Reshape", "ReduceMean"],
+        ),
+    ],
+)
+def test_a_mean_over_the_image_becomes_a_global_pool(spelling, expected, opset):
+    net = Net(opset=opset)
+    spelling(net)
+    assert ops(net) == expected
+
+
+def test_a_normalization_over_the_image_keeps_its_means():
+    net = Net()
+    centred = net.op("Sub", net.x, mean(net, net.x, [2, 3]))
+    variance = mean(net, net.op("Pow", centred, 2.0), [2, 3])
+    net.op("Div", centred, net.op("Sqrt", net.op("Add", variance, 1e-5)))
+    assert ops(net).count("ReduceMean") == 2
+
+
 def test_each_layer_gets_its_own_weight_and_a_bias():
     net = Net()
     weight = net.const(net.weights(3, 3, 1, 1), "w")

@@ -34,6 +34,7 @@ from quantkit.graph.passes.spellings import (
     divide_as_multiply,
     fuse_hard_swish,
     fuse_relus,
+    means_as_global_pools,
     widen_floats,
 )
 from quantkit.graph.shapes import trace
@@ -44,6 +45,7 @@ Passes = tuple[tuple[str, Pass], ...]  # each with its title in the report
 PASSES: Passes = (
     ("remove identities", remove_identities),
     ("write normalizations in one spelling", canonicalize_norms),
+    ("write each mean over an image as a global pool", means_as_global_pools),
     ("fold Pad into Conv", fold_pad),
     ("write fully connected layers as Gemm", canonicalize_gemm),
     ("write Div as Mul", divide_as_multiply),

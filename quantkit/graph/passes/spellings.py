@@ -169,6 +169,55 @@ def _other_operand(node: ir.Node | None, op: str, number: float) -> ir.Value | N
     return operands.value if operands and np.isclose(operands.number, number, 1e-6) else None
 
 
+def means_as_global_pools(editor: Editor) -> Iterator[str]:
+    """Write a mean over an image's height and width as GlobalAveragePool, which more chips have.
+
+    The mean may also take one axis after the other, or the two after a Reshape has merged them.
+    """
+    in_norms = {node.output for norm in find_norms(editor.network) for node in norm.nodes}
+    for node in editor.nodes("ReduceMean"):
+        name, new = output_name(node), Replacement(editor, node)
+        image, result = _averaged_image(editor, node), editor.tensor(node.outputs[0])
+        if image is None or name in in_norms or result.dtype != np.float32:
+            continue
+        pooled = new.op("GlobalAveragePool", image)
+        if result.rank == 2:
+            pooled = new.op("Flatten", pooled)
+        elif result.rank == 3:
+            pooled = new.along("Squeeze", pooled, [3])
+        new.finish(pooled)
+        yield name
+
+
+def _averaged_image(editor: Editor, mean: ir.Node) -> ir.Value | None:
+    """Return the N x C x H x W tensor of which `mean` gives one value for each channel."""
+    shape = editor.tensor(mean.outputs[0]).shape
+    if shape is None or len(shape) > 4 or any(size != 1 for size in shape[2:]):
+        return None
+    image, node = None, mean
+    while _keeps_channels_apart(editor, node):
+        x = operand(node, 0)
+        image = x if editor.tensor(x).rank == 4 else image
+        before = _private_producer(x)
+        if before is None or (image and not is_op(before, "ReduceMean")):
+            break
+        node = before
+    return image
+
+
+def _keeps_channels_apart(editor: Editor, node: ir.Node) -> bool:
+    """Return whether the node is a ReduceMean or a Reshape that leaves the first two axes alone."""
+    if not is_op(node, "ReduceMean", "Reshape"):
+        return False
+    before, after = (editor.tensor(value).shape for value in (operand(node, 0), node.outputs[0]))
+    if not (before and after):
+        return False
+    if node.op_type == "Reshape":
+        return before[:2] == after[:2] and None not in before[1:2]
+    axes = node.attributes.get_ints("axes") or constant(node, 1)
+    return axes is not None and len(axes) > 0 and all(axis % len(before) >= 2 for axis in axes)
+
+
 def canonicalize_norms(editor: Editor) -> Iterator[str]:
     """Write each layer normalization or RMS normalization in the spelling that `find_norms` finds.
 
