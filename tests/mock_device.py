@@ -11,10 +11,10 @@ import numpy as np
 import onnxruntime
 
 
-def run(files, inputs, outputs):
-    pixels = inputs["pixels"].transpose(0, 3, 1, 2).astype(np.float32)
-    results = onnxruntime.InferenceSession(files[0]).run(outputs, {"x": pixels / 255})
-    return [result.transpose(0, 2, 3, 1) for result in results]
+def run(files, feeds, outputs):
+    session = onnxruntime.InferenceSession(files[0])
+    images = [feed["pixels"].transpose(0, 3, 1, 2).astype(np.float32) / 255 for feed in feeds]
+    return [[y.transpose(0, 2, 3, 1) for y in session.run(outputs, {"x": x})] for x in images]
 '''
 
 

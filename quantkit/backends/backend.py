@@ -37,13 +37,14 @@ class DeviceModel:
     inputs: Sequence[DevicePort]  # in the device's order
     outputs: Sequence[DevicePort]
     # A script of imports and one function, which is copied into example.py:
-    #     def run(files: list[str], inputs: dict[str, NDArray], outputs: list[str]) -> list[NDArray]
-    # It gets the paths of `files`, and the device's names. Its arrays have the ports' types.
+    #     def run(files: list[str], feeds: list[dict], outputs: list[str]) -> list[list[NDArray]]
+    # It gets the paths of `files`, and the device's names, and gives the outputs of each feed.
+    # Its arrays have the ports' types.
     example: Path
-    # The runtime that ran the file, if one did, and its outputs for the golden input, as the
+    # The runtime that ran the file, if one did, and its outputs for the reference's feeds, as the
     # model's tensors. Without them, the expected outputs are our simulator's.
     runtime: str | None = None
-    golden_outputs: Feed | None = None
+    golden_outputs: Sequence[Feed] = ()
     # The toolchain's own figures. A key ends in its unit: "weight_bytes", "npu_cycles".
     estimates: Mapping[str, int] = field(default_factory=dict)
     estimated_by: str | None = None  # the tool, and the settings that the figures depend on

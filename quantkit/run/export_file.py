@@ -140,7 +140,8 @@ class Contract(Record):
     postprocessing: DevicePostprocessing | None
     estimates: dict[str, int]
     estimated_by: str | None
-    golden_sample: str | None  # None if the golden input is noise
+    golden_count: int = 1
+    golden_sample: str | None  # the first one's name; None if it is noise
     golden_runtime: str | None  # None if the expected outputs are our simulator's
 
 
@@ -164,8 +165,18 @@ def read_contract(export: Path) -> Contract:
     return read_record(export / CONTRACT, Contract, fix="Export again.")
 
 
-def read_golden(export: Path, port: ContractPort) -> Array:
-    file = export / port.golden_file
+def sample_folder(folder: Path, sample: int) -> Path:
+    """Return where golden/, or a board's dumps, have the files of a sample."""
+    return folder / str(sample) if sample else folder
+
+
+def golden_path(export: Path, port: ContractPort, sample: int) -> Path:
+    first = export / port.golden_file
+    return sample_folder(first.parent, sample) / first.name
+
+
+def read_golden(export: Path, port: ContractPort, sample: int = 0) -> Array:
+    file = golden_path(export, port, sample)
     if not file.is_file() or file.stat().st_size != port.size_bytes:
         raise QuantkitError(f"{file} is missing or damaged. Export again.")
     return np.fromfile(file, port.type).reshape(port.shape)

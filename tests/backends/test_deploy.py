@@ -173,8 +173,8 @@ def test_the_header_compiles_and_keeps_any_name(contract, compiler, language):
 
 def test_right_answers_in_the_forms_that_boards_save(contract):
     logits, sides = contract.outputs
-    for file in Path("dumps").iterdir():
-        file.unlink()
+    shutil.rmtree("dumps")
+    Path("dumps").mkdir()
     dequantized(logits).tofile("dumps/logits.raw")
     one_off = golden(sides).ravel().tolist()
     one_off[5] += 1

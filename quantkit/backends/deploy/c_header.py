@@ -25,6 +25,9 @@ START = """\
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>"""
+GOLDEN_FILES = """\
+/* Sample 0 is golden/input_N.bin, and sample K is golden/K/input_N.bin. For `quantkit compare`,
+ * save their outputs as dumps/output_N.bin and dumps/K/output_N.bin. */"""
 PORT_TYPE = """\
 typedef struct {
     const char *name;
@@ -69,6 +72,8 @@ def header_text(contract: Contract) -> str:
         START,
         _macros("QUANTKIT", {"deploy_version": contract.version, **general}),
         _macros("QUANTKIT", {**estimates, "estimated_by": contract.estimated_by}),
+        GOLDEN_FILES,
+        _macros("QUANTKIT", {"golden_count": contract.golden_count}),
         _macros("QUANTKIT", {"max_rank": max(1, *ranks)}),
         PORT_TYPE,
         *_ports("input", contract.inputs),

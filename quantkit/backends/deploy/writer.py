@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.arrays import Array
+from quantkit.arrays import Feed
 from quantkit.backends.backend import DeviceModel
 from quantkit.backends.checks import Reference
 from quantkit.backends.deploy.c_header import header_text
@@ -25,6 +25,7 @@ from quantkit.run.export_file import (
     DevicePort,
     DevicePostprocessing,
     ImagePreprocessing,
+    sample_folder,
 )
 from quantkit.run.folder import DECODE
 from quantkit.run.stored import StoredRun
@@ -53,11 +54,13 @@ def write_contract(
     postprocessing: Postprocessing | None,
     sample: str | None,
 ) -> None:
-    """The reference's first feed is the golden input. `sample` names it, unless it is noise."""
-    (folder / GOLDEN).mkdir()
-    expected = device.golden_outputs or reference.simulated_outputs[0]
+    """The reference's feeds are the golden inputs. `sample` names the first, unless it is noise."""
+    answers = device.golden_outputs or reference.simulated_outputs
+    # After an NMS, a shape depends on the values. The contract has only the first sample's.
+    kept = [index for index, each in enumerate(answers) if _shapes(each) == _shapes(answers[0])]
+    feeds, expected = [reference.feeds[i] for i in kept], [answers[i] for i in kept]
     outputs = [
-        _write_golden(folder, f"output_{index}", port, expected[port.model_name])
+        _write_golden(folder, f"output_{index}", port, expected)
         for index, port in enumerate(device.outputs)
     ]
     fed = {each.name: each for each in fed_inputs}
@@ -65,7 +68,7 @@ def write_contract(
     inputs = []
     for index, port in enumerate(device.inputs):
         name = port.model_name
-        golden = _write_golden(folder, f"input_{index}", port, reference.feeds[0][name])
+        golden = _write_golden(folder, f"input_{index}", port, feeds)
         state = run.recipe.feedback.get(name)
         inputs.append(
             ContractInput(
@@ -86,6 +89,7 @@ def write_contract(
         postprocessing=on_device(postprocessing, outputs) if postprocessing else None,
         estimates=dict(device.estimates),
         estimated_by=device.estimated_by,
+        golden_count=len(kept),
         golden_sample=sample,
         golden_runtime=device.runtime if device.golden_outputs else None,
     )
@@ -114,13 +118,23 @@ def _moved(table: ValueTable, port: DevicePort) -> ValueTable | None:
     return moved if np.array_equal(moved.positions(), positions) else None
 
 
-def _write_golden(folder: Path, stem: str, port: DevicePort, values: Array) -> ContractPort:
-    if values.shape != port.model_shape:  # After an NMS, the shape depends on the values.
-        shape = tuple(values.shape[axis] for axis in port.permutation)
-        port = port.model_copy(update={"shape": shape, "model_shape": values.shape})
-    array, file = port.to_device(values), f"{GOLDEN}/{stem}.bin"
-    (folder / file).write_bytes(array.astype(array.dtype.newbyteorder("<")).tobytes())
-    return ContractPort(**dict(port), size_bytes=array.nbytes, golden_file=file)
+def _shapes(tensors: Feed) -> list[tuple[int, ...]]:
+    return [array.shape for array in tensors.values()]
+
+
+def _write_golden(
+    folder: Path, stem: str, port: DevicePort, samples: Sequence[Feed]
+) -> ContractPort:
+    found = samples[0][port.model_name].shape
+    if found != port.model_shape:
+        shape = tuple(found[axis] for axis in port.permutation)
+        port = port.model_copy(update={"shape": shape, "model_shape": found})
+    for index, tensors in enumerate(samples):
+        array = port.to_device(tensors[port.model_name])
+        file = sample_folder(folder / GOLDEN, index) / f"{stem}.bin"
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(array.astype(array.dtype.newbyteorder("<")).tobytes())
+    return ContractPort(**dict(port), size_bytes=array.nbytes, golden_file=f"{GOLDEN}/{stem}.bin")
 
 
 def _preprocessing(fed: Input, port: DevicePort) -> ImagePreprocessing | None:

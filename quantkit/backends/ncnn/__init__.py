@@ -105,7 +105,7 @@ def export_ncnn(chip: ChipModel, reference: Reference, workspace: Workspace) -> 
     blobs = [port.name for port in (*inputs, *outputs)]
     NCNN.run("run_ncnn.py", workspace.scratch, *files, feeds, *blobs, python=workspace.python)
     results = load_outputs(workspace.scratch, outputs)
-    device = replace(device, runtime="ncnn", golden_outputs=results[0])
+    device = replace(device, runtime="ncnn", golden_outputs=results)
     return Exported(device, [reference.check_accuracy(results, "ncnn")], notes)
 
 

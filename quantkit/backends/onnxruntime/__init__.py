@@ -32,7 +32,7 @@ def export_onnxruntime(model: ChipModel, reference: Reference, workspace: Worksp
         outputs=model.output_ports(),
         example=Path(__file__).with_name("scripts") / "example.py",
         runtime="onnxruntime",
-        golden_outputs=outputs[0],
+        golden_outputs=outputs,
     )
     checks = [check_integer_layers(model, layers), reference.check_accuracy(outputs, "onnxruntime")]
     notes = ["The kernels were those of this CPU. Time the model on your own."]

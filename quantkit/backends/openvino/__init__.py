@@ -37,7 +37,7 @@ def export_openvino(model: ChipModel, reference: Reference, workspace: Workspace
         outputs=model.output_ports(),
         example=SCRIPTS / "example.py",
         runtime="OpenVINO",
-        golden_outputs=outputs[0],
+        golden_outputs=outputs,
     )
     checks = [check_integer_layers(model, layers), reference.check_accuracy(outputs, "OpenVINO")]
     notes = ["OpenVINO ran on this CPU. Its GPU and NPU plugins were not run."]

@@ -114,7 +114,7 @@ def export_paddle_lite(model: ChipModel, reference: Reference, workspace: Worksp
     inputs = [model.port(*names) for names in zip(network.inputs, input_names, strict=True)]
     outputs = [model.port(*names) for names in zip(network.outputs, output_names, strict=True)]
     results = load_outputs(scratch, outputs)
-    device = DeviceModel(FILES[:1], inputs, outputs, SCRIPTS / "example.py", RUNTIME, results[0])
+    device = DeviceModel(FILES[:1], inputs, outputs, SCRIPTS / "example.py", RUNTIME, results)
     notes = ["model.nb is for ARM, and was not run: Paddle-Lite's x86 kernels cannot verify it."]
     return Exported(device, [reference.check_accuracy(results, RUNTIME)], notes)
 

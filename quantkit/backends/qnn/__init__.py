@@ -56,7 +56,7 @@ def export_qnn(model: ChipModel, reference: Reference, workspace: Workspace) -> 
         notes.append("Cut those nodes off with --outputs, or leave onnxruntime's CPU fallback on.")
     notes.append(f"{RUNTIME} ran on this computer. No board was used.")
     checks = [placement, reference.check_accuracy(outputs, RUNTIME)]
-    return Exported(replace(device, runtime=RUNTIME, golden_outputs=outputs[0]), checks, notes)
+    return Exported(replace(device, runtime=RUNTIME, golden_outputs=outputs), checks, notes)
 
 
 def _check_placement(on_cpu: list[list[str]]) -> Check:

@@ -75,7 +75,7 @@ def export_rknn(model: ChipModel, reference: Reference, workspace: Workspace) ->
     device = replace(
         device,
         runtime=SIMULATOR,
-        golden_outputs=vendor_outputs[0],
+        golden_outputs=vendor_outputs,
         estimates=estimates(log),
         estimated_by=f"rknn-toolkit2, for {model.target.platform}",
     )

@@ -45,9 +45,7 @@ def export_for_toolkit1(model: ChipModel, reference: Reference, workspace: Works
     if others:
         notes.append(f"Not in the operator list of toolkit 1.7.1: {tally(others)}.")
     inputs, outputs = _ports(model, model.network.inputs), _ports(model, model.network.outputs)
-    device = DeviceModel(
-        ["model.qlinear.onnx"], inputs, outputs, EXAMPLE, runtime, vendor_outputs[0]
-    )
+    device = DeviceModel(["model.qlinear.onnx"], inputs, outputs, EXAMPLE, runtime, vendor_outputs)
     return Exported(device, [reference.check_accuracy(vendor_outputs, runtime)], notes)
 
 

@@ -42,7 +42,7 @@ def export_tflite(chip: ChipModel, reference: Reference, workspace: Workspace) -
     for kernels in ("built-in", "XNNPACK"):
         outputs = checks.outputs_in_litert(reference.feeds, file, model, kernels)
         results.append(reference.check_accuracy(outputs, f"LiteRT's {kernels} kernels"))
-    model = replace(model, runtime="LiteRT", golden_outputs=outputs[0])
+    model = replace(model, runtime="LiteRT", golden_outputs=outputs)
 
     if chip.target.platform in ETHOS_U:
         finished = microcontrollers.for_ethos_u(model, chip.target.platform, workspace)

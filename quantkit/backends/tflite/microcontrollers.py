@@ -119,7 +119,7 @@ def for_micro(
     model = replace(
         model,
         runtime="TFLite Micro",
-        golden_outputs=outputs[0],
+        golden_outputs=outputs,
         estimates=estimates,
         estimated_by="TFLite Micro's reference kernels, on the computer that made the export",
     )

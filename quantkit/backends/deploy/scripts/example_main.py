@@ -1,4 +1,4 @@
-"""Run the exported model on the golden input, and show how far it is from the expected outputs.
+"""Run the exported model on the golden inputs, and show how far it is from the expected outputs.
 
     python example.py [DUMPS]
 
@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     """Each backend's own example replaces this function."""
     raise NotImplementedError
 
 
-def read_golden(port: dict[str, Any]) -> NDArray[Any]:
-    file = Path(__file__).parent / port["golden_file"]
+def read_golden(port: dict[str, Any], sample: str) -> NDArray[Any]:
+    file = Path(__file__).parent / "golden" / sample / Path(port["golden_file"]).name
     return np.fromfile(file, port["type"]).reshape(port["shape"])
 
 
@@ -36,20 +36,27 @@ def dequantize(array: NDArray[Any], port: dict[str, Any]) -> NDArray[Any]:
 def main() -> None:
     here = Path(__file__).resolve().parent
     contract = json.loads((here / "deploy.json").read_bytes())
+    # The first sample is in golden/ itself, and the others are in golden/1/, golden/2/ and so on.
+    samples = ["", *map(str, range(1, contract["golden_count"]))]
     results = run(
         [str(here / name) for name in contract["files"]],
-        {port["name"]: read_golden(port) for port in contract["inputs"]},
+        [
+            {port["name"]: read_golden(port, each) for port in contract["inputs"]}
+            for each in samples
+        ],
         [port["name"] for port in contract["outputs"]],
     )
     for index, port in enumerate(contract["outputs"]):
-        result = np.asarray(results[index])
-        expected = dequantize(read_golden(port), port)
-        error = np.abs(dequantize(result, port) - expected).max(initial=0)
-        largest = np.abs(expected).max(initial=0)
+        expected = np.stack([dequantize(read_golden(port, each), port) for each in samples])
+        actual = np.stack([dequantize(outputs[index], port) for outputs in results])
+        largest, error = np.abs(expected).max(initial=0), np.abs(actual - expected).max(initial=0)
         print(f"{port['name']!a}: values up to {largest:.4g}, largest difference {error:.4g}")
-        if len(sys.argv) > 1:
-            Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-            result.tofile(Path(sys.argv[1]) / f"output_{index}.bin")
+    if len(sys.argv) > 1:
+        for index, outputs in enumerate(results):
+            folder = Path(sys.argv[1], samples[index])
+            folder.mkdir(parents=True, exist_ok=True)
+            for number, array in enumerate(outputs):
+                array.tofile(folder / f"output_{number}.bin")
 
 
 if __name__ == "__main__":

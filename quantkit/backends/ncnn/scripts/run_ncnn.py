@@ -13,8 +13,6 @@ run = runpy.run_path(str(Path(__file__).with_name("example.py")))["run"]
 param, weights, file, *blobs = sys.argv[1:]
 stacks = list(np.load(file).values())
 inputs, outputs = blobs[: len(stacks)], blobs[len(stacks) :]
-results = [
-    run([param, weights], dict(zip(inputs, sample, strict=True)), outputs)
-    for sample in zip(*stacks, strict=True)
-]
+feeds = [dict(zip(inputs, sample, strict=True)) for sample in zip(*stacks, strict=True)]
+results = run([param, weights], feeds, outputs)
 np.savez("outputs.npz", *map(np.stack, zip(*results, strict=True)))

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at the import.
     import onnxruntime
 
     session = onnxruntime.InferenceSession(files[0], providers=["CPUExecutionProvider"])
-    return list(session.run(outputs, inputs))
+    return [session.run(outputs, feed) for feed in feeds]

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     # Importing openvino sends a report to Intel if this package can be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     model = openvino.Core().compile_model(files[0], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return list(model(list(inputs.values())).to_tuple())
+    return [list(model(list(feed.values())).to_tuple()) for feed in feeds]

@@ -12,18 +12,21 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     if platform.machine().lower().startswith(("arm", "aarch64")):
         from paddlelite.lite import MobileConfig, create_paddle_predictor
 
         config = MobileConfig()
         config.set_model_from_file(files[0])
         predictor = create_paddle_predictor(config)
-        for index, array in enumerate(inputs.values()):
-            predictor.get_input(index).from_numpy(array)
-        predictor.run()
-        return [np.array(predictor.get_output(index).numpy()) for index in range(len(outputs))]
+        results = []
+        for feed in feeds:
+            for index, array in enumerate(feed.values()):
+                predictor.get_input(index).from_numpy(array)
+            predictor.run()
+            results.append([np.array(predictor.get_output(i).numpy()) for i in range(len(outputs))])
+        return results
 
     import paddle
 
@@ -31,4 +34,4 @@ def run(
     executor = paddle.static.Executor(paddle.CPUPlace())
     prefix = files[0].removesuffix(".nb")
     program, _, fetches = paddle.static.load_inference_model(prefix, executor)
-    return list(executor.run(program, inputs, fetches))
+    return [executor.run(program, feed, fetches) for feed in feeds]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at the import.
     import onnxruntime
     import onnxruntime_qnn as qnn
@@ -24,4 +24,5 @@ def run(
     disabled = "WeightBiasQuantization"
     options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
     options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), **settings})
-    return list(onnxruntime.InferenceSession(model, options).run(outputs, inputs))
+    session = onnxruntime.InferenceSession(model, options)
+    return [session.run(outputs, feed) for feed in feeds]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     folder = Path(files[0]).parent
     if find_spec("rknnlite"):
         from rknnlite.api import RKNNLite
@@ -28,10 +28,9 @@ def run(
     if rknn.init_runtime():
         raise RuntimeError("cannot start RKNN's runtime")
     # Unlike the C API, the Python API takes and returns values, not quantized integers.
-    values = []
     for port in json.loads((folder / "deploy.json").read_bytes())["inputs"]:
-        array = inputs[port["name"]]
         if port["scale"]:
-            array = (array.astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])
-        values.append(array)
-    return list(rknn.inference(values))
+            for feed in feeds:
+                integers = feed[port["name"]].astype(np.float32)
+                feed[port["name"]] = (integers - port["zero_point"]) * np.float32(port["scale"])
+    return [[np.array(each) for each in rknn.inference(list(feed.values()))] for feed in feeds]

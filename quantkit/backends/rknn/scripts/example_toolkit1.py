@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
-    feed = dict(inputs)
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     for port in json.loads(Path(files[0]).with_name("deploy.json").read_bytes())["inputs"]:
         if port["scale"]:  # The ONNX file takes values, and quantizes them itself.
-            integers = feed[port["name"]].astype(np.float32)
-            feed[port["name"]] = (integers - port["zero_point"]) * np.float32(port["scale"])
+            for feed in feeds:
+                integers = feed[port["name"]].astype(np.float32)
+                feed[port["name"]] = (integers - port["zero_point"]) * np.float32(port["scale"])
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return list(onnxruntime.InferenceSession(files[0], options).run(outputs, feed))
+    session = onnxruntime.InferenceSession(files[0], options)
+    return [session.run(outputs, feed) for feed in feeds]

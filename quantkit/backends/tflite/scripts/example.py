@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 
 
 def run(
-    files: list[str], inputs: dict[str, NDArray[Any]], outputs: list[str]
-) -> list[NDArray[Any]]:
+    files: list[str], feeds: list[dict[str, NDArray[Any]]], outputs: list[str]
+) -> list[list[NDArray[Any]]]:
     interpreter = Interpreter(str(Path(files[0]).with_name("model.tflite")))
     interpreter.allocate_tensors()
-    for port in interpreter.get_input_details():
-        interpreter.set_tensor(port["index"], inputs[port["name"]])
-    interpreter.invoke()
     indices = {port["name"]: port["index"] for port in interpreter.get_output_details()}
-    return [interpreter.get_tensor(indices[name]) for name in outputs]
+    results = []
+    for feed in feeds:
+        for port in interpreter.get_input_details():
+            interpreter.set_tensor(port["index"], feed[port["name"]])
+        interpreter.invoke()
+        results.append([interpreter.get_tensor(indices[name]) for name in outputs])
+    return results
