@@ -80,9 +80,10 @@ class Toolchain:
         if not executable:
             raise QuantkitError(f"this needs {self.module}. {self.how_to_install}")
         # -I stops the user's files and ours from shadowing the vendor's modules.
+        # -u keeps the lines that C code prints whole, among those of Python.
         try:
             return run_program(
-                [executable, "-I", self.scripts / script, *arguments], folder, self.module
+                [executable, "-Iu", self.scripts / script, *arguments], folder, self.module
             )
         except ToolchainError as error:
             if "ModuleNotFoundError" in str(error):

@@ -51,11 +51,14 @@ class DevicePort(Record):
     model_name: str
     model_shape: tuple[int, ...]
     permutation: tuple[int, ...]  # device = model.transpose(permutation).reshape(shape)
+    # If one of these is set, `shape` includes padding, which follows the permutation.
+    row_stride: int | None = None  # Each row of an NHWC tensor is padded to this many pixels.
+    channel_block: int | None = None  # NC1HWC2: the channels lie in padded blocks of this size.
 
     def to_device(self, values: Array) -> Array:
         """Convert the model's tensor to the device's layout and type."""
         values = np.reshape(values, self.model_shape).transpose(self.permutation)
-        values = values.reshape(self.shape)
+        values = values.reshape(self._permuted_shape if self._is_padded else self.shape)
         if self.built_in_mean and self.built_in_std:
             values = values * self._by_channel(self.built_in_std)
             values = values + self._by_channel(self.built_in_mean)
@@ -65,7 +68,7 @@ class DevicePort(Record):
         if np.dtype(self.type).kind in "iu" and values.dtype.kind == "f":
             limits = np.iinfo(self.type)
             values = np.clip(np.rint(values), limits.min, limits.max)
-        return np.asarray(values, self.type, order="C")
+        return np.asarray(self._with_padding(values), self.type, order="C")
 
     def to_model(self, values: Array) -> Array:
         """Convert the device's numbers to the model's layout and values."""
@@ -80,8 +83,30 @@ class DevicePort(Record):
         return self.in_model_layout(values)
 
     def in_model_layout(self, values: Array) -> Array:
-        permuted = values.reshape([self.model_shape[axis] for axis in self.permutation])
+        permuted = self.without_padding(values).reshape(self._permuted_shape)
         return np.asarray(permuted.transpose(np.argsort(self.permutation)), order="C")
+
+    def without_padding(self, buffer: Array) -> Array:
+        if self.channel_block:
+            batch, height, width, _ = self._permuted_shape
+            buffer = np.moveaxis(buffer, 1, 3).reshape(batch, height, width, -1)
+        return buffer[tuple(map(slice, self._permuted_shape))] if self._is_padded else buffer
+
+    def _with_padding(self, values: Array) -> Array:
+        if self.row_stride:
+            return np.pad(values, [(0, 0), (0, 0), (0, self.row_stride - values.shape[2]), (0, 0)])
+        if self.channel_block:
+            values = np.pad(values, [(0, 0)] * 3 + [(0, -values.shape[3] % self.channel_block)])
+            return np.moveaxis(values.reshape(*values.shape[:3], -1, self.channel_block), 3, 1)
+        return values
+
+    @property
+    def _is_padded(self) -> bool:
+        return bool(self.row_stride or self.channel_block)
+
+    @property
+    def _permuted_shape(self) -> list[int]:
+        return [self.model_shape[axis] for axis in self.permutation]
 
     def _by_channel(self, numbers: Sequence[float]) -> Array:
         assert self.layout

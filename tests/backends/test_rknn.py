@@ -1,6 +1,7 @@
 """Tests of the export to RKNN. Those that need its toolkit run only after `make rknn`."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import quantkit
 from quantkit import QuantkitError
 from quantkit.backends.rknn import RKNN
 from quantkit.backends.rknn.checks import built_layers, estimates, missing_operators
+from quantkit.run.export_file import read_contract
 
 needs_toolkit = pytest.mark.skipif(not RKNN.python(), reason="needs `make rknn`")
 
@@ -74,6 +76,70 @@ def test_files_and_ports_without_the_toolkit(no_toolkit):
     [pixels], [y] = (read(run, "deploy.json")[side] for side in ("inputs", "outputs"))
     assert (pixels["name"], pixels["type"], pixels["layout"]) == ("x_nchw", "uint8", "nhwc")
     assert (y["type"], y["zero_point"]) == ("int8", run.encodings.tensors["y"].zero_point - 128)
+
+
+def image_and_features():
+    net = Net((1, 3, 6, 20))
+    features = net.conv(net.input("features", (1, 20, 6, 20)), 20, 4)
+    net.op("Mul", net.conv(net.x, 3, 4), features, out="y")
+    net.op("Flatten", net.conv(features, 4, 2), out="flat")
+    return net.calibrate("y", "flat", target="rv1106", no_report=True)
+
+
+def test_an_rv1106_has_the_buffers_of_its_npu(no_toolkit):
+    run = image_and_features()
+    quantkit.export(run, "rknn")
+    folder = run.folder / "rknn"
+    contract = read_contract(folder)
+    assert [(port.layout, port.shape) for port in (*contract.inputs, *contract.outputs)] == [
+        ("nhwc", (1, 6, 32, 3)),
+        ("nc1hwc2", (1, 2, 6, 20, 16)),
+        ("nhwc", (1, 6, 20, 4)),
+        (None, (1, 240)),
+    ]
+    assert "#define QUANTKIT_INPUT0_ROW_STRIDE 32\n" in (folder / "deploy.h").read_text()
+
+    def read_as_the_guide_says(port, position):
+        buffer = np.fromfile(folder / port.golden_file, np.int8).astype(np.float32)
+        return (buffer[position(*np.indices(port.model_shape)[1:])] - port.zero_point) * port.scale
+
+    image, features = contract.inputs
+    feed = {
+        "x": read_as_the_guide_says(image, lambda c, y, x: (y * 32 + x) * 3 + c),
+        "features": read_as_the_guide_says(
+            features, lambda c, y, x: ((c // 16 * 6 + y) * 20 + x) * 16 + c % 16
+        ),
+    }
+    y = read_as_the_guide_says(contract.outputs[0], lambda c, y, x: (y * 20 + x) * 4 + c)
+    np.testing.assert_allclose(y, run_model(run.model_path, feed)[0], atol=1e-5)
+    assert quantkit.compare(run, shutil.copytree(folder / "golden", "dumps"))
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "step", "expected"),
+    [
+        ("rv1106", 4, 1, "uint8"),
+        ("rk3588", 5, 1, "int8"),
+        ("rk3588", 3, 0.5, "float32"),
+        ("rv1106", 3, 0.5, "int8"),
+    ],
+)
+def test_mean_and_std_are_built_in_only_where_the_runtime_applies_them(
+    no_toolkit, target, channels, step, expected
+):
+    net = Net((1, channels, 8, 8))
+    net.conv(net.x, channels, 4)
+    np.save("pixels.npy", step * net.rng.integers(0, 256, (8, channels, 8, 8)).astype(np.float32))
+    options = {"mean": [*range(channels)], "std": 60, "effort": "fast", "no_report": True}
+    run = quantkit.calibrate(net.save(), "pixels.npy", target=target, layout="nchw", **options)
+    quantkit.export(run, "rknn")
+    [port] = read_contract(run.folder / "rknn").inputs
+    assert port.type == expected
+    assert (
+        bool(port.built_in_mean)
+        == ("mean_values" in read(run, "build.json"))
+        == (expected != "int8")
+    )
 
 
 @pytest.mark.parametrize("target", ["rk3588", "rk3588-per-tensor"])
@@ -212,6 +278,13 @@ def test_the_toolkit_runs_a_transformers_layers_in_int8():
     layers = built_layers((run.folder / "rknn/build.log").read_text())
     assert {"exGelu", "exMish", "exNorm"} <= {layer.op for layer in layers}
     run_example(run.folder / "rknn", RKNN.python(), min_db=60)
+
+
+@needs_toolkit
+def test_the_example_of_an_rv1106_answers_in_its_buffers():
+    run = image_and_features()
+    assert quantkit.export(run, "rknn")
+    assert quantkit.compare(run, run_example(run.folder / "rknn", RKNN.python(), min_db=60))
 
 
 @needs_toolkit

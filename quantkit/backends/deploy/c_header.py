@@ -18,7 +18,7 @@ PLAIN_BYTES = frozenset(
 MAX_NAME = 40  # C99 tells identifiers apart by their first 63 characters.
 START = """\
 /* The inputs and outputs of a model that quantkit exported. deploy.json holds the same facts.
- * value = (integer - zero_point) * scale. Buffers are row-major, without padding. */
+ * value = (integer - zero_point) * scale. Buffers are row-major. A shape includes any padding. */
 #ifndef QUANTKIT_DEPLOY_H
 #define QUANTKIT_DEPLOY_H
 
@@ -54,7 +54,16 @@ static inline int32_t quantkit_position(const quantkit_table *t, int32_t cell, i
     return t->offset + cell * t->cell_step + channel * t->channel_step;
 }"""
 C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
-PORT_KEYS = ("name", "type", "layout", "shape", "scale", "zero_point")
+PORT_KEYS = (
+    "name",
+    "type",
+    "layout",
+    "shape",
+    "scale",
+    "zero_point",
+    "row_stride",
+    "channel_block",
+)
 # These hold one of a few words. Each also gets a macro of that word, which #ifdef can test.
 CHOICES = {"type", "layout", "color", "resize", "interpolation", "task", "reads"}
 CHOICES |= {"box_format", "keypoint_format", "angle_format"}

@@ -15,6 +15,13 @@ from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.rknn import checks
 from quantkit.backends.rknn.checks import built_layers, distance, estimates
 from quantkit.backends.rknn.forms import in_toolkit_forms
+from quantkit.backends.rknn.ports import (
+    NCHW_SUFFIX,
+    TO_NHWC,
+    input_ports,
+    output_ports,
+    simulator_feed,
+)
 from quantkit.backends.rknn.toolkit1 import TOOLKIT1_PLATFORMS, export_for_toolkit1
 from quantkit.backends.toolchain import (
     FailedBuildError,
@@ -23,12 +30,11 @@ from quantkit.backends.toolchain import (
     load_outputs,
     save_feeds,
 )
-from quantkit.data.inputs import Input
 from quantkit.formatting import tally
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.network import Network, Tensor
 from quantkit.graph.operators.table import FloatReason
-from quantkit.quant.encoding import Encoding, Encodings
+from quantkit.quant.encoding import Encodings
 from quantkit.quant.lowering import lower
 from quantkit.report.findings import NO_FLOAT_ARITHMETIC
 from quantkit.run.export_file import DevicePort
@@ -38,9 +44,6 @@ from quantkit.targets.target import Target
 SCRIPTS = Path(__file__).with_name("scripts")
 RKNN = Toolchain("rknn", "rknn", SCRIPTS, "install rknn-toolkit2 as docs/guides/rknn.md says")
 
-TO_NHWC = (0, 2, 3, 1)
-NCHW_SUFFIX = "_nchw"
-
 # At level 3, its default, the toolkit skips some of the quantization steps in the file.
 OPTIMIZATION_LEVEL = 2
 SIMULATOR = "RKNN's simulator"
@@ -49,15 +52,14 @@ SIMULATOR = "RKNN's simulator"
 def export_rknn(model: ChipModel, reference: Reference, workspace: Workspace) -> Exported:
     if model.target.platform in TOOLKIT1_PLATFORMS:
         return export_for_toolkit1(model, reference, workspace)
-    network, encodings = _with_channels_first(*in_toolkit_forms(model), model)
-    _write_sources(model, lower(network, encodings), workspace.folder)
-    inputs = _input_ports(model, reference.feeds)
-    outputs = [_port(model, name) for name in model.network.outputs]
+    inputs, outputs = input_ports(model, reference.feeds), output_ports(model)
+    network, encodings = _with_channels_first(*in_toolkit_forms(model), inputs)
+    _write_sources(model.target, lower(network, encodings), inputs, workspace.folder)
     device = DeviceModel(["model.rknn"], inputs, outputs, RKNN.scripts / "example.py")
     if not RKNN.python(workspace.python):
         note = "Nothing was built or checked. Run build.py with rknn-toolkit2, or export again."
         return Exported(device, notes=[f"{note} {RKNN.how_to_install}"])
-    log = _build(workspace, [_as_values(inputs, feed) for feed in reference.feeds])
+    log = _build(workspace, [simulator_feed(inputs, feed) for feed in reference.feeds])
     vendor_outputs = load_outputs(workspace.scratch, model.output_ports())
     layers = built_layers(log)
     vendor_encodings = json.loads((workspace.scratch / "encodings.json").read_bytes())
@@ -105,12 +107,14 @@ def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
     )
 
 
-def _write_sources(model: ChipModel, quantized: Network, folder: Path) -> None:
+def _write_sources(
+    target: Target, quantized: Network, inputs: Sequence[DevicePort], folder: Path
+) -> None:
     """Write all that builds model.rknn, also on another machine."""
     save_model(quantized, folder / "model.onnx")
     shutil.copyfile(RKNN.scripts / "build_rknn.py", folder / "build.py")
-    settings = {"target_platform": model.target.platform, "optimization_level": OPTIMIZATION_LEVEL}
-    text = json.dumps(settings | _normalization_settings(model), indent=1)
+    settings = {"target_platform": target.platform, "optimization_level": OPTIMIZATION_LEVEL}
+    text = json.dumps(settings | _normalization_settings(inputs), indent=1)
     (folder / "build.json").write_text(text + "\n")
 
 
@@ -132,47 +136,24 @@ def _build(workspace: Workspace, feeds: Sequence[Feed]) -> str:
     return log
 
 
-def _as_values(ports: Sequence[DevicePort], feed: Feed) -> Feed:
-    """The simulator takes the device's layout, but quantizes the values itself."""
-    plain = {"scale": None, "zero_point": None, "type": "float32"}
-    ports = [p.model_copy(update=plain) if p.scale or p.type == "float16" else p for p in ports]
-    return {port.name: port.to_device(feed[port.model_name]) for port in ports}
-
-
-def _input_ports(model: ChipModel, feeds: Sequence[Feed]) -> list[DevicePort]:
-    """The runtime takes every input of four axes with axis 1 last, whatever that axis means."""
-    inputs, ports = {each.name: each for each in model.inputs}, []
-    for name in model.network.inputs:
-        if _takes_pixels(inputs[name]):
-            ports.append(_pixel_port(model, inputs[name], feeds))
-        else:
-            has_four_axes = model.example[name].ndim == len(TO_NHWC)
-            ports.append(_port(model, name, TO_NHWC if has_four_axes else None))
-    return ports
-
-
-def _normalization_settings(model: ChipModel) -> dict[str, list[list[float]]]:
+def _normalization_settings(inputs: Sequence[DevicePort]) -> dict[str, list[list[float]]]:
     """Return the toolkit's mean and std. If one input has them, all must."""
-    if not any(map(_takes_pixels, model.inputs)):
+    if not any(port.built_in_mean for port in inputs):
         return {}
     means, stds = [], []
-    for each in model.inputs:
-        sizes = model.network.tensors[each.name].sizes or ()
-        channels = sizes[1] if len(sizes) > 1 else 1
-        mean, std = [0.0], [1.0]
-        if _takes_pixels(each):
-            channels = each.axis("c") or 1
-            mean, std = list(each.options.mean or mean), list(each.options.std or std)
-        means.append(np.broadcast_to(mean, channels).tolist())
-        stds.append(np.broadcast_to(std, channels).tolist())
+    for port in inputs:
+        axis = port.permutation[-1] if port.built_in_mean else 1
+        channels = port.model_shape[axis] if len(port.model_shape) > 1 else 1
+        means.append(np.broadcast_to(port.built_in_mean or 0.0, channels).tolist())
+        stds.append(np.broadcast_to(port.built_in_std or 1.0, channels).tolist())
     return {"mean_values": means, "std_values": stds}
 
 
 def _with_channels_first(
-    network: Network, encodings: Encodings, model: ChipModel
+    network: Network, encodings: Encodings, ports: Sequence[DevicePort]
 ) -> tuple[Network, Encodings]:
     """Change NHWC image inputs to NCHW, because the toolkit applies mean and std along axis 1."""
-    images = [each.name for each in model.inputs if each.layout == "nhwc" and _takes_pixels(each)]
+    images = [port.model_name for port in ports if port.name != port.model_name]
     new, inputs = NetworkBuilder(network), {}
     for name, declared in network.inputs.items():
         if name in images:
@@ -185,37 +166,6 @@ def _with_channels_first(
         inputs[declared.name] = declared
     new.nodes += network.nodes
     return replace(new.result(), inputs=inputs), encodings
-
-
-def _takes_pixels(model_input: Input) -> bool:
-    options = model_input.options
-    is_normalized = options.mean is not None and not options.preprocess
-    return is_normalized and len(model_input.layout or "") == len(TO_NHWC)
-
-
-def _pixel_port(model: ChipModel, model_input: Input, feeds: Sequence[Feed]) -> DevicePort:
-    """Arrays may hold other values than whole pixels. The runtime takes those as floats."""
-    name, is_nhwc = model_input.name, model_input.layout == "nhwc"
-    port = model.port(
-        name,
-        name + NCHW_SUFFIX if is_nhwc else name,
-        dtype="float32",
-        permutation=None if is_nhwc else TO_NHWC,
-        takes_pixels=True,
-    )
-    pixels = np.stack([port.to_device(feed[name]) for feed in feeds])
-    are_whole = np.allclose(pixels, np.clip(np.rint(pixels), 0, 255), atol=0.01)
-    return port.model_copy(update={"type": "uint8"}) if are_whole else port
-
-
-def _port(model: ChipModel, name: str, permutation: tuple[int, ...] | None = None) -> DevicePort:
-    """The chip has int8 for our uint8, and float16 for floats."""
-    if encoding := model.encodings.tensors.get(name):
-        shift = 128 if encoding.dtype == "uint8" else 0
-        signed = Encoding(encoding.scale, encoding.zero_point - shift, "int8")
-        return model.port(name, encoding=signed, permutation=permutation)
-    port = model.port(name, permutation=permutation)
-    return port.model_copy(update={"type": "float16"}) if np.dtype(port.type).kind == "f" else port
 
 
 BACKEND = Backend(export_rknn, built_later=("model.rknn",), refusals=refusals)

@@ -27,10 +27,25 @@ def run(
         rknn = build(json.loads((folder / "build.json").read_bytes()))
     if rknn.init_runtime():
         raise RuntimeError("cannot start RKNN's runtime")
-    # Unlike the C API, the Python API takes and returns values, not quantized integers.
-    for port in json.loads((folder / "deploy.json").read_bytes())["inputs"]:
-        if port["scale"]:
-            for feed in feeds:
-                integers = feed[port["name"]].astype(np.float32)
-                feed[port["name"]] = (integers - port["zero_point"]) * np.float32(port["scale"])
-    return [[np.array(each) for each in rknn.inference(list(feed.values()))] for feed in feeds]
+    contract, answers = json.loads((folder / "deploy.json").read_bytes()), []
+    for feed in feeds:
+        values = [from_buffer(feed[port["name"]], port) for port in contract["inputs"]]
+        results = zip(rknn.inference(values), contract["outputs"], strict=True)
+        answers.append([in_device_layout(*result) for result in results])
+    return answers
+
+
+def from_buffer(array: NDArray[Any], port: dict[str, Any]) -> NDArray[Any]:
+    """Unlike the C API, the Python API takes values, not quantized integers, and no padding."""
+    shape = [port["model_shape"][axis] for axis in port["permutation"]]
+    if port["channel_block"]:
+        array = np.moveaxis(array, 1, 3).reshape(*shape[:3], -1)
+    array = np.ascontiguousarray(array[tuple(map(slice, shape))])
+    if port["scale"]:
+        array = (array.astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])
+    return array
+
+
+def in_device_layout(values: NDArray[Any], port: dict[str, Any]) -> NDArray[Any]:
+    """The Python API returns each output with the model's order of axes."""
+    return np.reshape(values, port["model_shape"]).transpose(port["permutation"]).copy()
