@@ -13,10 +13,12 @@ from quantkit.graph.passes.prepare import PASSES, Passes, Preparation
 from quantkit.graph.passes.spellings import add_norm_scales
 from quantkit.graph.shapes import trace, trace_with_ranks
 from quantkit.recipe import Recipe
+from quantkit.targets.decode import with_output_copies
 from quantkit.targets.float_fallback import requested
 from quantkit.targets.passes import passes_of
 from quantkit.targets.passes.conv1d_as_2d import conv1d_as_2d
 from quantkit.targets.plan import PlanOptions
+from quantkit.targets.planner import make_plan
 from quantkit.targets.target import INT4_INT16_OPSET, Target
 
 # The passes that an export can repeat in the user's own files.
@@ -64,6 +66,9 @@ def prepare(
         network = trace_with_ranks(preparation.network, shapes, equivalence.feeds[0])
     else:
         network = trace(preparation.network, shapes)
+    if not target.float_operators:
+        decoded = make_plan(network, target, plan_options_for(network, recipe)).decoded
+        network = with_output_copies(network, decoded) if decoded else network
     network = with_ir_at_most(network, target.max_ir)
     return PreparedGraph(network, preparation.equivalence, rewrites + preparation.rewrites)
 

@@ -55,7 +55,9 @@ class WrittenModel:
 def written_model(candidate: Candidate) -> WrittenModel:
     """Lower the candidate to the QDQ file, and cut off its decode if the plan has one."""
     network = with_factors(candidate.network, candidate.model.factors)
-    quantized = qdq_graph(network, candidate.encodings, candidate.model.target)
+    on_chip = candidate.encodings.tensors.keys() - candidate.plan.decoded
+    encodings = candidate.encodings.only([*on_chip, *candidate.encodings.constants])
+    quantized = qdq_graph(network, encodings, candidate.model.target)
     chip, decode = _cut_off_decode(quantized, candidate.plan)
     files = _checked_files(chip, folder.QUANTIZED_MODEL)
     written = WrittenModel(network, chip, files, _digest(files), _size(files))

@@ -9,12 +9,14 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.network import Network, Node, reads_of
 from quantkit.graph.operators.table import FloatReason, Kind, Trait
 from quantkit.graph.queries import feeding_layers, kind_of
 from quantkit.quant.weights import Layer
 from quantkit.targets.plan import EncodingGroup, Exempt, FusedOp
 
+ON_CHIP = "__chip"
 LOGIT_READERS = ("Sigmoid", "Softmax")
 # Beyond this, a Sigmoid is within 0.00005 of 0 or 1, far under any threshold for a score.
 SIGMOID_FLAT = 10.0
@@ -25,7 +27,28 @@ def with_decode(network: Network, fused_ops: Sequence[FusedOp]) -> list[FusedOp]
     tail = _tail(network, fused_ops)
     starts = {fused for fused in tail if fused.float_reason and fused.outputs[0] in network.live}
     decode = _with_followers(tail, _with_cheap_sources(tail, _with_followers(tail, starts)))
-    return _marked(network, fused_ops, decode, in_decode=True)
+    marked = _marked(network, fused_ops, decode, in_decode=True)
+    if not decode:
+        return marked
+    # A copy stays quantized, so that the output which it passes on keeps its encoding.
+    return [replace(op, in_decode=True) if _copies_output(network, op) else op for op in marked]
+
+
+def with_output_copies(network: Network, decoded: Collection[str]) -> Network:
+    """Give the chip its own name for each output that the decode passes on, and copy it there.
+
+    For an output that is also an input, onnxruntime up to 1.23 returns memory that it does not own.
+    """
+    passed_on = (network.outputs.keys() & network.producer.keys()).difference(decoded)
+    on_chip = {name: name + ON_CHIP for name in sorted(passed_on)}
+    new = NetworkBuilder(network)
+    for node in network.nodes:
+        new.add(node.renamed(on_chip))
+        for name in node.outputs:
+            if name in on_chip:
+                new.op("Identity", on_chip[name], output=name, name=f"{name}__copy")
+    tensors = {source: network.tensors[name] for name, source in on_chip.items()}
+    return replace(new.result(), tensors={**network.tensors, **tensors})
 
 
 def with_float_concats(network: Network, fused_ops: Sequence[FusedOp]) -> list[FusedOp]:
@@ -92,6 +115,11 @@ def _tail(network: Network, fused_ops: Sequence[FusedOp]) -> list[FusedOp]:
     layers = {node for node in quantized if kind_of(node) is Kind.LAYER}
     feeding = feeding_layers(network, layers)
     return [fused for fused in fused_ops if layers and feeding.isdisjoint(fused.outputs)]
+
+
+def _copies_output(network: Network, fused: FusedOp) -> bool:
+    node = fused.nodes[0]
+    return node.op == "Identity" and not network.readers[node.output]
 
 
 def _marked(

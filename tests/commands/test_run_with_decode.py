@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from detector_nets import anchor_free
 from nets import Net, plain_net, run_model, sqnr
@@ -37,8 +38,7 @@ def in_turn(run, feed):
     chip, decode = onnx.load(run.model_path), onnx.load(run.decode_path)
     results = run_model(chip, {value.name: feed[value.name] for value in chip.graph.input})
     feed = feed | {value.name: x for value, x in zip(chip.graph.output, results, strict=True)}
-    results = run_model(decode, {value.name: feed[value.name] for value in decode.graph.input})
-    return [result.copy() for result in results]  # One may be a view of `feed`.
+    return run_model(decode, {value.name: feed[value.name] for value in decode.graph.input})
 
 
 def test_the_report_describes_the_two_files_together(written):
@@ -50,6 +50,32 @@ def test_the_report_describes_the_two_files_together(written):
     assert min(measured) > 25
     files = (written.model_path, written.decode_path)
     assert written.report.sizes.quantized_bytes == sum(file.stat().st_size for file in files)
+
+
+def test_the_results_of_the_decode_outlive_its_inputs(written):
+    """Up to 1.23, onnxruntime returns the input's own memory for an output of the same name."""
+    decode = onnxruntime.InferenceSession(written.decode_path)
+    feed = {value.name: np.ones(value.shape, np.float32) for value in decode.get_inputs()}
+    [protos] = decode.run(["protos"], feed)
+    for array in feed.values():
+        array.fill(0)
+    assert (protos == 1).all()
+    assert [value.name for value in decode.get_outputs()] == ["y", "protos"]
+    assert feed.keys().isdisjoint(["y", "protos"])  # This also fails in a later onnxruntime.
+
+
+def test_a_state_that_the_decode_passes_on_keeps_one_encoding():
+    net = Net()
+    state = net.input("state", (1, 3, 12, 12))
+    net.op("Relu", net.conv(net.op("Add", net.x, state), 3, 3), out="next")
+    net.op("Exp", net.conv("next", 3, 3), out="y")
+    model = net.save("y", "next", path="model.onnx")
+    feeds = [{"x": feed["x"]} for feed in net.feeds()]
+    options = {"target": "rv1106", "feedback": {"state": "next"}, "effort": "fast"}
+    run = quantkit.calibrate(model, feeds, tensors={"next": {"range": (-2, 2)}}, **options)
+    port = next(port for port in run.report.decode.chip_outputs if port.name == "next__chip")
+    assert port.scale == pytest.approx(4 / 255, rel=0.01)
+    assert port.scale == pytest.approx(run.encodings.tensors["state"].scale)
 
 
 def test_the_chip_has_integers_only_and_the_decode_floats(written):
