@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from examples import run_example
 from nets import Net, mixed_net, plain_net, write_images
-from tflite_cases import QUANTIZED, case, graph
+from tflite_cases import FLOAT, QUANTIZED, case, graph
 from tflite_runs import written
 
 import quantkit
@@ -32,10 +32,11 @@ def exported(net, target):
 
 def test_a_model_for_an_ethos_u():
     result, folder = exported(mixed_net(), "ethos-u")
-    assert [check.passed for check in result.checks] == [True] * 6
+    assert [check.passed for check in result.checks] == [True] * 8
     assert any("The CPU runs nothing" in note for note in result.notes)
     contract = json.loads((folder / "deploy.json").read_text())
     estimates = contract["estimates"]
+    assert "TFLite Micro" in result.checks[-1].name
     assert contract["files"] == ["model_vela.tflite"]
     assert min(estimates["npu_cycles"], estimates["sram_bytes"]) > 0
     runner = Interpreter(str(folder / "model.tflite")).get_signature_runner()
@@ -47,7 +48,7 @@ def test_a_model_for_an_ethos_u():
     net.op("Sub", net.input("self", (1,)), net.x, out="y")
     (folder / "model.tflite").write_bytes(written(net, quantized=False).file)
     inputs = {"self": np.float32([3]), "x": np.float32([1])}
-    assert example.run([folder / contract["files"][0]], inputs, ["y"]) == [2]
+    assert example.run([folder / contract["files"][0]], [inputs], ["y"]) == [[2]]
 
 
 def test_a_model_for_an_imx93_is_compiled_for_its_npu_and_its_sram():
@@ -57,6 +58,45 @@ def test_a_model_for_an_imx93_is_compiled_for_its_npu_and_its_sram():
     estimated_by = json.loads((folder / "deploy.json").read_text())["estimated_by"]
     assert "ethos-u65-256" in estimated_by
     assert "Dedicated_Sram_384KB" in estimated_by
+
+
+def test_an_ethos_u_under_linux_has_all_of_litert():
+    model = FLOAT["TopK"]().save()
+    assert not quantkit.inspect(model, target="imx93").refusals
+    assert quantkit.inspect(model, target="ethos-u65").refusals
+
+
+def test_an_operator_that_only_the_npu_has_is_not_run_in_micro():
+    net = Net(opset=20)
+    net.op("Gelu", net.conv(net.x, 3, 4))
+    result, _ = exported(net, "ethos-u85")
+    assert all(check.passed for check in result.checks)
+    assert "TFLite Micro was not run, as it has no GELU for this file." in result.notes
+
+
+def test_an_export_fails_if_vela_leaves_what_micro_lacks():
+    Path("chip.toml").write_text('like = "tflite-16x8"\nplatform = "ethos-u55-128"\n')
+    net = Net()
+    net.op("Resize", net.conv(net.x, 3, 4), "", [1.0, 1, 4, 4], mode="linear")
+    result, _ = exported(net, "chip.toml")
+    assert [check.found for check in result.checks if not check.passed] == ["1 ('RESIZE_BILINEAR')"]
+
+
+@pytest.mark.parametrize(("target", "passes"), [("tflite-micro", False), ("ethos-u", True)])
+def test_a_softmax_that_stops_micro_fails_the_export_unless_the_npu_runs_it(target, passes):
+    net = Net()
+    net.op("Softmax", net.op("Flatten", net.conv(net.x, 3, 8, gains=0.01)))
+    result, folder = exported(net, target)
+    assert all(check.passed for check in result.checks) == passes
+    assert (folder / "micro.log").exists()
+
+
+def test_the_export_names_what_other_npus_lack():
+    net = Net()
+    net.op("Tile", net.op("LeakyRelu", net.conv(net.x, 3, 4)), [1, 1, 2, 1])
+    coral, verisilicon = (note for note in exported(net, "tflite")[0].notes if "cannot" in note)
+    assert coral == "Coral's Edge TPU cannot run 1 LEAKY_RELU of this file."
+    assert "cannot run 1 TILE" in verisilicon
 
 
 def test_a_calibration_needs_no_litert():
@@ -78,7 +118,9 @@ def test_a_model_for_a_microcontroller():
 
 def test_vela_names_what_it_leaves_to_the_cpu():
     net = Net(opset=21)
-    net.conv(net.op("Softplus", net.conv(net.x, 3, 3)), 3, 3, group=3, strides=[5, 5], out="y")
+    net.op("Softplus", net.conv(net.x, 3, 3), out="table")
+    wide = net.op("Reshape", net.op("Tile", "table", [1, 13, 13, 1]), [1, -1])
+    net.op("MatMul", wide, net.op("Transpose", wide), out="y")  # The NPU adds 2**16 terms at most.
     # Vela refuses a whole file for an ARG_MAX of floats, or for the empty shape of a scalar.
     net.op("ArgMax", net.op("Exp", net.x), axis=1, out="ids")
     net.op("ReduceMax", net.x, keepdims=0, out="scalar")
@@ -87,7 +129,8 @@ def test_vela_names_what_it_leaves_to_the_cpu():
     (model := Path("model.tflite")).write_bytes(written(net, "ethos-u").file)
     (scratch := Path("scratch")).mkdir()
     report = compile_with_vela(model, "ethos-u55-128", scratch, None)
-    assert (report.integer_layers_on_cpu, "GATHER" in report.on_cpu) == (["y"], True)
+    assert [each.result for each in report.on_cpu if each.is_integer_layer] == ["y"]
+    assert "GATHER" in [each.code for each in report.on_cpu]
     assert report.ports == ["x", "y", "ids", "scalar", "mask"]
 
 
@@ -158,12 +201,9 @@ def test_the_c_array_holds_the_file_and_is_aligned():
         (case("Resize", "", [1.0, 1, 2, 2], mode="linear", antialias=1), "tflite", "antialiased"),
         (case("Einsum", equation="bchw->bc"), "tflite", "not a plain product"),
         (case("Split", [0, 4], axis=1, out=["a", "b"]), "tflite", "the empty output 'a'"),
-        (
-            graph(lambda net: net.op("ReduceSum", net.op("ArgMax", net.x))),
-            "tflite-micro",
-            "has no SUM for int32",
-        ),
-        (case("Pow", 1.3), "tflite-micro", "has no POW, which 'pow0' needs"),
+        (case("Pow", "x"), "tflite-micro", "has no POW, which 'pow0' needs"),
+        (FLOAT["TopK of the smallest"], "ethos-u85", "has no TOPK_V2, which 'values' needs"),
+        (case("Relu", shape=(2,) * 7), "ethos-u55", "has no RELU of more than 6 axes"),
         (
             graph(lambda net: net.op("Clip", net.x, net.input("low", ()))),
             "tflite",

@@ -13,7 +13,7 @@ from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import function_of, without_dead_code
 from quantkit.graph.network import Network
 from quantkit.graph.operators.decompositions import mish, reduce_l2
-from quantkit.graph.operators.windows import Window
+from quantkit.graph.operators.windows import Window, taps_by_blocks
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
 from quantkit.targets.plan import FusedOp
 
@@ -162,14 +162,8 @@ def _block_side(stride: int) -> int:
 
 def _by_blocks(weight: QuantizedArray, block: Array) -> QuantizedArray:
     """Move each block of taps into the input channels. New taps at the kernel's end are zero."""
-    outputs, inputs, *kernel = weight.integers.shape
-    blocks = [math.ceil(size / side) for size, side in zip(kernel, block, strict=True)]
-    whole = np.empty((outputs, inputs, *(block * blocks)), weight.integers.dtype)
-    whole.T[:] = weight.zero_point
-    whole[tuple(map(slice, weight.integers.shape))] = weight.integers
-    split = whole.reshape(outputs, inputs, *np.ravel([blocks, block], order="F"))
-    moved = split.transpose(0, 1, *range(3, split.ndim, 2), *range(2, split.ndim, 2))
-    integers = np.ascontiguousarray(moved).reshape(outputs, -1, *blocks)
+    moved = taps_by_blocks(weight.integers, block, weight.zero_point)
+    integers = np.ascontiguousarray(moved).reshape(len(moved), -1, *moved.shape[-len(block) :])
     return replace(weight, integers=integers, unrounded=None)
 
 

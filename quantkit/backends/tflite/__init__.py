@@ -8,8 +8,9 @@ from pathlib import Path
 from quantkit.backends.backend import Backend, DeviceModel, Exported, Workspace
 from quantkit.backends.checks import Reference
 from quantkit.backends.chip_model import ChipModel
+from quantkit.backends.tflite.platforms import DELEGATES, PLATFORMS
 from quantkit.backends.tflite.refusals import refusals, unwritable
-from quantkit.backends.tflite.tensors import ETHOS_U, FLOAT, MICRO
+from quantkit.backends.tflite.tensors import FLOAT
 from quantkit.backends.tflite.values import Value
 from quantkit.backends.tflite.writer import Graph, to_graph
 from quantkit.errors import QuantkitError
@@ -44,12 +45,13 @@ def export_tflite(chip: ChipModel, reference: Reference, workspace: Workspace) -
         results.append(reference.check_accuracy(outputs, f"LiteRT's {kernels} kernels"))
     model = replace(model, runtime="LiteRT", golden_outputs=outputs)
 
-    if chip.target.platform in ETHOS_U:
-        finished = microcontrollers.for_ethos_u(model, chip.target.platform, workspace)
-    elif chip.target.platform == MICRO:
+    platform = PLATFORMS[chip.target.platform]
+    if platform.ethos_u:
+        finished = microcontrollers.for_ethos_u(model, graph, platform, reference, workspace)
+    elif platform.has_micro:
         finished = microcontrollers.for_micro(model, graph, reference, workspace)
     else:
-        finished = Exported(model)
+        finished = Exported(model, notes=[] if chip.target.platform else _delegate_notes(graph))
     notes = [*_float_note(graph), *checks.drift_notes(graph), *finished.notes]
     return Exported(finished.device, [*results, *finished.checks], notes)
 
@@ -68,6 +70,15 @@ def _float_note(graph: Graph) -> list[str]:
     return [
         f"{len(in_float)} of {len(graph.operators)} operators compute in float, which an NPU "
         f"leaves to the CPU: {tally(in_float)}. The run's report says why."
+    ]
+
+
+def _delegate_notes(graph: Graph) -> list[str]:
+    in_8_bits = [each.code for each in graph.operators if each.outputs[0].dtype.itemsize == 1]
+    return [
+        f"{npu} cannot run {tally(code for code in in_8_bits if code in lacking)} of this file."
+        for npu, lacking in DELEGATES.items()
+        if set(lacking) & set(in_8_bits)
     ]
 
 

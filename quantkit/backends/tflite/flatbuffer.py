@@ -20,6 +20,12 @@ ENUMS = {
     "mode": schema.MirrorPadMode,
     "outputType": schema.TensorType,
 }
+# The versions in which operators got plain types, and broadcasts of more than four axes.
+LATER_TYPES = {
+    "bool": {"GATHER": 3, "PAD": 5, "PADV2": 5, "STRIDED_SLICE": 3, "TRANSPOSE": 3},
+    "int32": {"ABS": 5, "SIGN": 2},
+}
+BROADCASTS_MANY_AXES = {"DIV": 2, "MAXIMUM": 3, "MINIMUM": 3, "SUB": 3}
 
 
 class AlignedBuffer:
@@ -146,17 +152,27 @@ def _operator_code(code: str, version: int) -> Any:
 
 
 def _version(operator: Operator) -> int:
-    """Return the version for the operator's type, or a later one that added an option in use."""
-    code, options = operator.code, operator.options
+    """Return the version for the operator's type, or a later one that added a feature in use."""
+    code = operator.code
     typed = operator.outputs[0] if code in ("QUANTIZE", "TRANSPOSE_CONV") else operator.inputs[0]
+    for_type = LATER_TYPES.get(typed.dtype.name, {}).get(code, KERNELS[code].version(typed.dtype))
+    return max(for_type, _feature_version(operator))
+
+
+def _feature_version(operator: Operator) -> int:
+    code, options, inputs = operator.code, operator.options, operator.inputs
+    has_many_axes = len(operator.outputs[0].shape) > 4
     is_dilated = options.get("dilationHFactor", 1) * options.get("dilationWFactor", 1) > 1
-    version = KERNELS[code].version(typed.dtype)
-    if code == "CONV_2D" and operator.inputs[0].shape[-1] != operator.inputs[1].shape[-1]:
-        return max(version, 6)  # It has groups.
-    if code in ("PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE") and len(typed.shape) > 4:
-        return max(version, 4)
+    scales = [tensor.encoding.scale for tensor in (*inputs, *operator.outputs) if tensor.encoding]
+    if code == "CONV_2D" and inputs[0].shape[-1] != inputs[1].shape[-1]:
+        return 6  # It has groups.
+    if code in ("PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE") and has_many_axes:
+        return 4
+    if code in BROADCASTS_MANY_AXES and has_many_axes and inputs[0].shape != inputs[1].shape:
+        return BROADCASTS_MANY_AXES[code]
+    if code == "MUL" and len(scales) == 3:
+        first, second, result = np.array(scales, np.float32)
+        return 3 if first * second / result >= 1 else 1
     if code == "RESIZE_NEAREST_NEIGHBOR" and options:
-        return max(version, 3)
-    if code == "DEPTHWISE_CONV_2D" and is_dilated:
-        return max(version, 2)
-    return version
+        return 3
+    return 2 if code == "DEPTHWISE_CONV_2D" and is_dilated else 1

@@ -3,17 +3,21 @@
 import csv
 import re
 import shutil
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from quantkit.backends.backend import DeviceModel, Exported, Workspace
 from quantkit.backends.checks import Reference, check_none
+from quantkit.backends.tflite.platforms import Platform, micro_lacks
 from quantkit.backends.tflite.refusals import LAYERS
 from quantkit.backends.tflite.writer import Graph
-from quantkit.backends.toolchain import Toolchain, load_outputs, save_feeds
-from quantkit.formatting import count_text, listed, tally
+from quantkit.backends.toolchain import Toolchain, ToolchainError, load_outputs, save_feeds
+from quantkit.formatting import count_text, either, listed, tally
 from quantkit.run.export_file import to_device
 from quantkit.run.records.common import Check
 
@@ -24,9 +28,11 @@ MICRO = Toolchain(
     "tflite-micro", "tflite_micro", SCRIPTS, "run `pip install 'quantkit[tflite-micro]'`"
 )
 
-COMPILED, LOG = "model_vela.tflite", "vela.log"
+COMPILED, LOG, MICRO_LOG = "model_vela.tflite", "vela.log", "micro.log"
 MEMORIES = ("sram", "dram", "on_chip_flash", "off_chip_flash")
 BUILTINS = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+TYPES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
+WIDE_SOFTMAX = 512  # TFLite Micro aborts if the exponentials of a row add up to this.
 SPARE_ARENA = 2**24  # bytes, for the interpreter's own records and scratch buffers
 
 BYTES_PER_LINE = 16
@@ -63,59 +69,126 @@ const unsigned char model_data[MODEL_DATA_SIZE] = {
 
 
 @dataclass(frozen=True)
+class CpuOperator:
+    """An operator that the NPU does not run, with the name and the type of its result."""
+
+    code: str
+    result: str
+    dtype: np.dtype[Any]
+
+    @property
+    def is_integer_layer(self) -> bool:
+        return self.code in (*LAYERS, "BATCH_MATMUL") and self.dtype != np.float32
+
+
+@dataclass(frozen=True)
 class VelaReport:
     settings: str  # the NPU and the memory system, on which the estimates depend
     estimates: dict[str, int]
     npu_operators: int
     ports: list[str]  # the names of the inputs and then the outputs, in the file's order
-    on_cpu: list[str]  # the operators that the NPU does not run
-    integer_layers_on_cpu: list[str]  # by the name of the result
+    on_cpu: list[CpuOperator]
 
 
-def for_ethos_u(model: DeviceModel, npu: str, workspace: Workspace) -> Exported:
-    """Compile the model with Arm's Vela, and check its report."""
+def for_ethos_u(
+    model: DeviceModel, graph: Graph, platform: Platform, reference: Reference, workspace: Workspace
+) -> Exported:
+    """Compile the model with Arm's Vela, and check its report and what it leaves to the CPU."""
     if not VELA.python(workspace.python):
         note = f"The file was not compiled for the NPU. {VELA.how_to_install}"
         return Exported(model, notes=[note])
     file = workspace.folder / model.files[0]
-    report = compile_with_vela(file, npu, workspace.scratch, workspace.python)
+    report = compile_with_vela(file, platform.ethos_u, workspace.scratch, workspace.python)
     write_c_array(workspace.folder / COMPILED)
-    check = check_none("integer layers that Vela leaves to the CPU", report.integer_layers_on_cpu)
-    on_cpu = f"{tally(report.on_cpu)} ({LOG} says why)" if report.on_cpu else "nothing"
+    layers = [each.result for each in report.on_cpu if each.is_integer_layer]
+    ports = [port.name for port in (*model.inputs, *model.outputs)]
+    checks = [
+        check_none("integer layers that Vela leaves to the CPU", layers),
+        Check(
+            name="the inputs and outputs of Vela's file",
+            passed=report.ports == ports,
+            found=listed(report.ports),
+            limit=listed(ports),
+        ),
+    ]
+    codes = [each.code for each in report.on_cpu]
+    on_cpu = f"{tally(codes)} ({LOG} says why)" if codes else "nothing"
     notes = [
         f"The NPU runs {count_text(report.npu_operators, 'operator')}. The CPU runs {on_cpu}.",
-        f"Ship {COMPILED}; model_data.c holds the same bytes. Vela computes no outputs, so the "
-        f"checks are of {file.name}.",
+        f"The file for the chip is {COMPILED}; model_data.c holds the same bytes. Vela computes no "
+        f"outputs, so the checks are of {file.name}.",
     ]
-    ports = [port.name for port in (*model.inputs, *model.outputs)]
-    order = Check(
-        name="the inputs and outputs of Vela's file",
-        passed=report.ports == ports,
-        found=listed(report.ports),
-        limit=listed(ports),
-    )
+    if platform.has_micro:
+        lacking = [each.code for each in report.on_cpu if micro_lacks(each.code, each.dtype)]
+        checks.append(check_none("operators for the CPU that TFLite Micro lacks", lacking))
+        ran = _run_beside_npu(model, graph, codes, reference, workspace)
+        model, checks = ran.device, [*checks, *ran.checks]
+        notes += [*ran.notes, _resolver_note(["ETHOSU", *codes])]
     model = replace(model, estimates=report.estimates, estimated_by=report.settings)
-    return Exported(replace(model, files=[COMPILED]), [check, order], notes)
+    return Exported(replace(model, files=[COMPILED]), checks, notes)
 
 
 def for_micro(
     model: DeviceModel, graph: Graph, reference: Reference, workspace: Workspace
 ) -> Exported:
     """Write the model as a C array, and run it in TFLite Micro."""
-    file = workspace.folder / model.files[0]
-    write_c_array(file)
+    write_c_array(workspace.folder / model.files[0])
+    ran = _run_in_micro(model, graph, reference, workspace)
+    codes = (operator.code for operator in graph.operators)
+    return replace(ran, notes=[*ran.notes, _resolver_note(codes)])
+
+
+def _run_beside_npu(
+    model: DeviceModel,
+    graph: Graph,
+    on_cpu: Collection[str],
+    reference: Reference,
+    workspace: Workspace,
+) -> Exported:
+    """Run the whole file in TFLite Micro, which must then stand in for the NPU too."""
+    results = ((each.code, each.outputs[0]) for each in graph.operators)
+    lacking = {code for code, result in results if micro_lacks(code, result.dtype)}
+    if lacking:
+        note = f"TFLite Micro was not run, as it has no {either(sorted(lacking))} for this file."
+        return Exported(model, notes=[note])
+    # `--python` names the Python that has Vela.
+    ran = _run_in_micro(model, graph, reference, replace(workspace, python=None))
+    softmaxes = (each.outputs[0] for each in graph.operators if each.code == "SOFTMAX")
+    is_wide = any(each.encoding and each.shape[-1] >= WIDE_SOFTMAX for each in softmaxes)
+    has_stopped = ran.checks and ran.device is model
+    if has_stopped and is_wide and "SOFTMAX" not in on_cpu:
+        note = (
+            f"The file was not checked in TFLite Micro, which stopped ({MICRO_LOG}). Its SOFTMAX "
+            "does so where no class stands out, but on the chip the NPU runs that operator."
+        )
+        return Exported(model, notes=[note])
+    return ran
+
+
+def _run_in_micro(
+    model: DeviceModel, graph: Graph, reference: Reference, workspace: Workspace
+) -> Exported:
+    """If it gives outputs, they become the golden ones. If not, the model stays as it is."""
     if not MICRO.python(workspace.python):
         return Exported(model, notes=[f"TFLite Micro was not run. {MICRO.how_to_install}"])
-    save_feeds(workspace.scratch, [to_device(model.inputs, feed) for feed in reference.feeds])
+    file, scratch = workspace.folder / model.files[0], workspace.scratch
+    save_feeds(scratch, [to_device(model.inputs, feed) for feed in reference.feeds])
     arena = SPARE_ARENA + sum(tensor.size * tensor.dtype.itemsize for tensor in graph.names)
-    log = MICRO.run(
-        "run_micro.py", workspace.scratch, file, len(model.outputs), arena, python=workspace.python
-    )
-    outputs = load_outputs(workspace.scratch, model.outputs)
+    try:
+        log = MICRO.run(
+            "run_micro.py", scratch, file, len(model.outputs), arena, python=workspace.python
+        )
+    except ToolchainError as error:
+        if "ModuleNotFoundError" in error.log:
+            raise
+        file.with_name(MICRO_LOG).write_text(str(error), encoding="utf-8")
+        found = f"it stops ({MICRO_LOG} says why)"
+        check = Check(name="the file in TFLite Micro", passed=False, found=found, limit="it runs")
+        return Exported(model, [check])
+    outputs = load_outputs(scratch, model.outputs)
     estimates = {"model_bytes": file.stat().st_size}
     if used := re.search(r"Arena allocation total (\d+) bytes", log):
         estimates["arena_bytes"] = int(used[1])
-    codes = ", ".join(sorted({operator.code for operator in graph.operators}))
     model = replace(
         model,
         runtime="TFLite Micro",
@@ -123,8 +196,11 @@ def for_micro(
         estimates=estimates,
         estimated_by="TFLite Micro's reference kernels, on the computer that made the export",
     )
-    checks = [reference.check_accuracy(outputs, "TFLite Micro")]
-    return Exported(model, checks, [f"Add these operators to the resolver: {codes}."])
+    return Exported(model, [reference.check_accuracy(outputs, "TFLite Micro")])
+
+
+def _resolver_note(codes: Iterable[str]) -> str:
+    return f"Add these operators to the resolver: {', '.join(sorted(set(codes)))}."
 
 
 def compile_with_vela(model: Path, npu: str, scratch: Path, python: Path | None) -> VelaReport:
@@ -143,22 +219,20 @@ def compile_with_vela(model: Path, npu: str, scratch: Path, python: Path | None)
     on_npu = re.search(r"^NPU operators = (\d+)", log, re.MULTILINE)
     result = schema.ModelT.InitFromPackedBuf(compiled.read_bytes())
     graph = result.subgraphs[0]
-    on_cpu, integer_layers = [], []
+    on_cpu = []
     for operator in graph.operators:
         entry = result.operatorCodes[operator.opcodeIndex]
         code = BUILTINS[max(entry.builtinCode, entry.deprecatedBuiltinCode)]
         output = graph.tensors[operator.outputs[0]]
         if code != "CUSTOM":  # Vela replaces all that the NPU runs by custom operators.
-            on_cpu.append(code)
-        if code in (*LAYERS, "BATCH_MATMUL") and output.type != schema.TensorType.FLOAT32:
-            integer_layers.append(output.name.decode(errors="replace"))
+            name = output.name.decode(errors="replace")
+            on_cpu.append(CpuOperator(code, name, np.dtype(TYPES[output.type].lower())))
     return VelaReport(
         f"Vela, for {npu} with {summary['system_config']} and {summary['memory_mode']}",
         estimates,
         int(on_npu[1]) if on_npu else 0,
         [graph.tensors[index].name.decode() for index in (*graph.inputs, *graph.outputs)],
         on_cpu,
-        integer_layers,
     )
 
 

@@ -5,15 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.backends.tflite.converters.node_call import Unwritable
-from quantkit.backends.tflite.tensors import (
-    INDEX,
-    MICRO,
-    MISSING,
-    NO_INT32,
-    NO_INT32_IN_MICRO,
-    Operator,
-    Tensor,
-)
+from quantkit.backends.tflite.platforms import MOST_AXES_IN_MICRO, PLATFORMS, Platform
+from quantkit.backends.tflite.tensors import BOOLEAN, FLOAT, INDEX, NO_INT32, Operator, Tensor
 from quantkit.backends.tflite.writer import Graph, to_graph
 from quantkit.errors import suggestion
 from quantkit.graph.network import Network
@@ -45,8 +38,8 @@ WEIGHT_TYPES = {"uint8": "uint8", "int8": "int8", "int16": "int8"}  # by the typ
 
 def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
     """Find it before the calibration starts, by writing the model with made-up ranges."""
-    if target.platform not in MISSING:
-        known = list(filter(None, MISSING))
+    if target.platform not in PLATFORMS:
+        known = list(filter(None, PLATFORMS))
         yield (
             f"the target {target.name} has the unknown platform {target.platform!r}."
             f"{suggestion(target.platform, known)} Give none, or one of {', '.join(known)}."
@@ -65,19 +58,31 @@ def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
 def unwritable(graph: Graph, target: Target) -> Iterator[str]:
     for node, reason in graph.refused.items():
         yield f"{target.name} cannot run {node}: {reason}. {ADVICE}"
-    no_int32 = NO_INT32 + NO_INT32_IN_MICRO if target.platform == MICRO else NO_INT32
-    for operator in graph.operators:
-        code, result = operator.code, operator.outputs[0]
-        lacks_type = code in no_int32 and result.dtype in (INDEX, bool)
-        if lacks_type or code in MISSING.get(target.platform, ()):
-            lacking = f"{code} for {result.dtype}" if lacks_type else code
-            yield f"{target.name} has no {lacking}, which {graph.names[result]!r} needs. {ADVICE}"
+    lacking = (
+        f"{target.name} has no {what}, which {graph.purposes[operator]!r} needs. {ADVICE}"
+        for operator in graph.operators
+        if (what := _lacking(operator, PLATFORMS[target.platform]))
+    )
+    yield from dict.fromkeys(lacking)
     for name, value in graph.outputs.items():
         if not value.tensor.size:
             advice = "Leave it out with --outputs."
             yield f"{target.name} cannot give the empty output {name!r}. {advice}"
     if sum(each.data.nbytes for each in graph.names if each.data is not None) > LARGEST_FILE:
         yield "a .tflite file cannot hold more than 2 GiB. Cut the model with --outputs."
+
+
+def _lacking(operator: Operator, platform: Platform) -> str | None:
+    """Name the operator in the form that the platform lacks, if it does."""
+    code, dtype = operator.code, operator.outputs[0].dtype
+    if platform.lacks(code, dtype) and platform.lacks(code, FLOAT):
+        return code
+    if platform.lacks(code, dtype) or (code in NO_INT32 and dtype in (INDEX, BOOLEAN)):
+        return f"{code} for {dtype}"
+    axes = max(len(tensor.shape) for tensor in (*operator.inputs, *operator.outputs))
+    if platform.has_micro and axes > MOST_AXES_IN_MICRO and code != "RESHAPE":
+        return f"{code} of more than {MOST_AXES_IN_MICRO} axes"
+    return None
 
 
 def broken_rules(graph: Graph) -> Iterator[str]:

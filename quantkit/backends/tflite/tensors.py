@@ -15,28 +15,12 @@ from quantkit.quant.encoding import Encoding, QuantizedArray
 Sizes = tuple[int, ...]
 # What a tensor's elements are: quantized values, or a plain type.
 Format = Encoding | np.dtype[Any]
-FLOAT, INDEX = np.dtype(np.float32), np.dtype(np.int32)
+FLOAT, INDEX, BOOLEAN = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 MOST_MUL_AXES = 4
+NUMBERS = count()  # of the operators
 
-MICRO = "tflite-micro"
-ETHOS_U = (
-    *(f"ethos-u55-{size}" for size in (32, 64, 128, 256)),
-    *(f"ethos-u65-{size}" for size in (256, 512)),
-    *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
-)
-WIDE_ARG_MAX = "ARG_MAX of more than 8 bits"  # Vela refuses the whole file.
-# The operators that each platform lacks. The writer uses others in their place where it can.
-MISSING: dict[str, tuple[str, ...]] = {
-    "": (),
-    MICRO: ("FLOOR_MOD", "GELU", "POW", "REDUCE_PROD", "SIGN", "TILE", "TOPK_V2"),
-    **dict.fromkeys(ETHOS_U, ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", WIDE_ARG_MAX)),
-}
 # The operators that cannot give booleans, or integers that are not quantized, such as indices.
 NO_INT32 = ("BATCH_MATMUL", "FULLY_CONNECTED")
-NO_INT32_IN_MICRO = (
-    *("ABS", "CUMSUM", "GATHER", "MEAN", "MIRROR_PAD", "REDUCE_MAX", "REDUCE_MIN"),
-    *("SELECT_V2", "SUM"),
-)
 
 # Where the integer kernels overflow, stop the program, or lose precision.
 SUMMING = ("AVERAGE_POOL_2D", "MEAN", "SUM")
@@ -79,7 +63,7 @@ class Operator:
     inputs: Sequence[Tensor]
     options: dict[str, Any]
     outputs: list[Tensor] = field(default_factory=list)
-    number: int = field(default_factory=count().__next__)  # the order of execution
+    number: int = field(default_factory=NUMBERS.__next__)  # the order of execution
 
 
 @dataclass(frozen=True)
@@ -145,15 +129,15 @@ KERNELS = {
     "TRANSPOSE": Kernel("TransposeOptions", 1, 2, 5),
     "QUANTIZE": Kernel("", 1, 1, 2),
     "DEQUANTIZE": Kernel("", 1, 2, 3),
-    "CAST": Kernel("", 1, 1, 1),
+    "CAST": Kernel("", 1, 3, 1),
     "REDUCE_PROD": Kernel("ReducerOptions"),
     "CUMSUM": Kernel("CumsumOptions"),
 } | {
     name: Kernel()
     for name in """
         CEIL COS EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOG
-        LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT LOGICAL_OR NEG POW ROUND RSQRT SELECT_V2 SIGN SIN SQRT
-        TOPK_V2""".split()  # noqa: SIM905
+        LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT LOGICAL_OR NEG NOT_EQUAL POW ROUND RSQRT SELECT_V2 SIGN
+        SIN SQRT TOPK_V2""".split()  # noqa: SIM905
 }
 
 
@@ -286,6 +270,8 @@ def _conversion(tensor: Tensor, format: Format) -> Tensor:
         shape = tensor.shape if len(tensor.shape) <= MOST_MUL_AXES else (tensor.size,)
         factors = [reshaped(tensor, shape), scalar(1, format)]
         return reshaped(call("MUL", factors, shape, format), tensor.shape)
+    if same_format(format, BOOLEAN):  # TFLite Micro has no such CAST.
+        return call("NOT_EQUAL", [tensor, constant(0, tensor.format)], tensor.shape, format)
     if isinstance(format, Encoding):
         code, source = "QUANTIZE", tensor if tensor.encoding else converted(tensor, FLOAT)
     elif tensor.encoding and format == FLOAT:

@@ -30,6 +30,9 @@ Layout = tuple[int, ...]
 NHWC = (0, 2, 3, 1)
 MOST_AXES = 4  # Most NPUs and older kernels take no more.
 MOST_PADDED_AXES = 5
+# The limits of TFLite Micro, and of older runtimes.
+MOST_TRANSPOSED_AXES = 5
+MOST_JOINED = 10
 
 
 @dataclass(frozen=True)
@@ -200,6 +203,9 @@ def concatenated(parts: Sequence[Value], axis: int) -> Value:
     """Join values that have the same format."""
     if len(parts) == 1:
         return parts[0]
+    if len(parts) > MOST_JOINED:
+        starts = range(0, len(parts), MOST_JOINED)
+        return concatenated([concatenated(parts[i : i + MOST_JOINED], axis) for i in starts], axis)
     layout, shape = _common_layout(parts), [*parts[0].shape]
     shape[axis] = sum(part.shape[axis] for part in parts)
     tensors, position = [part.stored_as(layout) for part in parts], layout.index(axis % len(shape))
@@ -242,10 +248,21 @@ def _transposed(tensor: Tensor, permutation: Layout) -> Tensor:
         source, order = tensor, permutation
         if len(shape) > MOST_AXES:
             source, order = _with_fewest_axes(tensor, permutation)
-        inputs = [source, constant(order)]
-        result = call("TRANSPOSE", inputs, pick(source.shape, order), tensor.format)
+        if len(order) > MOST_TRANSPOSED_AXES:
+            result = _transposed_in_steps(source, order)
+        else:
+            inputs = [source, constant(order)]
+            result = call("TRANSPOSE", inputs, pick(source.shape, order), tensor.format)
         tensor.derived[key] = reshaped(result, shape)
     return tensor.derived[key]
+
+
+def _transposed_in_steps(tensor: Tensor, permutation: Layout) -> Tensor:
+    """First bring two axes next to each other. The second step can then merge them."""
+    first, second = permutation[:2]
+    step = [axis for axis in range(len(permutation)) if axis != second]
+    step.insert(step.index(first) + 1, second)
+    return _transposed(_transposed(tensor, tuple(step)), tuple(map(step.index, permutation)))
 
 
 def _with_fewest_axes(tensor: Tensor, permutation: Layout) -> tuple[Tensor, Layout]:

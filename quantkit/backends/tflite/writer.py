@@ -1,6 +1,6 @@
 """Convert a quantized network to a TFLite graph, one fused op after another."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,9 +14,10 @@ from quantkit.backends.tflite.converters.node_call import (
     fixed_shape,
     plain_format,
 )
+from quantkit.backends.tflite.float_kernels import use_float_kernels
+from quantkit.backends.tflite.platforms import PLATFORMS, Platform
 from quantkit.backends.tflite.tensors import (
     FLOAT,
-    MISSING,
     Format,
     Operator,
     Sizes,
@@ -51,13 +52,7 @@ class Graph:
     @cached_property
     def operators(self) -> list[Operator]:
         """The operators that the outputs need, in the order of execution."""
-        found: set[Operator] = set()
-        pending = [value.tensor for value in self.outputs.values()]
-        while pending:
-            source = pending.pop().source
-            if source and source not in found:
-                found.add(source)
-                pending += source.inputs
+        found = _sources(value.tensor for value in self.outputs.values())
         return sorted(found, key=lambda operator: operator.number)
 
     @cached_property
@@ -77,8 +72,28 @@ class Graph:
                 taken.add(name)
         return names
 
+    @cached_property
+    def purposes(self) -> dict[Operator, str]:
+        """For each operator, the first tensor of the network that needs it."""
+        found: dict[Operator, str] = {}
+        for name, value in (*self.values.items(), *self.outputs.items()):
+            found |= dict.fromkeys(_sources([value.tensor], found), name)
+        return found
+
     def count(self, code: str) -> int:
         return sum(operator.code == code for operator in self.operators)
+
+
+def _sources(tensors: Iterable[Tensor], known: Collection[Operator] = ()) -> set[Operator]:
+    """Return the operators that compute these tensors, back to the `known` ones."""
+    found: set[Operator] = set()
+    pending = list(tensors)
+    while pending:
+        source = pending.pop().source
+        if source and source not in found and source not in known:
+            found.add(source)
+            pending += source.inputs
+    return found
 
 
 class Writer:
@@ -89,9 +104,9 @@ class Writer:
         network: Network,
         encodings: Encodings,
         inputs: Mapping[str, Value],
-        missing: Collection[str],
+        platform: Platform,
     ) -> None:
-        self.network, self.encodings, self.missing = network, encodings, missing
+        self.network, self.encodings, self.platform = network, encodings, platform
         self.values = dict(inputs)
         self.refused: dict[Node, str] = {}
         self._unknown: set[str] = set()  # the results of refused nodes that have no fixed shape
@@ -181,7 +196,7 @@ class Writer:
         return quantized.tensors.get(fused.outputs[0]) if is_integer else None
 
     def _call(self, node: Node, encoding: Encoding | None = None) -> NodeCall:
-        return NodeCall(self.network, self.encodings, node, self.read, self.missing, encoding)
+        return NodeCall(self.network, self.encodings, node, self.read, self.platform, encoding)
 
 
 def to_graph(
@@ -199,7 +214,7 @@ def to_graph(
     unrolled = _unrolled(network)
     # A run's plan does not have the operators of the unrolled steps.
     fused_ops = planned if planned and unrolled is network else fuse(unrolled, target)
-    network, missing = unrolled, MISSING.get(target.platform, ())
+    network, platform = unrolled, PLATFORMS[target.platform]
     shapes = {name: network.tensors[name].sizes for name in network.inputs}
 
     def written(channels_last: Collection[Sizes | None]) -> Graph:
@@ -207,7 +222,7 @@ def to_graph(
         for name, shape in shapes.items():
             is_moved = shape in channels_last and images.get(name) != "nhwc"
             inputs[name] = input_value(network, encodings, name, NHWC if is_moved else None)
-        writer = Writer(network, encodings, inputs, missing)
+        writer = Writer(network, encodings, inputs, platform)
         for fused in fused_ops:
             writer.write(fused)
         return Graph(inputs, _outputs(writer, inputs), writer.values, writer.refused)
@@ -220,7 +235,8 @@ def to_graph(
         other = written({*chosen, shape})
         if other.count("TRANSPOSE") < best.count("TRANSPOSE"):
             best, chosen = other, {*chosen, shape}
-    return best
+    use_float_kernels(best.operators, platform)
+    return replace(best)  # The copy lists its operators anew.
 
 
 def input_value(network: Network, encodings: Encodings, name: str, layout: Layout | None) -> Value:
@@ -273,7 +289,7 @@ def _decomposition(call: NodeCall) -> list[Value]:
         raise Unwritable('a quantized Sum or Mean needs the pass "sums_as_adds" in its target')
     inputs = {name: call.input(index) for index, name in enumerate(node.inputs) if name}
     parts = decomposed(call.network, node, {name: x.shape for name, x in inputs.items()})
-    writer = Writer(parts, Encodings(), inputs, call.missing)
+    writer = Writer(parts, Encodings(), inputs, call.platform)
     for part in parts.nodes:
         writer.write(FusedOp((part,)))
     for reason in writer.refused.values():

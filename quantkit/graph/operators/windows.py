@@ -88,6 +88,21 @@ class Window:
         return Positions(flat, inside & ~remainder.any(axis=0))
 
 
+def taps_by_blocks(weight: Array, block: Array, zero: Array | int) -> Array:
+    """Arrange a Conv's weight for an input whose blocks of pixels have moved into the channels.
+
+    The result's axes are outputs, inputs, the place in a block, and the place of the block. The
+    kernel grows to whole blocks with `zero`, which is one value or one for each output.
+    """
+    outputs, inputs, *kernel = weight.shape
+    blocks = -(-np.array(kernel) // block)
+    whole = np.empty((outputs, inputs, *(block * blocks)), weight.dtype)
+    whole.T[:] = zero
+    whole[tuple(map(slice, weight.shape))] = weight
+    split = whole.reshape(outputs, inputs, *np.ravel([blocks, block], order="F"))
+    return split.transpose(0, 1, *range(3, split.ndim, 2), *range(2, split.ndim, 2))
+
+
 def _flatten(positions: Sequence[Array], grid: Array) -> Positions:
     """`positions` has an array for each axis. A position outside the grid becomes 0."""
     flat, inside = np.zeros_like(positions[0]), np.ones(positions[0].shape, bool)

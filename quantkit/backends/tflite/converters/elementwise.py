@@ -19,6 +19,7 @@ from quantkit.backends.tflite.converters.node_call import (
     Unwritable,
 )
 from quantkit.backends.tflite.tensors import (
+    BOOLEAN,
     FLOAT,
     INDEX,
     LARGEST_HARD_SWISH_RATIO,
@@ -57,7 +58,7 @@ COMBINATIONS = {
     "Where": "SELECT_V2",
 }
 FLOAT_FUNCTIONS = {
-    **{op: op.upper() for op in ("Ceil", "Cos", "Exp", "Floor", "Log", "Round", "Sign", "Sin")},
+    **{op: op.upper() for op in ("Ceil", "Cos", "Exp", "Floor", "Log", "Round", "Sin")},
     "Not": "LOGICAL_NOT",
     "Sqrt": "SQRT",
 }
@@ -259,12 +260,39 @@ def _remainder(call: NodeCall) -> Value:
 
 
 def _power(call: NodeCall) -> Value:
-    """Microcontrollers have no POW, and most exponents need none."""
+    """Microcontrollers have no POW, and most powers need none."""
     x, exponent = call.input(0), call.input(1).to(call.format)
     number = call.constant(1).item() if call.is_constant(1) and exponent.tensor.size == 1 else None
-    if number in (2, 3):
-        return reduce(Value.__mul__, [x] * int(number)).reshape(call.shape)
-    return x.apply("SQRT").reshape(call.shape) if number == 0.5 else x.combine("POW", exponent)
+    if number == 0.5:
+        return x.apply("SQRT").reshape(call.shape)
+    if number is not None and float(number).is_integer():
+        if number in (2, 3) or not call.has("POW"):
+            return _whole_power(x, int(number)).reshape(call.shape)
+    elif not call.has("POW") and x.tensor.dtype == FLOAT:
+        # The logarithm needs a positive base. So does an exponent that is not whole.
+        if number is not None:
+            return (x.apply("LOG") * exponent).apply("EXP")
+        if call.is_constant(0) and call.constant(0).min() > 0:
+            return (exponent * np.log(call.constant(0))).apply("EXP")
+    return x.combine("POW", exponent)
+
+
+def _whole_power(x: Value, exponent: int) -> Value:
+    if exponent < 0:
+        return Value.of(1, x.format) / _whole_power(x, -exponent)
+    if exponent < 2:
+        return x if exponent else Value.of(np.ones(x.shape), x.format)
+    root = _whole_power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def _sign(call: NodeCall) -> Value:
+    x = call.input()
+    if call.has("SIGN"):
+        return x.apply("SIGN")
+    operands = [x, Value.of(0, x.format)]
+    above, below = (broadcast(code, operands, BOOLEAN).to(x.format) for code in ("GREATER", "LESS"))
+    return above - below
 
 
 def _cast(call: NodeCall) -> Value:
@@ -290,5 +318,6 @@ CONVERTERS: dict[str, Converter] = {
     "Div": _divide,
     "Mod": _remainder,
     "Pow": _power,
+    "Sign": _sign,
     "Cast": _cast,
 }

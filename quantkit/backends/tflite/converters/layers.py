@@ -16,6 +16,7 @@ from quantkit.backends.tflite.converters.node_call import (
     as_images,
     from_images,
 )
+from quantkit.backends.tflite.platforms import MOST_ETHOS_U_STRIDE
 from quantkit.backends.tflite.tensors import (
     FLOAT,
     Format,
@@ -25,6 +26,7 @@ from quantkit.backends.tflite.tensors import (
     rounds_with_bias,
 )
 from quantkit.backends.tflite.values import (
+    MOST_AXES,
     NHWC,
     Value,
     along,
@@ -33,6 +35,7 @@ from quantkit.backends.tflite.values import (
     pick,
     sliced,
 )
+from quantkit.graph.operators.windows import taps_by_blocks
 from quantkit.quant.encoding import SMALLEST_SCALE, Encoding, QuantizedArray, QuantSpec
 from quantkit.quant.weights import LARGEST_QUANTIZED_BIAS
 
@@ -87,17 +90,28 @@ class Weights:
 def _conv(call: NodeCall) -> Value:
     x, weights = call.input(), Weights.of(call)
     geometry = Geometry.of(call.node, weights.values.shape[2:], x.shape[2:], call.shape[2:])
-    return convolve(x, weights, geometry, call.format)
+    has_small_strides = bool(call.platform.ethos_u and call.encoding)
+    return convolve(x, weights, geometry, call.format, has_small_strides)
 
 
-def convolve(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
+def convolve(
+    x: Value, weights: Weights, geometry: Geometry, format: Format, has_small_strides: bool = False
+) -> Value:
     """Convolve N x C x ... with a weight in ONNX's order of axes."""
     shape = (x.shape[0], len(weights.values), *map(int, geometry.coarse))
     if x.rank == 5:
         x = _with_depth_taps_as_channels(x, geometry)
     x, geometry = as_images(x), geometry.as_2d(slice(-2, None))
     kernel = weights.values.reshape(len(weights.values), -1, *geometry.kernel)
-    padding = geometry.padding
+    weights, write = weights.arranged(kernel), _conv_2d
+    if has_small_strides and geometry.strides.max() > MOST_ETHOS_U_STRIDE:
+        is_dense = kernel.shape[1] == x.shape[1] and (geometry.dilations == 1).all()
+        write = _conv_of_blocks if is_dense else _conv_then_slice
+    return from_images(write(x, weights, geometry, format), shape)
+
+
+def _conv_2d(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
+    kernel, padding = weights.values, geometry.padding
     if not padding:
         x, padding = geometry.pad(x), "VALID"
     options = geometry.options(padding)
@@ -109,7 +123,36 @@ def convolve(x: Value, weights: Weights, geometry: Geometry, format: Format) -> 
         code, parameters = "CONV_2D", weights.arranged(kernel.transpose(NHWC)).tensors(x.format)
     stored = (x.shape[0], *geometry.coarse, len(kernel))
     y = tensors.call(code, [x.stored_as(NHWC), *parameters], stored, format, **options)
-    return from_images(Value(y, NHWC), shape)
+    return Value(y, NHWC)
+
+
+def _conv_of_blocks(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
+    """Move each block of one stride into the channels, and take steps of 1 over the blocks.
+
+    Vela's own form of a large stride takes many times the cycles, and fails with padding.
+    """
+    block, zero = geometry.strides, 0 if weights.zero_point is None else weights.zero_point
+    by_blocks = taps_by_blocks(weights.values, block, zero)
+    taps = np.array(by_blocks.shape[-2:])
+    kernel = np.moveaxis(by_blocks, 1, 3).reshape(len(by_blocks), -1, *taps)
+    sizes = geometry.coarse + taps - 1
+    x = padded(x, list(geometry.before), list(sizes * block - geometry.before - geometry.fine))
+    # The pixels of a row lie side by side in memory, so only the rows have to move.
+    wide = reshaped(x.stored_as(NHWC), (x.shape[0], x.shape[2], sizes[1], block[1] * x.shape[1]))
+    rows = [sliced(Value(wide, NHWC), {2: slice(row, None, block[0])}) for row in range(block[0])]
+    ones = np.ones_like(block)
+    plain = Geometry(taps, ones, ones, 0 * ones, sizes, geometry.coarse)
+    return _conv_2d(concatenated(rows, 1), weights.arranged(kernel), plain, format)
+
+
+def _conv_then_slice(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
+    """Take the largest legal stride that divides the layer's, and leave out the other results."""
+    legal = range(1, MOST_ETHOS_U_STRIDE + 1)
+    strides = np.array([max(n for n in legal if stride % n == 0) for stride in geometry.strides])
+    steps = geometry.strides // strides
+    finer = replace(geometry, strides=strides, coarse=(geometry.coarse - 1) * steps + 1)
+    y = _conv_2d(x, weights, finer, format)
+    return sliced(y, {axis: slice(None, None, step) for axis, step in enumerate(steps, 2)})
 
 
 def _with_depth_taps_as_channels(x: Value, geometry: Geometry) -> Value:
@@ -131,6 +174,8 @@ def _conv_transpose(call: NodeCall) -> Value:
     weights = weights.arranged(by_group.reshape(-1, inputs // groups, *kernel))
     full = (geometry.coarse - 1) * geometry.strides + geometry.extent
     is_plain = groups == 1 and x.rank < 5 and (geometry.dilations == 1).all()
+    if call.platform.ethos_u and call.encoding:
+        is_plain = is_plain and _ethos_u_can_transpose(geometry.as_2d())
     fits_same = (geometry.fine == geometry.coarse * geometry.strides).all() and geometry.padding
     if is_plain and (fits_same or (geometry.before + geometry.fine <= full).all()):
         y = _transpose_conv(as_images(x), weights, geometry.as_2d(), call.format)
@@ -147,6 +192,17 @@ def _conv_transpose(call: NodeCall) -> Value:
         coarse=geometry.fine,
     )
     return convolve(x, flipped, plain, call.format)
+
+
+def _ethos_u_can_transpose(geometry: Geometry) -> bool:
+    """Both strides must be 1, or both 2, unless an axis has one pixel. A U85 runs others slowly."""
+    is_short = geometry.padding == "SAME" and any(
+        geometry.fine < geometry.coarse * geometry.strides
+    )
+    if is_short or any(geometry.kernel < geometry.strides):
+        return False
+    strides = {*geometry.strides[geometry.coarse * geometry.kernel > 1]}
+    return strides in ({1}, {2})
 
 
 def _transpose_conv(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
@@ -313,6 +369,14 @@ def _prelu(call: NodeCall) -> Value:
 
 def _prelu_kernel(x: Value, slopes: Value, format: Format) -> Value:
     alpha = slopes.stored_as(x.layout)
+    if x.rank > MOST_AXES:  # TFLite Micro takes no more, so the first axes become one.
+        outer, inner = x.tensor.shape[:-3], alpha.shape[-3:]
+        repeated = np.broadcast_to(np.asarray(alpha.data), (*outer, *inner)).reshape(-1, *inner)
+        merged = Value.plain(reshaped(x.tensor, (len(repeated), *x.tensor.shape[-3:])))
+        y = merged.apply(
+            "PRELU", Tensor(repeated.shape, alpha.format, data=repeated), format=format
+        )
+        return Value(reshaped(y.tensor, x.tensor.shape), x.layout)
     if x.rank > 1 and alpha.shape[0] == 1:  # Delegates expect no batch axis here.
         alpha = reshaped(alpha, alpha.shape[1:])
     return x.apply("PRELU", alpha, format=format)

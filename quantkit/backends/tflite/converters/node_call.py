@@ -1,12 +1,13 @@
 """What converters work with: one node with its TFLite values, and TFLite's sliding windows."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from quantkit.arrays import Array
+from quantkit.backends.tflite.platforms import Platform
 from quantkit.backends.tflite.tensors import FLOAT, INDEX, KERNELS, Format, Sizes
 from quantkit.backends.tflite.values import Value, padded
 from quantkit.graph.cut import run_node
@@ -27,7 +28,7 @@ class NodeCall:
     encodings: Encodings
     node: Node
     read: Callable[[str], Value]  # returns any earlier tensor, in the format that it is stored in
-    missing: Collection[str]  # the operators that the platform lacks
+    platform: Platform
     encoding: Encoding | None = None  # of the result, if the node is computed in integers
     bias: str = ""  # of a quantized layer, whose Add may be a node of its own
 
@@ -99,7 +100,7 @@ class NodeCall:
     def has(self, code: str) -> bool:
         """Whether the platform has this operator for the node's type."""
         dtype = np.dtype(self.encoding.dtype) if self.encoding else FLOAT
-        return code not in self.missing and bool(KERNELS[code].version(dtype))
+        return not self.platform.lacks(code, dtype) and bool(KERNELS[code].version(dtype))
 
 
 Converter = Callable[[NodeCall], Value | list[Value]]

@@ -20,10 +20,11 @@ from quantkit.backends.tflite.converters.node_call import (
     as_images,
     from_images,
 )
+from quantkit.backends.tflite.platforms import WIDE_ARG_MAX
 from quantkit.backends.tflite.tensors import (
+    BOOLEAN,
     FLOAT,
     INDEX,
-    WIDE_ARG_MAX,
     Format,
     Tensor,
     constant,
@@ -189,7 +190,7 @@ def _index_of(code: str, call: NodeCall) -> Value:
         raise Unwritable("TFLite always selects the first of equal values")
     x, axis = call.moved(), call.attributes.get("axis", 0)
     dtype = x.tensor.dtype
-    if dtype == INDEX or (dtype.itemsize > 1 and WIDE_ARG_MAX in call.missing):
+    if dtype == INDEX or (dtype.itemsize > 1 and WIDE_ARG_MAX in call.platform.missing):
         return _first_extreme(code, x.to(FLOAT), axis).reshape(call.shape)
     position, stored = x.position(axis), x.tensor.shape
     before, after = stored[:position], stored[position + 1 :]
@@ -201,7 +202,7 @@ def _index_of(code: str, call: NodeCall) -> Value:
 def _first_extreme(code: str, x: Value, axis: int) -> Value:
     """Write an ARG_MAX or ARG_MIN as the lowest position that holds the extreme value."""
     extreme = _reduced(code.replace("ARG", "REDUCE"), x, [axis])
-    is_extreme = broadcast("EQUAL", [x, extreme], np.dtype(bool))
+    is_extreme = broadcast("EQUAL", [x, extreme], BOOLEAN)
     positions = np.indices(x.shape, sparse=True)[axis]
     choices = [Value.of(positions), Value.of(positions.size)]
     found = broadcast("SELECT_V2", [is_extreme, *choices], FLOAT)
