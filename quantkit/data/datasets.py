@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,6 +18,7 @@ from quantkit.files.paths import FileFinder, plain, real_path
 from quantkit.files.structured import YAML_NULLS, read_yaml
 
 VAL_NAMES = ("val", "valid", "validation")
+IGNORE_LABEL = 255  # in a `label_mapping`, the class of the pixels that do not count
 
 # Datasets of other tasks have these folders where a classification dataset has its classes.
 OTHER_FOLDERS = {"images", "jpegimages", "labels", "masks", "annotations"}
@@ -38,6 +39,8 @@ class DataYaml:
     classes: int  # 0 if the file does not say
     keypoint_shape: tuple[int, int] | None
     keypoint_sigmas: tuple[float, ...]  # for object keypoint similarity
+    masks_dir: str  # what stands for `images` in the path of an image's mask; "" if not given
+    label_mapping: Mapping[int, int]  # the class for a value in a mask
 
 
 class SplitFolders(NamedTuple):
@@ -115,6 +118,8 @@ def read_data_yaml(file: Path) -> DataYaml:
             classes=_class_count(settings.get("nc"), names),
             keypoint_shape=_keypoint_shape(settings.get("kpt_shape")),
             keypoint_sigmas=_keypoint_sigmas(settings.get("kpt_oks_sigmas", [])),
+            masks_dir=_masks_dir(settings.get("masks_dir", "")),
+            label_mapping=_label_mapping(settings.get("label_mapping", {})),
         )
 
 
@@ -263,6 +268,28 @@ def _keypoint_sigmas(value: Any) -> tuple[float, ...]:
     raise QuantkitError(
         "`kpt_oks_sigmas` is not a list of positive numbers. Write it as [0.026, 0.025, ...]."
     )
+
+
+def _masks_dir(value: Any) -> str:
+    if not isinstance(value, str):
+        raise QuantkitError("`masks_dir` is not one folder. Write it as `masks_dir: masks`.")
+    return value.replace("\\", "/").strip("/")
+
+
+def _label_mapping(value: Any) -> dict[int, int]:
+    def class_of(text: Any) -> int | None:
+        return IGNORE_LABEL if text in ("ignore_label", *YAML_NULLS) else _number(text)
+
+    fix = "Write indented lines such as `7: 0` or `8: ignore_label`."
+    if not isinstance(value, dict):
+        raise QuantkitError(f"`label_mapping` is not a table. {fix}")
+    mapping = {}
+    for key, text in value.items():
+        old, new = _number(str(key).removeprefix("-")), class_of(text)
+        if old is None or new is None:
+            raise QuantkitError(f"`label_mapping` has a wrong entry for {key!r:.40}. {fix}")
+        mapping[int(key)] = new
+    return mapping
 
 
 def _is_text_list(value: Any) -> bool:

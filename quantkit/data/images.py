@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from typing_extensions import Self
 
 from quantkit.arrays import Array
+from quantkit.data import tiff
 from quantkit.data.inputs import Input
 from quantkit.errors import IMAGE_PIXELS, QuantkitError
+from quantkit.formatting import count_text
 from quantkit.recipe import Preprocessing
 
 # The formats that are read, with their suffixes. Pillow's other formats are rare, and some of them
@@ -44,6 +47,7 @@ SUFFIXES_OF_8_BITS = {".jpg", ".jpeg", ".bmp", ".gif", ".webp"}
 WHITE_LEVEL_FIX = (
     "Give the value of white, such as --white-level 4095 for 12 bits, or 65535 for all 16."
 )
+PAGES_FIX = "Give TIFFs with a grey page for each channel, or .npy arrays."
 
 THUMBNAIL_SIDE = 320
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -87,14 +91,28 @@ def load_image(path: Path, model_input: Input) -> Array:
             f"it would be reduced from 16 bits to 8, but {model_input} is {model_input.dtype} and "
             "may need them all. Save it as .npy, or read it with --preprocess."
         )
-    image = decode(path, MODES[sizes["c"]], model_input.options.white_level)
-    image = _fit(image, (sizes["w"], sizes["h"]), model_input.options)
-    pixels = np.atleast_3d(np.asarray(image))
-    if model_input.options.color == "bgr":
-        pixels = swap_red_and_blue(pixels)
+    options, canvas = model_input.options, (sizes["w"], sizes["h"])
+    if is_read_by_page(path, model_input):
+        pages = _decode_pages(path, sizes["c"], options.white_level)
+        pixels = np.dstack([np.asarray(_fit(page, canvas, options)) for page in pages])
+    else:
+        image = decode(path, MODES[sizes["c"]], options.white_level)
+        pixels = np.atleast_3d(np.asarray(_fit(image, canvas, options)))
+        pixels = swap_red_and_blue(pixels) if options.color == "bgr" else pixels
     pixels = pixels.transpose(["hwc".index(letter) for letter in sizes if letter != "n"])
     # A fixed batch size is filled with copies, which change neither ranges nor error ratios.
     return model_input.normalize(np.broadcast_to(pixels, model_input.image_shape()))
+
+
+def is_read_by_page(path: Path, model_input: Input) -> bool:
+    """Return whether each page of the file is a channel, as in a multispectral TIFF.
+
+    Three pages need --color pages, because they may as well be colours in an unknown order.
+    """
+    if model_input.axis("c") == 4 and model_input.color != "pages":
+        with open_image(path) as file:
+            return len(tiff.page_numbers(file)) > 1
+    return model_input.color == "pages"
 
 
 def place_image(path: Path, model_input: Input) -> Placement:
@@ -113,7 +131,8 @@ def upright_size(path: Path) -> ImageSize:
 
 def thumbnail(path: Path, white_level: int | None = None) -> bytes:
     """Return a small copy of the image's pixels as JPEG bytes."""
-    image, content = decode(path, "RGB", white_level), io.BytesIO()
+    with open_image(path) as file:
+        image, content = _decode_page(file, path, "RGB", white_level), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     # Pillow would pass on what the file holds besides pixels, such as a private comment.
     Image.fromarray(np.asarray(image)).save(content, "JPEG", quality=80)
@@ -144,9 +163,12 @@ def swap_red_and_blue(pixels: Array) -> Array:
 
 @contextmanager
 def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """Open an image. Any failure inside the block counts as damage to the file."""
+    """Open an image at its first page. Any failure inside the block counts as damage to it."""
     try:
         with Image.open(path, formats=tuple(FORMATS)) as image:
+            if first := tiff.page_numbers(image)[0]:
+                image.seek(first)
+            tiff.keep_fourth_band(image)
             IMAGE_PIXELS.check(image.width * image.height)
             yield image
     except QuantkitError:
@@ -167,20 +189,12 @@ def decode(path: Path, mode: str, white_level: int | None = None) -> Image.Image
     `white_level` is for an image of 16 bits whose file does not declare one.
     """
     with open_image(path) as file:
-        if file.mode == "F":
-            raise QuantkitError("its pixels are floats, of unknown range. Save it as .npy instead.")
-        white = _declared_white(file) or white_level or FULL_RANGE
-        if _is_16_bit_colour(file) and white != FULL_RANGE:
-            if _is_planar(file):
-                raise _separate_planes()
-            image = _in_8_bits(_colour_values(path), white, file.mode)
-        elif file.mode.startswith("I"):  # Pillow would clip it to 255.
-            image = _in_8_bits(np.asarray(ImageOps.exif_transpose(file)), white, "L")
-        else:
-            image = ImageOps.exif_transpose(file)
-        if image.mode == "LAB":  # Pillow converts it only to RGB.
-            image = image.convert("RGB")
-        return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+        if (pages := len(tiff.page_numbers(file))) > 1:
+            raise QuantkitError(
+                f"it has {pages} pages, but one image is needed. Save each page as a file, or give "
+                "--color pages if each is a channel."
+            )
+        return _decode_page(file, path, mode, white_level)
 
 
 def check_white_level(paths: Iterable[Path]) -> None:
@@ -203,6 +217,42 @@ def check_white_level(paths: Iterable[Path]) -> None:
         )
 
 
+def _decode_pages(path: Path, channels: int, white_level: int | None) -> Iterator[Image.Image]:
+    """Yield each channel as a grey image."""
+    with open_image(path) as file:
+        numbers, sizes = tiff.page_numbers(file), set()
+        if len(numbers) != channels:
+            raise QuantkitError(
+                f"it has {count_text(len(numbers), 'page')}, but the input has "
+                f"{count_text(channels, 'channel')}. {PAGES_FIX}"
+            )
+        for number in numbers:
+            file.seek(number)
+            sizes.add(file.size)
+            if len(sizes) > 1 or Image.getmodebase(file.mode) != "L":
+                raise QuantkitError(f"its pages have colours, or differ in size. {PAGES_FIX}")
+            yield _decode_page(file, path, "L", white_level)
+
+
+def _decode_page(
+    file: ImageFile.ImageFile, path: Path, mode: str, white_level: int | None
+) -> Image.Image:
+    if file.mode == "F":
+        raise QuantkitError("its pixels are floats, of unknown range. Save it as .npy instead.")
+    white = _declared_white(file) or white_level or FULL_RANGE
+    if _is_16_bit_colour(file) and white != FULL_RANGE:
+        if _is_planar(file):
+            raise _separate_planes()
+        image = _in_8_bits(_colour_values(path), white, file.mode)
+    elif file.mode.startswith("I"):  # Pillow would clip it to 255.
+        image = _in_8_bits(np.asarray(ImageOps.exif_transpose(file)), white, "L")
+    else:
+        image = ImageOps.exif_transpose(file)
+    if image.mode == "LAB":  # Pillow converts it only to RGB.
+        image = image.convert("RGB")
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+
+
 def _fit(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> Image.Image:
     """Resize the image, and crop or pad it to the size of the canvas."""
     placement = _placement(image.size, canvas, options)
@@ -217,16 +267,28 @@ def _placement(size: ImageSize, canvas: ImageSize, options: Preprocessing) -> Pl
     scale_x, scale_y = canvas[0] / size[0], canvas[1] / size[1]
     match options.resize:
         case "center-crop":
-            short = options.resize_short
-            scale_x = scale_y = short / min(size) if short else max(scale_x, scale_y)
+            return _centre_crop(size, canvas, options.resize_short)
         case "pad-right":
             scale_x = min(scale_x, scale_y)
         case "letterbox" | "letterbox-top-left":
             scale_x = scale_y = min(scale_x, scale_y)
     width, height = max(round(size[0] * scale_x), 1), max(round(size[1] * scale_y), 1)
     corner = (0, 0)
-    if options.resize in ("center-crop", "letterbox"):
-        corner = (int((canvas[0] - width) / 2), int((canvas[1] - height) / 2))
+    if options.resize == "letterbox":
+        corner = ((canvas[0] - width) // 2, (canvas[1] - height) // 2)
+    return Placement(size, canvas, (width, height), corner)
+
+
+def _centre_crop(size: ImageSize, canvas: ImageSize, short_side: int | None) -> Placement:
+    """Round as torchvision's Resize and CenterCrop do: sizes down, and the crop's start to even."""
+
+    def start(spare: int) -> int:
+        return spare // 2 if spare > 0 else round(spare / 2)
+
+    covering = max(map(Fraction, canvas, size))
+    scale = Fraction(short_side, min(size)) if short_side else covering
+    width, height = int(size[0] * scale), int(size[1] * scale)
+    corner = start(canvas[0] - width), start(canvas[1] - height)
     return Placement(size, canvas, (width, height), corner)
 
 
@@ -263,10 +325,16 @@ def _brightest(path: Path) -> int:
     with suppress(QuantkitError), open_image(path) as file:  # Damage is reported on loading.
         is_grey = file.mode.startswith("I")
         if (is_grey or _is_16_bit_colour(file)) and not _declared_white(file):
-            values = np.asarray(file) if is_grey else _colour_values(path)[..., :3]
+            pages = _page_values(file) if is_grey else [_colour_values(path)[..., :3]]
             # A depth camera marks a pixel without a value by the largest number.
-            return int(values.max(where=values != FULL_RANGE, initial=0))
+            return max(int(each.max(where=each != FULL_RANGE, initial=0)) for each in pages)
     return 0
+
+
+def _page_values(file: ImageFile.ImageFile) -> Iterator[Array]:
+    for number in tiff.page_numbers(file):
+        file.seek(number)
+        yield np.asarray(file)
 
 
 def _declared_white(file: ImageFile.ImageFile) -> int | None:

@@ -19,7 +19,7 @@ from quantkit.files.paths import files_digest, module_file
 from quantkit.formatting import shape_text
 from quantkit.recipe import Preprocessing
 
-CHANNEL_COUNTS = (1, 3, 4)
+CHANNEL_COUNTS = (1, 3, 4)  # of one picture; other counts need a page for each channel
 DEFAULT_MEAN, DEFAULT_STD = 0.0, 255.0  # for images
 
 
@@ -47,6 +47,13 @@ class Input:
     def takes_images(self) -> bool:
         """Whether it takes pixels and not other values. Its defaults must be resolved."""
         return bool(self.layout) and (self.options.mean is not None or self.dtype == np.uint8)
+
+    @property
+    def color(self) -> str:
+        """What the channels of an image input are: grey, rgb, bgr or pages."""
+        if self.axis("c") == 1:
+            return "grey"
+        return self.options.color if self.axis("c") in CHANNEL_COUNTS else "pages"
 
     def axis(self, letter: str) -> int | None:
         """Return the size of axis n, c, h or w of an image input."""
@@ -79,9 +86,9 @@ class Input:
                 "Give --input-shape or --layout, or give .npy arrays."
             )
         sizes = [self.axis(letter) or (1 if letter == "n" else 0) for letter in self.layout]
-        if not all(sizes) or self.axis("c") not in CHANNEL_COUNTS:
+        if not all(sizes):
             raise QuantkitError(
-                f"{self} does not have a fixed image size with 1, 3 or 4 channels. "
+                f"{self} does not have a fixed image size. "
                 "Give the shape to calibrate at, as in --input-shape 1,3,640,640."
             )
         return tuple(sizes)

@@ -5,14 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from quantkit.arrays import Shape, fits
-from quantkit.data.inputs import Input
-from quantkit.errors import QuantkitError, suggestion
+from quantkit.data.images import is_read_by_page
+from quantkit.data.inputs import Input, image_layouts
+from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.formatting import count_text, hyphenated, shape_text
 from quantkit.graph.network import Network, Tensor
 from quantkit.graph.shapes import declared_shape
 from quantkit.recipe import Preprocessing, Recipe
 from quantkit.recipe.registry import PRESETS
-from quantkit.tasks.metadata import ModelMetadata
+from quantkit.tasks.metadata import DETR_HEAD, ModelMetadata
 
 GEOMETRY = ("resize", "pad_value", "interpolation")
 
@@ -67,14 +69,33 @@ def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
 
 
 def with_size_and_resize(recipe: Recipe, metadata: ModelMetadata, network: Network) -> Recipe:
-    """Add the input shape of a dynamic Ultralytics export, and the resizing of its images."""
+    """Add the input shape of a dynamic Ultralytics export, and how its images are fed."""
     if not metadata.task or len(network.inputs) != 1:
         return recipe
-    options = _geometry(recipe, metadata, network)
-    shape = declared_shape(next(iter(network.inputs.values()))) or ()
-    if metadata.image_size and not recipe.input_shape and len(shape) == 4 and None in shape[2:]:
-        options["input_shape"] = {"": (shape[0] or 1, shape[1] or 3, *metadata.image_size)}
-    return recipe.model_copy(update=options)
+    [(name, value)] = network.inputs.items()
+    options: dict[str, Any] = {}
+    shape = input_shapes(network, recipe).get(name) or declared_shape(value) or ()
+    if metadata.image_size and len(shape) == 4 and None in shape[2:]:
+        shape = (shape[0] or 1, shape[1] or metadata.channels, *metadata.image_size)
+        options["input_shape"] = {"": shape}
+    given = recipe.preprocessing(name).given()
+    if len(shape) == 4 and shape[1] == metadata.channels and not image_layouts(shape):
+        options["layout"] = "nchw"
+    if not given.keys() & {"preset", "preprocess"}:
+        options |= _as_in_ultralytics(metadata, shape)
+    return recipe.model_copy(update={k: v for k, v in options.items() if k not in given})
+
+
+def with_page_order(recipe: Recipe, sample: Sample) -> Recipe:
+    """State --color pages where the sample shows it, so that an export does not claim colours."""
+    images = [part for part in sample.parts if part.is_image and part.model_input.layout]
+    with located(sample.name):
+        paged = [part for part in images if is_read_by_page(part.file, part.model_input)]
+    if paged and len(sample.parts) == 1 and not recipe.inputs:
+        return recipe.model_copy(update={"color": "pages"})
+    for part in paged:
+        recipe = recipe.with_input_options(part.model_input.name, {"color": "pages"})
+    return recipe
 
 
 def log_what_was_taken(
@@ -111,14 +132,19 @@ def _check_name(option: str, name: str, network: Network) -> None:
         raise QuantkitError(f"{option}: the model has no input {name!r}.{hint}")
 
 
-def _geometry(recipe: Recipe, metadata: ModelMetadata, network: Network) -> dict[str, Any]:
-    given = recipe.preprocessing(next(iter(network.inputs))).given()
-    if given.keys() & {"preset", "preprocess"}:
-        return {}
-    options = dict(vars(PRESETS["yolo-cls" if metadata.task == "classify" else "yolo"]))
-    if metadata.head == "RTDETRDecoder":
+def _as_in_ultralytics(metadata: ModelMetadata, shape: Shape) -> dict[str, Any]:
+    """Return the options that feed an image as Ultralytics' `predict` does."""
+    is_classifier = metadata.task == "classify"
+    preset = PRESETS["yolo-cls" if is_classifier else "yolo"]
+    options = {key: getattr(preset, key) for key in GEOMETRY}
+    layout = next(iter(image_layouts(shape)), "nchw")
+    sizes = dict(zip(layout, shape, strict=False))
+    is_oblong = sizes.get("h") != sizes.get("w")
+    if metadata.head == DETR_HEAD or metadata.task == "depth" or (is_classifier and is_oblong):
         options["resize"] = "stretch"
-    return {key: options[key] for key in GEOMETRY if key not in given}
+    if sizes.get("c") == 4:  # It reads with OpenCV, and makes RGB only of three channels.
+        options["color"] = "bgr"
+    return options
 
 
 def _flag_value(value: Any) -> str:

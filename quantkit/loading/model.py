@@ -22,7 +22,12 @@ from quantkit.graph.load import is_quantized
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session, find_provider
 from quantkit.graph.shapes import declared_shape, trace
-from quantkit.loading.inputs import describe_inputs, log_what_was_taken, with_size_and_resize
+from quantkit.loading.inputs import (
+    describe_inputs,
+    log_what_was_taken,
+    with_page_order,
+    with_size_and_resize,
+)
 from quantkit.loading.model_files import model_path, read_model, source_files
 from quantkit.loading.normalization import PreprocessingSources, with_normalization
 from quantkit.loading.samples import DataSplit, read_samples
@@ -68,7 +73,8 @@ def load_with_samples(
     defaults = ModelMetadata() if is_stored else metadata
     recipe = with_size_and_resize(recipe, defaults, network)
     samples = read_samples(network, describe_inputs(network, recipe), datasets, recipe, scratch)
-    log_what_was_taken(given, recipe, defaults)
+    recipe = with_page_order(recipe, samples.calibration.items[0])
+    log_what_was_taken(given, recipe if defaults.task else given, defaults)
 
     all_samples = [*samples.calibration.items, *samples.report.items]
     largest = preflight(network, all_samples, recipe, target.static_shapes)

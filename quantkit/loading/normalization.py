@@ -34,7 +34,7 @@ class Normalization:
     std: tuple[float, ...]
 
     def in_order(self, color: str) -> "Normalization":
-        return self if color == "rgb" else Normalization(self.mean[::-1], self.std[::-1])
+        return Normalization(self.mean[::-1], self.std[::-1]) if color == "bgr" else self
 
     def applied_to(self, model_input: Input) -> Input:
         return replace(model_input, options=model_input.options.model_copy(update=vars(self)))

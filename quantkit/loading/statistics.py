@@ -80,8 +80,9 @@ def statistics_source(recipe: Recipe, model: UserModel, samples: DataSplit) -> S
     for path in recipe.statistics:
         file = read_statistics(path)
         with located(path):
-            _check_belongs(file, origin, files, held_out)
+            _check_belongs(file, origin, files)
             _check_is_current(file, origin, samples.calibration)
+            _check_none_is_held_out(file, origin, held_out)
         files.append(file)
     out = recipe.out.resolve()
     checkpoint = out.with_name(f".{out.name}.checkpoint.npz")
@@ -132,15 +133,16 @@ def resume_or_start(
     return StatisticsFile(origin, frozenset(), {})
 
 
-def _check_belongs(
-    file: StatisticsFile, origin: Origin, earlier: Sequence[StatisticsFile], held_out: set[int]
-) -> None:
+def _check_belongs(file: StatisticsFile, origin: Origin, earlier: Sequence[StatisticsFile]) -> None:
     for key in ("model", "preprocessing"):
         if getattr(file.origin, key) != getattr(origin, key):
             raise QuantkitError(f"was made with another {key}. Observe again, with these options.")
     for other in earlier:
         if other.origin.listing == file.origin.listing and other.positions & file.positions:
             raise QuantkitError("has samples that an earlier file has. Give each shard once.")
+
+
+def _check_none_is_held_out(file: StatisticsFile, origin: Origin, held_out: set[int]) -> None:
     if held_out and (file.origin.listing != origin.listing or held_out & file.positions):
         raise QuantkitError(
             "may hold samples that the report holds out. "
@@ -169,7 +171,10 @@ def _check_is_current(file: StatisticsFile, origin: Origin, samples: Samples) ->
                     "Observe again, with a function that gives the same values at each call."
                 )
     if file.origin.paths == origin.paths and not is_same_list:
-        raise QuantkitError("the samples have changed since it was made. Observe again.")
+        raise QuantkitError(
+            "the samples have changed since it was made, or another version of quantkit read "
+            "them in another way. Observe again."
+        )
     has_same_source = origin.functions and file.origin.functions == origin.functions
     if any(samples.function_digests) and not (is_compared or has_same_source):
         raise QuantkitError(

@@ -16,6 +16,7 @@ from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.engine.matching import OutputMatcher, class_counts
 from quantkit.engine.samples import Samples
 from quantkit.errors import QuantkitError, located
+from quantkit.files.paths import real_path
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session
 from quantkit.loading.model import UserModel
@@ -37,6 +38,7 @@ from quantkit.tasks.detection.task import TRUTH_SCORE, Detection
 from quantkit.tasks.embedding import Retrieval
 from quantkit.tasks.labels import UnclearListLabelsError, folder_names
 from quantkit.tasks.metadata import ModelMetadata
+from quantkit.tasks.segmentation import Segmentation, find_masks_beside, mask_place
 from quantkit.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)
@@ -72,7 +74,8 @@ def choose_task(
 ) -> Task | None:
     """Return the report's task, with the names of its classes."""
     example = example_of(model, recipe, samples.listed[0])
-    example = replace(example, has_labels=_has_labels(recipe, model, samples))
+    has_labels = _has_labels(recipe, model, samples) or bool(data and data.masks_dir)
+    example = replace(example, has_labels=has_labels)
     if data and not (model.metadata.keypoint_shape or recipe.no_labels):
         # A model without metadata may not show how many keypoints it has, but its dataset does.
         metadata = model.metadata.model_copy(update={"keypoint_shape": data.keypoint_shape})
@@ -156,6 +159,8 @@ def read_labels(
         return None
     if recipe.labels:
         _check_numbering(recipe.labels, task, samples, data)
+        if data and _are_masks_of(data, recipe.labels, task, samples):
+            return task.read_labels(data.file, samples)
         return task.read_labels(recipe.labels, samples)
     found = _find_labels(task, recipe, split, data)
     try:
@@ -262,12 +267,25 @@ def _check_numbering(
         )
 
 
+def _are_masks_of(data: DataYaml, folder: Path, task: Task, samples: Sequence[Sample]) -> bool:
+    """Return whether --labels names the masks for which the dataset has a `label_mapping`."""
+    if not (isinstance(task, Segmentation) and data.label_mapping):
+        return False
+    [mask] = find_masks_beside(data, samples[:1])
+    return bool(mask and real_path(mask.parent).is_relative_to(real_path(folder)))
+
+
 def _find_labels(
     task: Task, recipe: Recipe, split: DataSplit, data: DataYaml | None
 ) -> Path | None:
     samples, source = split.listed, split.report_path
     if isinstance(task, Classification | Retrieval):
         return source if source and len(folder_names(source)) > 1 else None
+    if isinstance(task, Segmentation) and data:
+        if any(find_masks_beside(data, samples)):
+            return data.file
+        cause = f"no image has a mask. {mask_place(data)} Give --labels if they are elsewhere."
+        _do_without_labels(recipe, f"the labels of {data.file}", cause)
     if not isinstance(task, Detection):
         return None
     files = [file for file in find_beside(samples) if file]

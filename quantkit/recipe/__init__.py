@@ -57,8 +57,8 @@ class Preprocessing(Settings):
     std: Numbers | None = _option(
         None, "A[,B,C]", "The divisor, applied after --mean. Default for images: mean 0, std 255."
     )
-    color: Annotated[Literal["rgb", "bgr"], Word] = _option(
-        "rgb", "rgb|bgr", "The model's channel order."
+    color: Annotated[Literal["rgb", "bgr", "pages"], Word] = _option(
+        "rgb", "ORDER", "The model's channel order: rgb, bgr, or pages for those of a TIFF."
     )
     resize: Annotated[Resize, Word] = _option(
         "stretch", "MODE", "stretch, letterbox, letterbox-top-left, center-crop or pad-right."

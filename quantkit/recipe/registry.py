@@ -88,7 +88,7 @@ class Preset:
 
     def under(self, given: dict[str, Any], input_side: int | None) -> dict[str, Any]:
         """Return the options of this preset, with the `given` ones in place of its own."""
-        order = 1 if given.get("color", self.color) == self.color else -1
+        order = -1 if {given.get("color"), self.color} == {"rgb", "bgr"} else 1
         normalization: dict[str, Any] = {"mean": self.mean[::order], "std": self.std[::order]}
         options = vars(self) | normalization | given
         del options["crop_fraction"]

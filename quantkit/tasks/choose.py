@@ -24,6 +24,7 @@ POOLED_PER_SAMPLE, LARGEST_POOL = 16, 2**14  # values of one output, from which 
 ULTRALYTICS_TASKS = {
     "detect": "yolov8",
     "segment": "yolov8-seg",
+    "semantic": "segmentation",
     "pose": "yolov8-pose",
     "obb": "yolov8-obb",
     "classify": "classification",

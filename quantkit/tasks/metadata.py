@@ -2,6 +2,7 @@
 
 import ast
 import logging
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +10,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 
 from quantkit.files.structured import YAML_NULLS, read_yaml
 from quantkit.graph.network import Network
+from quantkit.graph.shapes import declared_shape
 
 SIDE_FILE = "metadata.yaml"  # Ultralytics writes it beside an ncnn or a Paddle model.
+
+DETR_HEAD, DETR_QUERIES = "RTDETRDecoder", 300
+DETR_DESCRIPTION = re.compile(r"Ultralytics \S*rt-?detr", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +49,11 @@ class ModelMetadata(BaseModel):
         frozen=True, populate_by_name=True, coerce_numbers_to_str=True, defer_build=True
     )
 
-    task: str | None = None  # detect, segment, pose, obb or classify
+    description: str = ""  # such as "Ultralytics YOLO11n model trained on coco.yaml"
+    task: str | None = None  # detect, segment, semantic, depth, pose, obb or classify
     head: str | None = None  # the class of the last module, such as Detect or RTDETRDecoder
     names: Annotated[tuple[str, ...], BeforeValidator(_in_class_order)] = ()
+    channels: PositiveInt = 3
     image_size: Pair | None = Field(None, alias="imgsz")  # height and width
     keypoint_shape: Pair | None = Field(None, alias="kpt_shape")  # keypoints, and values of each
     end2end: bool = False  # whether the head was trained to need no NMS
@@ -54,6 +61,31 @@ class ModelMetadata(BaseModel):
 
 def read_metadata(network: Network, model: Path) -> ModelMetadata:
     """Read the metadata of `network`, which was loaded from the file `model`."""
+    metadata = _as_written(network, model)
+    if metadata.task == "detect" and not metadata.head and _is_detr(network, metadata):
+        return metadata.model_copy(update={"head": DETR_HEAD})
+    if metadata.task == "semantic":
+        return metadata.model_copy(update={"names": with_background(metadata.names)})
+    return metadata
+
+
+def with_background(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the classes of a mask. With one name, that is class 1, and the rest is class 0."""
+    return ("background", *names) if len(names) == 1 else names
+
+
+def _is_detr(network: Network, metadata: ModelMetadata) -> bool:
+    """Return whether this is an RT-DETR. Ultralytics 8.3 and older do not name the head."""
+    ops = [node.op for node in network.nodes]
+    if "TopK" in ops and "GridSample" in ops[ops.index("TopK") :]:
+        return True  # Only its decoder samples the features at places that it has chosen.
+    rows = (DETR_QUERIES, 4 + len(metadata.names))
+    has_rows = any((declared_shape(each) or ())[1:] == rows for each in network.outputs.values())
+    # YOLOv10 and `nms=True` give 300 rows of 6 values too.
+    return has_rows and (rows[1] != 6 or bool(DETR_DESCRIPTION.match(metadata.description)))
+
+
+def _as_written(network: Network, model: Path) -> ModelMetadata:
     source, entries = model, network.metadata
     side_file = model.parent / SIDE_FILE
     if model.suffix.lower() != ".onnx" and side_file.is_file():

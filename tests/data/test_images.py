@@ -1,4 +1,4 @@
-"""Images with four channels, with 16 bits, and in rare modes."""
+"""Images with four channels, with pages, with 16 bits, and in rare modes; and their crop."""
 
 import struct
 import zlib
@@ -195,3 +195,94 @@ def test_a_palette_keeps_its_colours_under_transparency():
     image.save("a.png", transparency=1)
     assert fed("a.png", 4)[3, 3].tolist() == [200, 100, 50, 0]
     assert fed("a.png", 3)[3, 3].tolist() == [200, 100, 50]
+
+
+def write_pages(name, pages, **options):
+    first, *others = (
+        each if isinstance(each, Image.Image) else Image.fromarray(each) for each in pages
+    )
+    first.save(name, save_all=True, append_images=others, **options)
+    return name
+
+
+def marked(pixels, kind):
+    """Return a page with a NewSubfileType: 1 for a reduced copy, 4 for a mask."""
+    page = Image.fromarray(pixels)
+    page.encoderinfo = {"tiffinfo": {254: kind}}
+    return page
+
+
+@pytest.mark.parametrize("color", ["rgb", "bgr"])
+@pytest.mark.parametrize("channels", [2, 4, 10])
+@pytest.mark.parametrize("stored", [{}, {"compression": "tiff_lzw"}, {"big_tiff": True}])
+def test_each_page_is_a_channel(channels, color, stored):
+    bands = np.random.default_rng(0).integers(0, 256, (channels, 4, 8), np.uint8)
+    write_pages("a.tif", [*bands, bands[0, :2, :4]], **stored)
+    actual = fed("a.tif", channels, color=color, resize="letterbox", pad_value=114)
+    assert np.array_equal(actual[2:6], np.dstack(bands))
+    assert (actual[:2] == 114).all()
+    assert sample("a.tif", channels).thumbnail()
+
+
+def test_all_pages_show_whether_16_bits_are_used():
+    write_pages("a.tif", [np.full((8, 8), level * 257, np.uint16) for level in (9, 200)])
+    assert fed("a.tif", 2)[0, 0].tolist() == [9, 200]
+
+
+def test_three_pages_are_channels_only_on_request():
+    write_pages("a.tif", np.moveaxis(PIXELS[..., :3], 2, 0))
+    assert np.array_equal(fed("a.tif", color="pages"), PIXELS[..., :3])
+    with pytest.raises(QuantkitError, match=r"has 3 pages.*--color pages"):
+        fed("a.tif")
+
+
+@pytest.mark.parametrize(
+    ("pages", "channels", "cause"),
+    [
+        ([PIXELS[..., 0]] * 2, 1, "has 2 pages, but one image"),
+        ([PIXELS[..., :3]] * 5, 3, "has 5 pages, but one image"),
+        ([PIXELS[..., 0]] * 3, 4, "has 3 pages, but the input has 4 channels"),
+        ([PIXELS[..., :3]], 10, "has 1 page, but the input has 10 channels"),
+        ([PIXELS[..., :3]] * 2, 2, "pages have colours"),
+        ([PIXELS[..., 0], PIXELS[1:, :, 0]], 2, "differ in size"),
+    ],
+)
+def test_pages_that_do_not_fit_are_refused(pages, channels, cause):
+    with pytest.raises(QuantkitError, match=cause):
+        fed(write_pages("a.tif", pages), channels)
+
+
+def test_thumbnails_and_masks_are_no_pages():
+    picture, small = PIXELS[..., :3], PIXELS[:4, :4, :3]
+    others = [small, marked(PIXELS[1:, 1:, :3], 1), marked(PIXELS[..., 3] > 99, 4)]
+    for pages in [*([picture, other] for other in others), [small, picture]]:
+        assert np.array_equal(fed(write_pages("a.tif", pages)), picture)
+
+
+@pytest.mark.parametrize("suffix", ["mpo", "gif", "png", "webp"])
+def test_an_animation_or_a_photo_with_a_preview_gives_its_first_frame(suffix):
+    frames = [np.full((8, 8, 3), level, np.uint8) for level in (40, 200, 90, 120)]
+    Path(write_pages(f"a.{suffix}", frames)).rename("a.jpg")
+    assert fed("a.jpg", 4)[0, 0] == pytest.approx([40, 40, 40, 255], abs=2)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_fourth_band_that_is_not_alpha_is_kept(compression):
+    Image.frombytes("RGBX", (8, 8), PIXELS.tobytes()).save("a.tif", compression=compression)
+    assert np.array_equal(fed("a.tif", 4), PIXELS)
+    assert np.array_equal(fed("a.tif", 3), PIXELS[..., :3])
+
+
+def test_the_centre_crop_takes_the_pixels_that_torchvision_takes():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        width, height, side, short = map(int, rng.integers(4, 40, 4))
+        given = short if rng.random() < 0.7 else None
+        image = Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
+        image.save("a.bmp")
+        size = [int((given or side) * each / min(image.size)) for each in image.size]
+        left, top = (round((n - side) / 2) if n >= side else -((side - n) // 2) for n in size)
+        wanted = image.resize(size, Image.BILINEAR).crop((left, top, left + side, top + side))
+        assert np.array_equal(
+            fed("a.bmp", 3, side, resize="center-crop", resize_short=given), wanted
+        )

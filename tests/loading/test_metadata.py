@@ -1,3 +1,4 @@
+import json
 import logging
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from nets import Net, accept_edits, command, plain_net, write_images
+from PIL import Image
 
 import quantkit
 from quantkit.graph.network import Network
@@ -136,3 +138,67 @@ def test_a_preset_gives_the_bytes_of_its_flags():
     assert Path("a/model.quant.onnx").read_bytes() == Path("b/model.quant.onnx").read_bytes()
     assert fed(preset="imagenet", resize="stretch").preprocessing.resize_short is None
     assert np.allclose(fed(preset="imagenet", color="bgr").preprocessing.mean, flags["mean"][::-1])
+
+
+@pytest.mark.parametrize(
+    ("task", "head", "width", "resize"),
+    [
+        ("depth", "Depth", 12, "stretch"),
+        ("detect", "RTDETRDecoder", 12, "stretch"),
+        ("semantic", "SemanticSegment", 12, "letterbox"),
+        ("classify", "Classify", 12, "center-crop"),
+        ("classify", "Classify", 16, "stretch"),
+    ],
+)
+def test_each_task_is_resized_as_in_ultralytics(task, head, width, resize):
+    exported(classifier((1, 3, "h", "w")), task=task, head=head, imgsz=[12, width])
+    assert fed().preprocessing.resize == resize
+
+
+@pytest.mark.parametrize(
+    ("ops", "shape", "classes", "name", "is_detr"),
+    [
+        (["TopK", "GridSample"], ("n", "rows", "values"), 2, "best", True),
+        (["Relu"], (1, 300, 7), 3, "best", True),
+        (["Relu"], (1, 300, 6), 2, "rtdetr-l", True),
+        (["GridSample", "TopK"], (1, 300, 6), 2, "YOLOv10n", False),
+        (["Relu"], (1, 8400, 7), 3, "YOLOv8n", False),
+        (["Relu"], (1, 7, 300), 3, "rtdetr-backbone", False),
+    ],
+)
+def test_an_older_rt_detr_is_known_without_its_head(ops, shape, classes, name, is_detr):
+    make = onnx.helper
+    nodes = [make.make_node(op, [f"t{i}"], [f"t{i + 1}"]) for i, op in enumerate(ops)]
+    x, y = (make.make_tensor_value_info(f"t{i}", 1, shape) for i in (0, len(ops)))
+    model = make.make_model(make.make_graph(nodes, "net", [x], [y]))
+    entries = {"author": "Ultralytics", "task": "detect", "names": str(["a"] * classes)}
+    make.set_model_props(model, entries | {"description": f"Ultralytics {name} model of rtdetr/"})
+    found = read_metadata(Network.of(model), Path("model.onnx"))
+    assert (found.head == "RTDETRDecoder") == is_detr
+
+
+@pytest.mark.parametrize(
+    ("levels", "suffix", "wanted", "color"),
+    [
+        ([200, 100, 20], "png", [200, 100, 20], "rgb"),
+        ([200, 100, 20, 250], "png", [20, 100, 200, 250], "bgr"),
+        ([200, 100, 20, 250], "tif", [200, 100, 20, 250], "pages"),
+        ([200, 100], "tif", [200, 100], "pages"),
+        ([200, 100, 20, 250, 7], "tif", [200, 100, 20, 250, 7], "pages"),
+    ],
+)
+def test_channels_are_in_the_order_of_ultralytics(levels, suffix, wanted, color):
+    net = Net((1, len(levels), 12, 12))
+    net.op("Relu", net.conv(net.x, len(levels), 4), out="y")
+    exported(net, task="depth", channels=len(levels))
+    pixels = np.full((12, 12, len(levels)), levels, np.uint8)
+    first, *others = map(Image.fromarray, pixels.T if suffix == "tif" else [pixels])
+    first.save(f"a.{suffix}", save_all=True, append_images=others)
+    run = quantkit.calibrate(
+        "model.onnx", f"a.{suffix}", effort="fast", no_report=True, target="tflite"
+    )
+    assert np.load(run.folder / "inputs.npz")["input_0"][0, 0, :, 0, 0] * 255 == pytest.approx(
+        wanted
+    )
+    [stored] = json.loads((run.folder / "samples.json").read_bytes())["inputs"]
+    assert stored["preprocessing"]["color"] == color

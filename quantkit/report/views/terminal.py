@@ -184,7 +184,9 @@ def _how_to_feed(port: ContractInput) -> str | None:
         if port.scale is not None:
             values += ", then quantized"
     size = f"{image.resize} to {image.width}x{image.height}"
-    return f"{port.name!r} in {image.color.upper()}, {size}, as {values}."
+    colours = image.color.upper() + ("A" if image.channels == 4 else "")
+    order = "the order of a TIFF's pages" if image.color == "pages" else colours
+    return f"{port.name!r} in {order}, {size}, as {values}."
 
 
 def _how_to_decode(contract: Contract) -> str | None:

@@ -21,7 +21,7 @@ from quantkit.tasks.detection.average_precision import (
     match,
 )
 from quantkit.tasks.detection.boxes import Detections, NmsSettings, box_ious, greedy_nms
-from quantkit.tasks.detection.heads.end_to_end import EndToEndRows, ThreeOutputs
+from quantkit.tasks.detection.heads.end_to_end import DetrQueries, EndToEndRows, ThreeOutputs
 from quantkit.tasks.detection.heads.head import Head, HeadExample, WrongHeadError
 from quantkit.tasks.detection.heads.nanodet import NanoDetGrid
 from quantkit.tasks.detection.heads.yolov5 import ObjectnessRows, YoloV5Raw, YoloXGrid
@@ -231,7 +231,7 @@ class NanoDet(Detection):
 
 class EndToEnd(Detection):
     name = "end-to-end"
-    heads = (EndToEndRows, ThreeOutputs)
+    heads = (DetrQueries, EndToEndRows, ThreeOutputs)
     expected_outputs = (
         "[1, boxes, 6]: left, top, right and bottom in pixels, score and class; "
         "or three outputs with such boxes, their scores and their classes"
@@ -241,7 +241,7 @@ class EndToEnd(Detection):
 class Ultralytics(Detection):
     """The heads of YOLOv8, which YOLO11 and the later models share."""
 
-    heads = (EndToEndRows, YoloV8Decoded, YoloV8Raw)
+    heads = (DetrQueries, EndToEndRows, YoloV8Decoded, YoloV8Raw)
     nms = NmsSettings(iou=0.7, most_detections=300)  # as in Ultralytics' `val`
 
 

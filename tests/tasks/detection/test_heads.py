@@ -143,6 +143,23 @@ def test_rt_detr_has_centres_in_fractions():
         named_task("end-to-end", example([rows]))
 
 
+@pytest.mark.parametrize("classes", [2, 5])
+def test_an_older_rt_detr_has_a_score_for_each_class(classes):
+    rows = np.full((1, 3, 4 + classes), 1e-4, "f")
+    rows[0, 1, :6] = [0.5, 0.25, 0.2, 0.1, 0.3, 0.9]
+    rows[0, 2, :5] = [0.1, 0.1, 0.1, 0.1, 0.6]
+    sample = example([rows], task="detect", head="RTDETRDecoder", names=list("abcde"[:classes]))
+    task = guessed_task(sample)
+    [found] = task.predict(sample.outputs)
+    assert found.classes.tolist() == [1, 0]
+    assert found.scores == pytest.approx([0.9, 0.6])
+    assert found.boxes[0] / (forms.SIZE * 2) == pytest.approx([0.4, 0.2, 0.6, 0.3])
+    [name] = sample.outputs
+    expected, actual = task.aligned(sample.outputs, {name: rows[:, ::-1]})
+    assert np.array_equal(expected[name], actual[name])
+    assert expected[name][0, 0, :6] == pytest.approx([0.5, 0.25, 0.2, 0.1, 0, 0.9])
+
+
 def test_a_transposed_yolov8_has_no_objectness():
     scene = Scene()
     with pytest.raises(QuantkitError, match="--task yolov5 needs"):

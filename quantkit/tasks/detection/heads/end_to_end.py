@@ -29,6 +29,7 @@ from quantkit.tasks.detection.heads.head import (
 )
 from quantkit.tasks.detection.heads.tables import Branch, packed_parts, value_tables
 from quantkit.tasks.detection.labels.objects import LabelKind
+from quantkit.tasks.metadata import DETR_HEAD
 from quantkit.tasks.postprocessing import Postprocessing, ValueTable
 
 SCORE, CLASS = 4, 5  # the columns behind the box
@@ -52,7 +53,7 @@ class EndToEndRows(Head):
         require(are_probabilities(scores) and _are_classes(classes))
         self._extras = extras.fitted_to(rows[:, 6:])
 
-        is_detr = example.metadata.head == "RTDETRDecoder"
+        is_detr = example.metadata.head == DETR_HEAD
         self._has_centres = is_detr or example.kind is LabelKind.ORIENTED_BOXES
         self._scale = np.tile(example.size, 2) if is_detr else np.ones(4)
         found = self._boxes(rows[scores > SCORE_THRESHOLD])
@@ -85,6 +86,51 @@ class EndToEndRows(Head):
     def _boxes(self, rows: Array) -> Array:
         boxes = rows[:, :4] * self._scale
         return to_corners(boxes) if self._has_centres else boxes
+
+
+class DetrQueries(Head):
+    """RT-DETR from Ultralytics 8.3 and older: [1, queries, 4 + classes], with a score for each."""
+
+    needs_nms = False
+
+    def __init__(self, example: HeadExample) -> None:
+        require(example.metadata.head == DETR_HEAD and example.kind is LabelKind.BOXES)
+        [(self._output, array), *others] = example.outputs.items()
+        self.class_count = len(example.metadata.names)
+        require(not others and self.class_count and array.shape[2:] == (4 + self.class_count,))
+        rows = array[0]
+        require(are_probabilities(rows))
+        if self.class_count == 2:  # Finished rows are as wide, and are sorted.
+            require(not _are_classes(rows[:, CLASS]) or (np.diff(rows[:, SCORE]) > 0).any())
+        self._scale, self.is_evident = np.tile(example.size, 2), True
+        self._branches = [Branch.of_rows(self._output, array.shape)]
+        self._channels = {"boxes": range(4), "scores": range(4, array.shape[2])}
+        self.parts = packed_parts(self._branches, self._channels)
+
+    def describe(self) -> Postprocessing:
+        return Postprocessing(
+            tables=value_tables(self._branches, self._channels, {}),
+            box_format="xywh",
+            coordinate_scale=self._scale[:2].tolist(),
+        )
+
+    def decode(self, outputs: Feed) -> Detections:
+        rows = _best_first(self._rows(outputs))
+        return Detections(self._boxes(rows), _classes(rows), rows[:, SCORE])
+
+    def aligned(self, expected: Feed, actual: Feed) -> tuple[Feed, Feed]:
+        pairs = _paired_rows(self._rows(expected), self._rows(actual), self._boxes)
+        is_class = pairs[..., CLASS, None] == np.arange(self.class_count)
+        first, second = np.dstack([pairs[..., :4], pairs[..., SCORE, None] * is_class])[:, None]
+        return {**expected, self._output: first}, {**actual, self._output: second}
+
+    def _rows(self, outputs: Feed) -> Array:
+        """Return [rows, 6], with the best class of each query."""
+        boxes, scores = np.hsplit(outputs[self._output][0].astype(float), [4])
+        return np.column_stack([boxes, scores.max(axis=1), scores.argmax(axis=1)])
+
+    def _boxes(self, rows: Array) -> Array:
+        return to_corners(rows[:, :4] * self._scale)
 
 
 class ThreeOutputs(Head):
