@@ -28,6 +28,10 @@ START = """\
 GOLDEN_FILES = """\
 /* Sample 0 is golden/input_N.bin, and sample K is golden/K/input_N.bin. For `quantkit compare`,
  * save their outputs as dumps/output_N.bin and dumps/K/output_N.bin. */"""
+IMAGE_OPTIONS = """\
+/* INTERPOLATION: "bilinear", "bicubic" and "nearest" are Pillow's, and differ much from OpenCV's of
+ * the same names when an image shrinks. "opencv" is OpenCV's INTER_LINEAR.
+ * COLOR: a fourth channel follows "rgb" or "bgr". "pages" is the order of a TIFF's pages. */"""
 PORT_TYPE = """\
 typedef struct {
     const char *name;
@@ -85,6 +89,7 @@ def header_text(contract: Contract) -> str:
         _macros("QUANTKIT", {"golden_count": contract.golden_count}),
         _macros("QUANTKIT", {"max_rank": max(1, *ranks)}),
         PORT_TYPE,
+        IMAGE_OPTIONS if any(port.preprocessing for port in contract.inputs) else "",
         *_ports("input", contract.inputs),
         *_ports("output", contract.outputs),
         *(_postprocessing(contract.postprocessing) if contract.postprocessing else ()),

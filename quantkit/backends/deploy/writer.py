@@ -146,7 +146,7 @@ def _preprocessing(fed: Input, port: DevicePort) -> ImagePreprocessing | None:
         width=sizes["w"],
         height=sizes["h"],
         channels=sizes["c"],
-        color="grey" if sizes["c"] == 1 else options.color,
+        color=fed.color,
         resize=options.resize,
         resize_short=options.resize_short,
         interpolation=options.interpolation,
