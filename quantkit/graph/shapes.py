@@ -25,6 +25,13 @@ MAX_SHAPE_OPERAND_SIZE = 64
 NEVER_EVALUATED = (*operators_with(Trait.RANDOM), "DequantizeLinear", "Loop")
 # If one of these makes an empty tensor, its input is too small. A Slice, say, may well be empty.
 NEVER_EMPTY = (*operators_with(Trait.WINDOW), "LpPool", "Resize")
+# ONNX cannot infer these in some opsets or releases. Each gives the type and shape of another.
+INFERRED_AS = {
+    "GreaterOrEqual": "Greater",
+    "LessOrEqual": "Less",
+    "GroupNormalization": "Identity",
+    "MeanVarianceNormalization": "Identity",
+}
 FIX = "Check --input-shape and the shape of the samples."
 
 
@@ -106,11 +113,14 @@ class ShapeInference:
             for name in node.reads
             if name in self.values and self.values[name].size <= MAX_SHAPE_OPERAND_SIZE
         }
-        schema = onnx.defs.get_schema(node.op, self._network.opset)
+        schema = onnx.defs.get_schema(INFERRED_AS.get(node.op, node.op), self._network.opset)
+        proto = node.proto
+        if node.op in INFERRED_AS:
+            proto = helper.make_node(schema.name, node.inputs[: schema.max_input], node.outputs)
         imports = list(self._network.header.opset_import)
         try:
             output_types = onnx.shape_inference.infer_node_outputs(
-                schema, node.proto, types, operands, opset_imports=imports
+                schema, proto, types, operands, opset_imports=imports
             )
         except onnx.shape_inference.InferenceError as error:
             raise self._shape_error(node, str(error).rpartition("] ")[2].strip()) from error
