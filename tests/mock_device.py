@@ -12,7 +12,9 @@ import onnxruntime
 
 
 def run(files, feeds, outputs):
-    session = onnxruntime.InferenceSession(files[0])
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(files[0], options)
     images = [feed["pixels"].transpose(0, 3, 1, 2).astype(np.float32) / 255 for feed in feeds]
     return [[y.transpose(0, 2, 3, 1) for y in session.run(outputs, {"x": x})] for x in images]
 '''
