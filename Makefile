@@ -6,7 +6,7 @@ BIN := .venv/bin
 # quantkit looks for each vendor's environment here.
 TOOLS := $(HOME)/.cache/quantkit
 
-.PHONY: demo test lint docs bench ablation ncnn rknn qnn openvino paddle paddle-lite
+.PHONY: demo test test-oldest lint docs bench ablation ncnn rknn qnn openvino paddle paddle-lite
 
 demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
@@ -15,6 +15,11 @@ demo: .venv/runtime
 test: .venv/dev
 	$(BIN)/python -m compileall -q quantkit
 	$(BIN)/pytest --numprocesses=auto --dist=worksteal
+
+# ARGS are further options of pytest.
+test-oldest: .venv/oldest/ready
+	.venv/oldest/bin/python -m compileall -q quantkit
+	.venv/oldest/bin/pytest --numprocesses=auto --dist=worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -75,6 +80,15 @@ paddle-lite:
 .venv/dev: .venv/runtime
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps pnnx
+	touch $@
+
+# The oldest Python, and the oldest version of each package, that pyproject.toml allows.
+.venv/oldest/ready: pyproject.toml
+	$(PYTHON_310) -m venv --clear .venv/oldest
+	.venv/oldest/bin/pip install --quiet uv
+	.venv/oldest/bin/uv pip install --quiet --python .venv/oldest --resolution lowest-direct \
+		--editable '.[test]'
+	.venv/oldest/bin/pip install --quiet --no-deps pnnx
 	touch $@
 
 .venv/benchmarks: .venv/runtime
