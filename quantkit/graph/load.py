@@ -19,7 +19,7 @@ _DOMAIN_ALIAS = "ai.onnx"
 def load_network(path: Path) -> Network:
     """Load the model as it was exported, with its functions inlined and its nodes sorted."""
     # It imports onnxruntime, which `diff` must not wait for.
-    from quantkit.graph.passes.decompose import without_old_group_norms
+    from quantkit.graph.passes.decompose import without_unreadable_operators
 
     if not path.is_file():
         raise QuantkitError(f"{path}: no such model file. Give an ONNX file with --model.")
@@ -36,7 +36,7 @@ def load_network(path: Path) -> Network:
             raise QuantkitError(
                 "holds no ONNX graph with inputs and outputs. Export or copy it again."
             )
-        return with_weights_on_disk(without_old_group_norms(runnable(network)))
+        return with_weights_on_disk(without_unreadable_operators(runnable(network)))
 
 
 def is_quantized(network: Network) -> bool:

@@ -274,6 +274,7 @@ FLOAT = {
     **{op: case(op, [1]) for op in ("ReduceL1", "ReduceL2", "ReduceProd", "ReduceSumSquare")},
     **{op: between_convs(lambda n, x, op=op: n.op(op, x, axis=1)) for op in ("ArgMax", "ArgMin")},
     "Tan": graph(lambda net: net.op("Tan", net.op("Sin", net.x))),
+    "CastLike": graph(lambda net: net.op("CastLike", signed_indices(net), net.x)),
     "Logic": graph(logic),
     "Div": graph(lambda net: net.op("Div", net.x, net.op("Exp", net.x))),
     "Mod": graph(lambda net: net.op("Mod", net.op("ArgMax", net.x, axis=3), 3)),

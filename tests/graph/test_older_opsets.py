@@ -202,7 +202,7 @@ def test_nodes_inside_a_body_are_lowered(name):
     check(build, DYNAMIC, 11)
 
 
-def test_rotary_embedding_is_replaced_by_its_definition():
+def test_rotary_embedding_keeps_its_meaning():
     angles = RANDOM.normal(size=(2, 7, 3))
     check(one("RotaryEmbedding", np.cos(angles), np.sin(angles), interleaved=1), FIXED, 12)
 

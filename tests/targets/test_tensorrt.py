@@ -1,7 +1,8 @@
 """NVIDIA's rules for explicit quantization, on the written file. TensorRT itself is not run."""
 
 import numpy as np
-from nets import Net, run_model, sqnr
+import pytest
+from nets import Net, needs_opset_24, run_model, sqnr
 
 from quantkit.graph.load import load_network
 
@@ -47,3 +48,13 @@ def test_the_file_follows_nvidias_rules():
     assert quantized == ["x", "stem", "inner", "block", "projected", "joined", "pooled"]
     for add in (node for node in model.nodes if node.op == "Add"):
         assert sorted(model.producer[n].op for n in add.inputs) == ["Conv", "DequantizeLinear"]
+
+
+@needs_opset_24
+@pytest.mark.parametrize("opset", [24, 25])
+def test_the_file_has_no_swish_and_an_opset_that_the_parser_knows(opset):
+    net = Net(opset=opset)
+    net.conv(net.op("Swish", net.conv(net.x, 3, 8), alpha=1.5), 8, 4)
+    model = load_network(net.calibrate(target="tensorrt", no_report=True).model_path)
+    assert model.opset == 24
+    assert [node.op for node in model.nodes if node.op in ("Sigmoid", "Swish")] == ["Sigmoid"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.graph.operators import decompositions, gradients
+from quantkit.graph.operators import attention, decompositions, gradients
 from quantkit.graph.operators.gradients import TINY, Slopes, Vjp
 
 
@@ -326,11 +326,17 @@ OPERATORS: dict[str, Operator] = {
     **_in_float(FloatReason.COORDINATES, "DeformConv", Trait.WEIGHTED),
     **_in_float(
         FloatReason.COORDINATES,
-        "Acos AffineGrid Asin Asinh Atan DFT GridSample MaxRoiPool RoiAlign RotaryEmbedding STFT",
+        "Acos AffineGrid Asin Asinh Atan DFT GridSample MaxRoiPool RoiAlign STFT",
+    ),
+    "RotaryEmbedding": Operator(
+        float_reason=FloatReason.COORDINATES, decomposition=attention.rotary_embedding
     ),
     **_in_float(FloatReason.RECURRENT, "GRU LSTM RNN", Trait.WEIGHTED | Trait.RECURRENT),
     **_in_float(FloatReason.RECURRENT, "CausalConvWithState LinearAttention", Trait.WEIGHTED),
-    **_in_float(FloatReason.COMPOSITE, "Attention Einsum GroupedMatMul", Trait.WEIGHTED),
+    "Attention": Operator(
+        traits=Trait.WEIGHTED, decomposition=attention.attention, float_reason=FloatReason.COMPOSITE
+    ),
+    **_in_float(FloatReason.COMPOSITE, "Einsum GroupedMatMul", Trait.WEIGHTED),
     **_in_float(FloatReason.COMPOSITE, "GeGLU SwiGLU"),
     "Where": Operator(float_reason=FloatReason.DYNAMIC_INDEXING, gradient=gradients.where),
     **_in_float(FloatReason.DYNAMIC_INDEXING, "Compress", Trait.CHOOSES | Trait.FILTERS),

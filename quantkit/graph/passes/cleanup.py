@@ -86,10 +86,10 @@ def inline_branches(editor: Editor) -> Iterator[str]:
 
 def remove_identities(editor: Editor) -> Iterator[str]:
     """Remove nodes that do nothing at inference: Identity, Dropout, and a Cast to the same type."""
-    for node in editor.nodes("Identity", "Dropout", "Cast"):
+    for node in editor.nodes("Identity", "Dropout", "Cast", "CastLike"):
         source, result = operand(node, 0), node.outputs[0]
         before, after = editor.tensor(source).dtype, editor.tensor(result).dtype
-        if node.op_type == "Cast" and (before is None or before != after):
+        if node.op_type.startswith("Cast") and (before is None or before != after):
             continue
         mask_is_used = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
         if has_input(node, 2) or mask_is_used:

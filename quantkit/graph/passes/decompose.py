@@ -13,6 +13,8 @@ from quantkit.graph.operators.decompositions import (
 from quantkit.graph.operators.table import operator
 from quantkit.graph.shapes import trace
 
+SWISH_OPSET = 24  # onnxruntime has Swish only in this one.
+
 
 def decompose(editor: Editor, ops: Collection[str]) -> Iterator[str]:
     """A pass that replaces each node of these operators, where the table has a way to do it."""
@@ -23,6 +25,11 @@ def decompose(editor: Editor, ops: Collection[str]) -> Iterator[str]:
     yield from replaced
     if replaced:  # A decomposition may use another of these operators.
         yield from decompose(editor, ops)
+
+
+def spell_out_attention(editor: Editor) -> Iterator[str]:
+    """As one operator, it would run in float, and few chips have it."""
+    return decompose(editor, ["Attention", "RotaryEmbedding"])
 
 
 def decompose_node(new: Replacement) -> str:
@@ -45,11 +52,15 @@ def decomposed(network: Network, node: Node, shapes: Mapping[str, Shape]) -> Net
     return trace(editor.result(), shapes)
 
 
-def without_old_group_norms(network: Network) -> Network:
-    """Replace the GroupNormalization of opsets 18 to 20, which ONNX's own tools reject."""
-    has_group_norms = any(node.op == "GroupNormalization" for node in network.nodes)
-    if network.opset >= PER_CHANNEL_GROUP_NORM_OPSET or not has_group_norms:
+def without_unreadable_operators(network: Network) -> Network:
+    """Replace the operators that ONNX's own tools or onnxruntime reject in the network's opset."""
+    unreadable = {
+        "GroupNormalization": network.opset < PER_CHANNEL_GROUP_NORM_OPSET,
+        "Swish": network.opset > SWISH_OPSET,
+    }
+    ops = {node.op for node in network.nodes if unreadable.get(node.op)}
+    if not ops:
         return network
     editor = Editor(network)
-    list(decompose(editor, ["GroupNormalization"]))
+    list(decompose(editor, ops))
     return editor.result()

@@ -19,7 +19,6 @@ from quantkit.graph.operators.decompositions import (
     PER_CHANNEL_GROUP_NORM_OPSET,
     MissingFeatureError,
 )
-from quantkit.graph.operators.table import operator
 from quantkit.graph.opsets import converted
 from quantkit.graph.passes.cleanup import fold_constants, inline_branches
 from quantkit.graph.passes.decompose import decompose_node
@@ -132,9 +131,9 @@ def _rewrite(new: Replacement, opset: int) -> bool:
             return True
     if _has_operator(opset, op):
         return False
-    if operator(op).decomposition:
+    try:
         decompose_node(new)
-    else:
+    except MissingFeatureError:
         new.finish(call_definition(new))
     return True
 

@@ -19,6 +19,7 @@ from quantkit.graph.passes.cleanup import (
     rename_reserved,
     unshare_parameters,
 )
+from quantkit.graph.passes.decompose import spell_out_attention
 from quantkit.graph.passes.folding import (
     fold_batch_norm,
     fold_bias_and_scale,
@@ -85,6 +86,8 @@ class Preparation:
         self._apply("convert the opset", partial(convert_opset, opset=opset), required=True)
         self._apply("fold constants", fold_constants)
         while self._apply("inline the If branches that are always taken", inline_branches):
+            self._apply("fold constants", fold_constants)
+        if self._apply("write attention with single operators", spell_out_attention):
             self._apply("fold constants", fold_constants)
         for name, run in passes:
             self._apply(name, run)

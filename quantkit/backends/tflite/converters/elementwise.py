@@ -320,4 +320,5 @@ CONVERTERS: dict[str, Converter] = {
     "Pow": _power,
     "Sign": _sign,
     "Cast": _cast,
+    "CastLike": _cast,
 }
