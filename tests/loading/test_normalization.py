@@ -95,3 +95,13 @@ def test_dull_images_are_no_evidence():
     for name in write_images("dull", count=8):
         Image.open(name).point(lambda value: 120 + (value - 127.5) / 2.2).save(name)
     assert quantkit.calibrate(model, "dull", effort="fast").report.assumed_inputs == ["x"]
+
+
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_no_mean_is_blamed_if_the_model_normalizes_each_image(normalizes):
+    net = Net()
+    x = net.op("InstanceNormalization", net.x, np.ones(3), np.zeros(3)) if normalizes else net.x
+    first = net.op("Conv", x, net.weights(8, 3, 1, 1), np.full(8, 1e-3))
+    net.op("Conv", net.op("Relu", first), net.weights(4, 8, 1, 1), np.ones(4))
+    kinds = [finding.kind for finding in net.calibrate().report.findings]
+    assert ("normalization" in kinds) != normalizes

@@ -77,6 +77,10 @@ def _signal_to_bias(network: Network, plan: Plan, samples: Samples) -> list[floa
             for layer, linear in layers.items()
         ]
 
+    feed = samples.items[0].load()
+    halved = {name: x / 2 for name, x in feed.items() if x.dtype.kind == "f" and x.ndim > 2}
+    if halved and 0 < variances(feed)[0] < 1.1 * variances(feed | halved)[0]:
+        return []  # The model normalizes each sample, so no --mean and --std change its signal.
     signals = np.mean(list(samples.map(variances, "Checking")), axis=0)
     biases = [network.constants[layer.bias] for layer in layers if layer.bias]
     energies = [np.mean(np.square(bias, dtype=float)) for bias in biases]
