@@ -48,15 +48,15 @@ class Evidence:
     source: str
 
 
-RAW = Normalization((0,), (1,))
-UNIT = Normalization((0,), (255,))
+RAW = Normalization((0.0,), (1.0,))
+UNIT = Normalization((0.0,), (255.0,))
 SIGNED = Normalization(HALF, HALF)
 USUAL = (
     RAW,
     UNIT,
     SIGNED,
     Normalization(IMAGENET_MEAN, IMAGENET_STD),
-    Normalization(PRESETS["caffe"].mean[::-1], (1,)),
+    Normalization(PRESETS["caffe"].mean[::-1], (1.0,)),
 )
 # The values of the key Image.NominalPixelRange, in the ONNX standard's image metadata.
 PIXEL_RANGES = {"nominalrange_0_255": RAW, "normalized_0_1": UNIT, "normalized_1_1": SIGNED}

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantkit.arrays import digest, merged
-from quantkit.data.inputs import source_digest
-from quantkit.data.sample import Sample
+from quantkit.data.inputs import Input, source_digest
+from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.engine.cache import Cache
 from quantkit.engine.collect import observe, observe_rest
 from quantkit.engine.samples import Samples
@@ -76,11 +76,15 @@ def statistics_source(recipe: Recipe, model: UserModel, samples: DataSplit) -> S
     held_out = set()
     if samples.source == "held-out":
         held_out = {sample.position for sample in samples.report.items}
+    first = samples.dataset[0]
+    stated = with_resolved_defaults(model.inputs, [first])
+    unstated = [_without_default_normalization(each, first) for each in stated]
+    spellings = {_feeding_digest(each, recipe.feedback) for each in (stated, unstated)}
     files: list[StatisticsFile] = []
     for path in recipe.statistics:
         file = read_statistics(path)
         with located(path):
-            _check_belongs(file, origin, files)
+            _check_belongs(file, origin, spellings, files)
             _check_is_current(file, origin, samples.calibration)
             _check_none_is_held_out(file, origin, held_out)
         files.append(file)
@@ -95,11 +99,10 @@ def origin_of(
 ) -> Origin:
     """Return the digests of a model, its preprocessing and its list, and of `samples` in it."""
     listed = sorted(dataset, key=lambda sample: sample.position)
-    feeding = [(i.name, i.shape, _preprocessing_fields(i.options)) for i in model.inputs]
     sources = [source_digest(i.options.preprocess) for i in model.inputs if i.options.preprocess]
     return Origin(
         model=files_digest(source_files(model.path)),
-        preprocessing=_digest([feeding, sorted(feedback.items())]),
+        preprocessing=_feeding_digest(model.inputs, feedback),
         listing=listing_digest(listed),
         paths=_digest(part.location for sample in listed for part in sample.parts),
         contents=_digest([*samples.digests, *samples.function_digests]),
@@ -133,10 +136,15 @@ def resume_or_start(
     return StatisticsFile(origin, frozenset(), {})
 
 
-def _check_belongs(file: StatisticsFile, origin: Origin, earlier: Sequence[StatisticsFile]) -> None:
-    for key in ("model", "preprocessing"):
-        if getattr(file.origin, key) != getattr(origin, key):
-            raise QuantkitError(f"was made with another {key}. Observe again, with these options.")
+def _check_belongs(
+    file: StatisticsFile, origin: Origin, spellings: set[str], earlier: Sequence[StatisticsFile]
+) -> None:
+    """`spellings` are more digests of the same preprocessing."""
+    fix = "Observe again, with these options."
+    if file.origin.model != origin.model:
+        raise QuantkitError(f"was made with another model. {fix}")
+    if file.origin.preprocessing not in {origin.preprocessing, *spellings}:
+        raise QuantkitError(f"was made with another preprocessing. {fix}")
     for other in earlier:
         if other.origin.listing == file.origin.listing and other.positions & file.positions:
             raise QuantkitError("has samples that an earlier file has. Give each shard once.")
@@ -194,6 +202,20 @@ def _covered_positions(
     shared = {sample.position for sample, content in pairs if content in observed}
     # Files of unrelated lists replace the dataset. A list that has grown keeps its new samples.
     return shared or {sample.position for sample in split.dataset}
+
+
+def _without_default_normalization(model_input: Input, sample: Sample) -> Input:
+    """Images are fed alike with --mean 0 --std 255, and without. Arrays are not."""
+    gets_images = any(p.is_image and p.model_input.name == model_input.name for p in sample.parts)
+    options = model_input.options.model_copy(update={"mean": None, "std": None})
+    unstated = replace(model_input, options=options)
+    is_default = dict(unstated.with_image_defaults().options) == dict(model_input.options)
+    return unstated if gets_images and is_default else model_input
+
+
+def _feeding_digest(inputs: Sequence[Input], feedback: Mapping[str, str]) -> str:
+    feeding = [(each.name, each.shape, _preprocessing_fields(each.options)) for each in inputs]
+    return _digest([feeding, sorted(feedback.items())])
 
 
 def _preprocessing_fields(options: Preprocessing) -> dict[str, object]:

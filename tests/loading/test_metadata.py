@@ -9,6 +9,7 @@ from nets import Net, accept_edits, command, plain_net, write_images
 from PIL import Image
 
 import quantkit
+from quantkit import QuantkitError
 from quantkit.graph.network import Network
 from quantkit.run.stored import SamplesFile
 from quantkit.tasks.metadata import read_metadata
@@ -202,3 +203,12 @@ def test_channels_are_in_the_order_of_ultralytics(levels, suffix, wanted, color)
     )
     [stored] = json.loads((run.folder / "samples.json").read_bytes())["inputs"]
     assert stored["preprocessing"]["color"] == color
+
+
+@pytest.mark.parametrize("author", ["Ultralytics", "someone else"])
+def test_statistics_fit_whether_or_not_they_state_the_default_normalization(author):
+    exported(task="depth", author=author)
+    assert command("observe", "--dataset", "img", "--out", "a.npz").returncode == 0
+    assert fed(statistics="a.npz", mean=0, std=255).preprocessing.std == (255,)
+    with pytest.raises(QuantkitError, match="another preprocessing"):
+        fed(statistics="a.npz", mean=0, std=1)
