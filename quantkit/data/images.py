@@ -111,7 +111,7 @@ def is_read_by_page(path: Path, model_input: Input) -> bool:
     """
     if model_input.axis("c") == 4 and model_input.color != "pages":
         with open_image(path) as file:
-            return len(tiff.page_numbers(file)) > 1
+            return tiff.starts_with_grey_page(file)
     return model_input.color == "pages"
 
 

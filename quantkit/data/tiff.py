@@ -26,6 +26,12 @@ def page_numbers(file: Image.Image) -> list[int]:
     return [number for number, area in areas.items() if area > smallest] or [0]
 
 
+def starts_with_grey_page(file: Image.Image) -> bool:
+    """Return whether more should follow a grey first page, even if the file was cut off there."""
+    is_grey = Image.getmodebase(file.mode) == "L"
+    return isinstance(file, TiffImageFile) and file.is_animated and is_grey
+
+
 def keep_fourth_band(file: Image.Image) -> None:
     """Make Pillow read a band such as near infrared. It drops any fourth band but alpha."""
     if not (isinstance(file, TiffImageFile) and file.mode == "RGB"):

@@ -252,6 +252,15 @@ def test_pages_that_do_not_fit_are_refused(pages, channels, cause):
         fed(write_pages("a.tif", pages), channels)
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_file_that_ends_after_its_first_page_is_refused():
+    with Image.open(write_pages("a.tif", PIXELS.T)) as file:
+        end = file.tag_v2.next
+    Path("a.tif").write_bytes(Path("a.tif").read_bytes()[:end])
+    with pytest.raises(QuantkitError, match="has 1 page, but the input has 4"):
+        fed("a.tif", 4)
+
+
 def test_thumbnails_and_masks_are_no_pages():
     picture, small = PIXELS[..., :3], PIXELS[:4, :4, :3]
     others = [small, marked(PIXELS[1:, 1:, :3], 1), marked(PIXELS[..., 3] > 99, 4)]
