@@ -173,7 +173,7 @@ def compare(
     They override `recipe`, which defaults to that of a model's run, or else of the current folder.
 
     A run and a folder of a board's outputs give a result that is true if they are a right answer to
-    the golden input. `export` is the export's folder, if it is not in the run.
+    the golden inputs. `export` is the export's folder, if it is not in the run.
     """
     from quantkit.commands.compare_board import with_verdict
 
@@ -263,7 +263,7 @@ def _compare_models(
 def _board_answer(
     run: Model | Run, dumps: Model | Run | None, export: FilePath | None, min_sqnr: float
 ) -> NotebookComparison | None:
-    """Judge the dumps if they are a board's answer to the golden input of the run's export."""
+    """Judge the dumps if they are a board's answer to the golden inputs of the run's export."""
     from quantkit.commands.compare_board import compare_board, run_and_export
 
     if not (isinstance(run, Run | str | os.PathLike) and isinstance(dumps, str | os.PathLike)):

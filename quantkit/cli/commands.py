@@ -180,7 +180,7 @@ def compare(
     run folder alone is compared with its own float model.
 
     \b
-    A board's outputs for an export's golden input, saved as output_0.bin and so on:
+    A board's outputs for the golden inputs, saved as output_0.bin, 1/output_0.bin and so on:
       quantkit compare quantkit-out dumps/
     """
     from quantkit.report.views.terminal import comparison_view, show

@@ -1,11 +1,12 @@
-"""`quantkit compare RUN DUMPS`: judge a board's answer to the golden input of an export."""
+"""`quantkit compare RUN DUMPS`: judge a board's answer to the golden inputs of an export."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed
+from quantkit.arrays import Array, Feed, merged
 from quantkit.backends.checks import PartAgreement, Reference
 from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.deploy.board import (
@@ -24,8 +25,9 @@ from quantkit.backends.deploy.golden import (
     HiddenMistake,
     caveat,
     hidden_mistakes,
-    judged_parts,
+    shapes_of,
 )
+from quantkit.backends.deploy.judging import judged_parts
 from quantkit.backends.deploy.postprocessing import stored_task
 from quantkit.data.array_files import find_dumps
 from quantkit.data.inputs import Input
@@ -40,8 +42,10 @@ from quantkit.run.export_file import (
     CONTRACT,
     Contract,
     Export,
+    golden_path,
     read_contract,
     read_golden,
+    sample_folder,
     to_model,
 )
 from quantkit.run.folder import EXPORT, changed_files, is_run
@@ -102,30 +106,28 @@ def compare_board(run: StoredRun, export: Path, dumps: Path, min_sqnr_db: float)
     if contract.model_sha256 != run.encodings.model_sha256:
         raise QuantkitError(f"{export} was exported from another run than {run.folder}. Give that.")
     _check_golden_files(export, contract)
-    outputs = [
-        BoardOutput(port, file.name, read_output(file, port), read_golden(export, port))
-        for port, file in zip(contract.outputs, find_outputs(dumps, contract.outputs), strict=True)
-    ]
+    samples = [i for i in range(contract.golden_count) if sample_folder(dumps, i).is_dir()]
+    answers = [_read_answer(export, contract, dumps, sample) for sample in samples]
     network = stored_float_model(run)
     inputs = describe_inputs(network, run.recipe)
-    feed = _golden_feed(export, contract, inputs)
-    model = ChipModel.of(run, network, inputs, feed)
+    feeds = [_golden_feed(export, contract, inputs, sample) for sample in samples]
+    model = ChipModel.of(run, network, inputs, feeds[0])
     is_detector = contract.postprocessing and contract.postprocessing.box_format
-    task = stored_task(run, network, inputs, feed).task if is_detector else None
-    golden = Reference.of(model, [feed], task)
+    task = stored_task(run, network, inputs, feeds[0]).task if is_detector else None
+    golden = Reference.of(model, feeds, task)
 
-    expected = _as_model(model, outputs, [each.expected for each in outputs])
-    actual = _as_model(model, outputs, [each.values for each in outputs])
-    gaps = _gaps(model, golden.matcher, outputs, expected, actual)
+    expected = [_as_model(model, outputs, [o.expected for o in outputs]) for outputs in answers]
+    actual = [_as_model(model, outputs, [o.values for o in outputs]) for outputs in answers]
+    gaps = _gaps(model, golden.matcher, answers, expected, actual)
     checks = _accuracy_checks(judged_parts(golden, expected, actual), gaps, min_sqnr_db)
-    mistakes = _known_mistakes(outputs)
-    if mistakes:  # They may do no harm on this one input.
+    mistakes = _known_mistakes(answers[0])
+    if mistakes:  # They may do no harm on these few inputs.
         name = "outputs with a known mistake"
         checks.append(Check(name=name, passed=False, found=listed(mistakes), limit="none"))
     passed = all(check.passed for check in checks)
 
     worst = min(gaps, key=lambda gap: gap.worst_db)
-    if all(np.array_equal(each.values, each.expected) for each in outputs):
+    if all(np.array_equal(each.values, each.expected) for outputs in answers for each in outputs):
         detail = "It equals the expected outputs exactly."
     else:
         detail = f"The furthest from the expected is {worst.worst_place}, with {worst.level_text}."
@@ -133,12 +135,19 @@ def compare_board(run: StoredRun, export: Path, dumps: Path, min_sqnr_db: float)
     if hidden:
         _check_input_was_written(hidden, expected, actual)
         detail += f" {caveat(hidden)}"
+    if len(samples) == 1 < contract.golden_count:
+        detail += (
+            f" One sample is weak evidence. Also save the outputs for golden/1/ to "
+            f"golden/{contract.golden_count - 1}/, in folders of the same numbers."
+        )
+    elif len(samples) == 1:
+        detail += " One sample is weak evidence, and this export has no more."
     findings = list(mistakes.values()) or [OTHER_ANSWER]
     return Comparison(
         **dict(run_decision(run.folder, run.recipe, run.report)),
         first=str(export),
         second=str(dumps),
-        samples=1,
+        samples=len(samples),
         min_sqnr_db=min_sqnr_db,
         summary=f"The board's answer is {'right' if passed else 'wrong'}. {detail}",
         parting=None if passed else worst.name,
@@ -160,14 +169,24 @@ def _check_golden_files(export: Path, contract: Contract) -> None:
     if not (export / EXPORT).exists():
         return
     digests = read_record(export / EXPORT, Export).digests
-    read = {CONTRACT, *(port.golden_file for port in (*contract.inputs, *contract.outputs))}
+    files = product((*contract.inputs, *contract.outputs), range(contract.golden_count))
+    read = {CONTRACT, *(golden_path(Path(), port, sample).as_posix() for port, sample in files)}
     changed = changed_files(export, {name: digests[name] for name in sorted(read & digests.keys())})
     if changed:
         raise QuantkitError(f"{export / changed[0]} was changed after the export. Restore it.")
 
 
-def _golden_feed(export: Path, contract: Contract, inputs: Sequence[Input]) -> Feed:
-    golden = to_model(contract.inputs, [read_golden(export, port) for port in contract.inputs])
+def _read_answer(export: Path, contract: Contract, dumps: Path, sample: int) -> list[BoardOutput]:
+    files = find_outputs(sample_folder(dumps, sample), contract.outputs)
+    return [
+        BoardOutput(port, file.name, read_output(file, port), read_golden(export, port, sample))
+        for port, file in zip(contract.outputs, files, strict=True)
+    ]
+
+
+def _golden_feed(export: Path, contract: Contract, inputs: Sequence[Input], sample: int) -> Feed:
+    buffers = [read_golden(export, port, sample) for port in contract.inputs]
+    golden = to_model(contract.inputs, buffers)
     feed = {}
     for each in inputs:
         # An input that only the decode reads is not on the device. Both sides get ones for it.
@@ -188,24 +207,38 @@ def _as_model(model: ChipModel, outputs: Sequence[BoardOutput], buffers: Sequenc
 def _gaps(
     model: ChipModel,
     matcher: OutputMatcher,
+    answers: Sequence[Sequence[BoardOutput]],
+    expected: Sequence[Feed],
+    actual: Sequence[Feed],
+) -> list[TensorGap]:
+    samples = zip(answers, expected, actual, strict=True)
+    totals = merged(_error_sums(model, matcher, *sample) for sample in samples)
+    gaps = []
+    for output in answers[0]:
+        node = model.network.producer.get(output.port.model_name)
+        loss = dict(totals[output.port.model_name].loss(output.port.name))
+        gaps.append(TensorGap(**loss, node=node.name if node else "", op=node.op if node else ""))
+    return gaps
+
+
+def _error_sums(
+    model: ChipModel,
+    matcher: OutputMatcher,
     outputs: Sequence[BoardOutput],
     expected: Feed,
     actual: Feed,
-) -> list[TensorGap]:
+) -> dict[str, ErrorSums]:
     """Compare each output in the device's layout. The rows of a set are paired first."""
     if not model.decode:  # With a decode, the matcher is for the outputs after it.
         expected, actual = matcher.matched(expected, actual)
-    gaps = []
+    sums = {}
     for output in outputs:
         name = output.port.model_name
         if not model.decode and matcher.row_axis(name) is not None:
-            sums = ErrorSums.of(expected[name], actual[name])
+            sums[name] = ErrorSums.of(expected[name], actual[name])
         else:
-            sums = ErrorSums.of(output.real(output.expected), output.real(output.values))
-        node = model.network.producer.get(name)
-        loss = dict(sums.loss(output.port.name))
-        gaps.append(TensorGap(**loss, node=node.name if node else "", op=node.op if node else ""))
-    return gaps
+            sums[name] = ErrorSums.of(output.real(output.expected), output.real(output.values))
+    return sums
 
 
 def _accuracy_checks(
@@ -225,7 +258,9 @@ def _known_mistakes(outputs: Sequence[BoardOutput]) -> dict[str, Finding]:
     return {name: mistake for name, mistake in found.items() if mistake}
 
 
-def _check_input_was_written(hidden: Sequence[HiddenMistake], expected: Feed, actual: Feed) -> None:
+def _check_input_was_written(
+    hidden: Sequence[HiddenMistake], expected: Sequence[Feed], actual: Sequence[Feed]
+) -> None:
     """Refuse an answer that may be to no input at all."""
     for mistake in hidden:
         is_near = _distance(actual, mistake.outputs) <= CLEAR_LEAD * _distance(actual, expected)
@@ -236,11 +271,12 @@ def _check_input_was_written(hidden: Sequence[HiddenMistake], expected: Feed, ac
             )
 
 
-def _distance(actual: Feed, other: Feed) -> float:
-    """Return the energy of the difference, over all outputs."""
-    if any(actual[name].shape != array.shape for name, array in other.items()):
+def _distance(actual: Sequence[Feed], other: Sequence[Feed]) -> float:
+    """Return the energy of the difference, over all samples and outputs."""
+    if list(map(shapes_of, actual)) != list(map(shapes_of, other)):
         return np.inf
-    differences = (actual[name].astype(float) - array for name, array in other.items())
+    pairs = zip(actual, other, strict=True)
+    differences = (a[name].astype(float) - b[name] for a, b in pairs for name in b)
     return sum(float(np.nansum(np.square(each))) for each in differences)
 
 

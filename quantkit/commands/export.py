@@ -6,9 +6,9 @@ from pathlib import Path
 
 from quantkit.arrays import Feed
 from quantkit.backends.backend import Backend, Exported, Workspace, save_model
-from quantkit.backends.checks import Reference, outputs_of, worst_db
+from quantkit.backends.checks import outputs_of, worst_db
 from quantkit.backends.chip_model import ChipModel
-from quantkit.backends.deploy.golden import caveat, choose_golden
+from quantkit.backends.deploy.golden import caveat, choose_golden, is_blind
 from quantkit.backends.deploy.postprocessing import StoredTask, describe_outputs, stored_task
 from quantkit.backends.deploy.writer import write_contract
 from quantkit.backends.toolchain import FailedBuildError
@@ -93,13 +93,11 @@ def _write(
 ) -> Exported:
     """Write and check the model, and then write the files for the firmware."""
     golden = choose_golden(model, samples.feeds, stored.task)
-    feeds = list(samples.feeds)
-    feeds.insert(0, feeds.pop(golden.index))
-    reference = Reference.of(model, feeds, stored.task)
+    reference = golden.reference
     exported = _backend_for(run, name).export(model, reference, workspace)
 
     is_noise = not samples.names
-    sample = None if is_noise else samples.names[golden.index]
+    sample = None if is_noise else samples.names[golden.first]
     postprocessing = describe_outputs(run, stored, network, reference, is_noise)
     device = exported.device
     write_contract(
@@ -112,9 +110,10 @@ def _write(
     if postprocessing and postprocessing.lacks_anchors:
         notes.append("The model does not hold its anchors. Calibrate with --anchors to add them.")
     if is_noise:
-        found = "noise, which the model treats as an empty input" if golden.is_blind else "noise"
+        responds = not is_blind(golden.hidden)
+        found = "noise" if responds else "noise, which the model treats as an empty input"
         limit = "any that the model responds to"
-        checks.append(Check(name="the input", passed=not golden.is_blind, found=found, limit=limit))
+        checks.append(Check(name="the input", passed=responds, found=found, limit=limit))
         notes.append(
             "The run's samples are gone. To check on those, restore them or calibrate again."
         )

@@ -106,7 +106,8 @@ def test_the_contract_holds_the_devices_ports_and_the_decode_of_its_outputs(cont
 
 def test_the_example_gives_an_answer_that_compare_accepts(contract):
     result = quantkit.compare("run", run_example("run/rknn", dumps="new"))
-    assert result
+    assert (bool(result), result.samples, contract.golden_count) == (True, 4, 4)
+    assert "#define QUANTKIT_GOLDEN_COUNT 4\n" in Path("run/rknn/deploy.h").read_text()
     assert [gap.name for gap in result.outputs] == ["logits", "sides"]
 
 
@@ -258,9 +259,20 @@ def test_an_answer_that_is_named_after_the_outputs_is_judged(contract):
     assert (bool(result), result.parting) == (False, "sides")
 
 
-def test_a_changed_golden_file_is_refused(contract):
+def test_a_later_sample_counts_too(contract):
+    shutil.rmtree("dumps/2")
+    assert quantkit.compare("run", "dumps").samples == 3
+    shutil.copy("dumps/1/output_1.bin", "dumps/3")
+    assert not quantkit.compare("run", "dumps")
+    Path("dumps/3/output_1.bin").unlink()
+    with pytest.raises(QuantkitError, match="3: has no file for the output 'sides'"):
+        quantkit.compare("run", "dumps")
+
+
+@pytest.mark.parametrize("sample", ["", "3"])
+def test_a_changed_golden_file_is_refused(contract, sample):
     for folder in ("dumps", "run/rknn/golden"):
-        Path(folder, "output_0.bin").write_bytes(bytes(contract.outputs[0].size_bytes))
+        Path(folder, sample, "output_0.bin").write_bytes(bytes(contract.outputs[0].size_bytes))
     with pytest.raises(QuantkitError, match=r"output_0\.bin was changed"):
         quantkit.compare("run", "dumps")
 

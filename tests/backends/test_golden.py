@@ -1,6 +1,7 @@
 """A board's check shows the usual mistakes, and an export follows the decision about its run."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,11 @@ from typer.testing import CliRunner
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.backends.checks import Reference
+from quantkit.backends.deploy.judging import judged_parts
 from quantkit.cli.commands import app
-from quantkit.run.export_file import read_contract, read_golden
+from quantkit.engine.matching import OutputMatcher
+from quantkit.run.export_file import read_contract, read_golden, sample_folder
 
 TARGET = {"target": "onnxruntime", "effort": "fast"}
 PIXELS = {"mean": 0, "std": 255}
@@ -46,6 +50,60 @@ def test_the_one_sample_with_colour_becomes_the_golden_input():
     )
     assert quantkit.compare(run, answer(run))
     assert not quantkit.compare(run, answer(run, lambda values: values[:, ::-1]))
+
+
+def test_the_first_golden_input_is_a_sample_without_flat_areas_and_the_others_get_grain():
+    names = write_images(count=8)
+    for name in names[:5] + names[6:]:
+        pixels = np.array(Image.open(name))
+        pixels[:6] = 114
+        Image.fromarray(pixels).save(name)
+    run = quantkit.calibrate(plain_net().save(), "img", **TARGET, **PIXELS)
+    export(run)
+    folder = run.folder / "onnxruntime"
+    [port] = read_contract(folder).inputs
+    found = np.concatenate([read_golden(folder, port, sample) for sample in range(8)]) * 255
+    images = np.stack([Image.open(names[i]) for i in (5, 0, 1, 2, 3, 4, 6, 7)])
+    assert np.allclose(found, found.round().clip(0, 255), atol=1e-3)
+    grain = found.round() - images.transpose(0, 3, 1, 2)
+    assert np.abs(grain).max(axis=(1, 2, 3)).tolist() == [0] + [4] * 7
+    assert grain[1:, :, :6].std(axis=0).mean() > 2
+
+
+def test_a_fault_that_one_sample_hides_shows_in_all_together():
+    write_images(count=8)
+    run = quantkit.calibrate(plain_net().save(), "img", **TARGET, **PIXELS)
+    export(run)
+    folder = run.folder / "onnxruntime"
+    contract = read_contract(folder)
+
+    def judged(error_ratio, samples):
+        shutil.rmtree("dumps", ignore_errors=True)
+        for sample in range(samples):
+            feed = {"x": read_golden(folder, contract.inputs[0], sample)}
+            [exact] = run_model("model.onnx", feed)
+            error = read_golden(folder, contract.outputs[0], sample) - exact
+            (dumps := sample_folder(Path("dumps"), sample)).mkdir()
+            (exact + error * error_ratio).tofile(dumps / "output_0.bin")
+        return quantkit.compare(run, "dumps")
+
+    right, wrong, alone = judged(-1.15, 8), judged(1.4, 8), judged(1.4, 1)
+    assert (bool(right), bool(wrong), bool(alone)) == (True, False, True)
+    assert (right.samples, alone.samples) == (8, 1)
+    assert "weak evidence" in alone.summary
+    assert "weak evidence" not in right.summary
+
+
+def test_chance_does_not_fail_an_output_of_one_value():
+    rng = np.random.default_rng(0)
+
+    def answer_with(noise):
+        return [{"y": np.float32([1 + rng.normal(0, noise)])} for _ in range(8)]
+
+    golden = Reference([{}] * 8, answer_with(0), [], None, OutputMatcher())
+    parts = [judged_parts(golden, answer_with(0.02), answer_with(0.02))[0] for _ in range(50)]
+    assert max(part.reference_db - part.sqnr_db for part in parts) > 6
+    assert min(part.margin_db for part in parts) >= 0
 
 
 def test_a_mistake_that_no_sample_shows_is_named():

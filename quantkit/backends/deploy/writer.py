@@ -12,6 +12,7 @@ from quantkit.arrays import Feed
 from quantkit.backends.backend import DeviceModel
 from quantkit.backends.checks import Reference
 from quantkit.backends.deploy.c_header import header_text
+from quantkit.backends.deploy.golden import shapes_of
 from quantkit.data.inputs import Input
 from quantkit.files.structured import json_file
 from quantkit.run.export_file import (
@@ -57,7 +58,7 @@ def write_contract(
     """The reference's feeds are the golden inputs. `sample` names the first, unless it is noise."""
     answers = device.golden_outputs or reference.simulated_outputs
     # After an NMS, a shape depends on the values. The contract has only the first sample's.
-    kept = [index for index, each in enumerate(answers) if _shapes(each) == _shapes(answers[0])]
+    kept = [i for i, each in enumerate(answers) if shapes_of(each) == shapes_of(answers[0])]
     feeds, expected = [reference.feeds[i] for i in kept], [answers[i] for i in kept]
     outputs = [
         _write_golden(folder, f"output_{index}", port, expected)
@@ -116,10 +117,6 @@ def _moved(table: ValueTable, port: DevicePort) -> ValueTable | None:
     positions = port.in_model_layout(positions_in(port.shape)).ravel()[table.positions()]
     moved = ValueTable.at(positions, **dict(table) | {"output": port.name})
     return moved if np.array_equal(moved.positions(), positions) else None
-
-
-def _shapes(tensors: Feed) -> list[tuple[int, ...]]:
-    return [array.shape for array in tensors.values()]
 
 
 def _write_golden(

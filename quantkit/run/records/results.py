@@ -34,7 +34,7 @@ class Comparison(Decided):
     findings: list[Finding]
     outputs: list[TensorGap]
     tensors: list[TensorGap]  # all tensors that the models share, in the first model's order
-    checks: Sequence[Check] = ()  # only of a board's answer to the golden input
+    checks: Sequence[Check] = ()  # only of a board's answer to the golden inputs
 
     def __bool__(self) -> bool:
         return all(check.passed for check in self.checks)
