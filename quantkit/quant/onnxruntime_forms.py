@@ -71,6 +71,24 @@ def with_quantized_clamp_inputs(model: Network) -> Network:
     return new.result()
 
 
+def with_widened_clips(model: Network) -> Network:
+    """Move a Clip's limits out to the ends of its quantizer's range, if no integer changes.
+
+    The zero point is rounded, so that range can reach up to half a step past a limit. QNN then does
+    not fuse the Clip, and leaves the layer before it to the CPU.
+    """
+    new = NetworkBuilder(model)
+    for node in model.nodes:
+        encoding = _encoding_of(model, model.sole_reader(node.output), "QuantizeLinear")
+        limits = clamp_limits(model, node, encoding) if encoding and node.op == "Clip" else None
+        if encoding and limits is not None and is_full_range(limits):
+            low = new.add_constant(f"{node.output}_low", np.float32(encoding.low))
+            high = new.add_constant(f"{node.output}_high", np.float32(encoding.high))
+            node = node.changed([node.inputs[0], low, high])
+        new.add(node)
+    return without_dead_code(new.result())
+
+
 def clamp_limits(model: Network, node: Node, encoding: Encoding) -> Array | None:
     """Return the lowest and the highest integer after a clamp with constant limits."""
     are_constant = all(name in model.constants for name in node.inputs[1:] if name)

@@ -25,6 +25,7 @@ from quantkit.quant.onnxruntime_forms import (
     with_barriers,
     with_integer_nodes,
     with_quantized_clamp_inputs,
+    with_widened_clips,
 )
 from quantkit.run import folder
 from quantkit.run.records.common import Decode, Port
@@ -73,7 +74,7 @@ def qdq_graph(network: Network, encodings: Encodings, target: Target) -> Network
     """Return the QDQ graph for the file. It computes exactly what the simulator does."""
     model = with_shared_weights(lower(network, encodings))
     if target.clamps_by_saturation:
-        model = with_quantized_clamp_inputs(model)
+        model = with_widened_clips(with_quantized_clamp_inputs(model))
     if not target.runs_in_onnxruntime:
         return model
     fragile = [node for node in model.nodes if set(forms_of(node)) & {*target.unsupported}]
