@@ -44,6 +44,14 @@ class Form:
     fits: Callable[["Node"], object]
 
 
+def _is_3d(node: "Node") -> bool:
+    return 3 in {len(node.attributes.get(key, ())) for key in ("kernel_shape", "strides")}
+
+
+def _is_dilated(node: "Node") -> bool:
+    return bool(max(node.attributes.get("dilations", [1])) > 1)
+
+
 FORMS = {
     "DilatedAveragePool": Form("AveragePool", lambda node: "dilations" in node.attributes),
     # Its last windows reach past the pads, and runtimes differ in what they count there.
@@ -56,17 +64,28 @@ FORMS = {
     "CubicResize": Form("Resize", lambda node: node.attributes.get("mode") == "cubic"),
     "CeilModeAveragePool": Form("AveragePool", lambda node: node.attributes.get("ceil_mode")),
     "CeilModeMaxPool": Form("MaxPool", lambda node: node.attributes.get("ceil_mode")),
-    "Conv3d": Form(
-        "Conv",
-        lambda node: 3 in {len(node.attributes.get(k, ())) for k in ("kernel_shape", "strides")},
-    ),
-    "DilatedMaxPool": Form("MaxPool", lambda node: max(node.attributes.get("dilations", [1])) > 1),
+    "Conv3d": Form("Conv", _is_3d),
+    "DilatedMaxPool": Form("MaxPool", _is_dilated),
     "WrapPad": Form("Pad", lambda node: node.attributes.get("mode") == "wrap"),
     "CroppingResize": Form(
         "Resize",
         lambda node: node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize",
     ),
     "ResizeOnAxes": Form("Resize", lambda node: "axes" in node.attributes),
+    "MaxPool3d": Form("MaxPool", _is_3d),
+    "ShapedConvTranspose": Form("ConvTranspose", lambda node: "output_shape" in node.attributes),
+    "DilatedConvTranspose": Form("ConvTranspose", _is_dilated),
+    "DilatedConv3d": Form(
+        "Conv", lambda node: _is_dilated(node) and len(node.attributes["dilations"]) == 3
+    ),
+    "MaxPoolWithIndices": Form("MaxPool", lambda node: len(node.outputs) > 1),
+    "LastArgMax": Form("ArgMax", lambda node: node.attributes.get("select_last_index")),
+    "LastArgMin": Form("ArgMin", lambda node: node.attributes.get("select_last_index")),
+    "ReverseCumSum": Form("CumSum", lambda node: node.attributes.get("reverse")),
+    "ExclusiveCumSum": Form("CumSum", lambda node: node.attributes.get("exclusive")),
+    "CubicGridSample": Form("GridSample", lambda node: "cubic" in node.attributes.get("mode", "")),
+    "FloatMod": Form("Mod", lambda node: node.attributes.get("fmod")),
+    "L1Normalization": Form("LpNormalization", lambda node: node.attributes.get("p") == 1),
 }
 
 

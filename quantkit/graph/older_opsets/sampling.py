@@ -107,7 +107,10 @@ def _symmetric(new: Replacement) -> ir.Value | None:
 
 
 def as_matrices(new: Replacement, feature: str) -> ir.Value:
-    """Resize each axis by a MatMul. Its matrix is the result of resizing an identity matrix."""
+    """Resize each axis by a MatMul. Its matrix is the result of resizing an identity matrix.
+
+    A matrix that only picks the nearest values is a Gather.
+    """
     shape, y = known_shape(new), new.x
     index = SCALES if _given(new, SCALES) else SIZES
     wanted = new.constant(index)
@@ -120,7 +123,10 @@ def as_matrices(new: Replacement, feature: str) -> ir.Value:
         if size is None:
             raise MissingFeatureError(f"{feature}, except for fixed sizes")
         matrix = _resized_identity(new, size, index, goal).astype(new.tensor(new.x).dtype)
-        y = swap_with_last(new, new.op("MatMul", swap_with_last(new, y, axis), matrix), axis)
+        if new.attribute("mode", "nearest") == "nearest":
+            y = new.op("Gather", y, matrix.argmax(axis=0), axis=axis)
+        else:
+            y = swap_with_last(new, new.op("MatMul", swap_with_last(new, y, axis), matrix), axis)
     return y
 
 

@@ -33,7 +33,7 @@ FEWEST_OUTPUTS = 16  # of a layer that gets the fast kernel
 def cubic_resize_as_matmuls(editor: Editor) -> Iterator[str]:
     for node in editor.nodes("Resize"):
         if node.attributes.get_string("mode") == "cubic":
-            yield from _as_matmuls(Replacement(editor, node))
+            yield from spell_out_resize(Replacement(editor, node))
 
 
 def aligned_resize_as_matmuls(editor: Editor) -> Iterator[str]:
@@ -42,11 +42,11 @@ def aligned_resize_as_matmuls(editor: Editor) -> Iterator[str]:
         new = Replacement(editor, node)
         is_aligned = new.attribute(COORDINATES) in ("align_corners", "half_pixel_symmetric")
         if is_aligned and new.attribute("mode") == "linear":
-            yield from _as_matmuls(new)
+            yield from spell_out_resize(new)
 
 
-def _as_matmuls(new: Replacement) -> Iterator[str]:
-    """Replace the Resize by a MatMul for each axis, unless its sizes are computed."""
+def spell_out_resize(new: Replacement) -> Iterator[str]:
+    """Replace the Resize by a MatMul or a Gather for each axis, unless its sizes are computed."""
     name = output_name(new.node)
     if new.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
         with suppress(MissingFeatureError):
