@@ -111,8 +111,18 @@ def block(**attributes):
     return net
 
 
-def test_a_chip_without_float_runs_attention():
-    assert not quantkit.inspect(block().save(), target="rv1106").refusals
+def masked_fill():
+    net = Net((2, 5, 24))
+    scores = net.op("MatMul", net.x, net.weights(5, 24).T)
+    weights = net.op("Softmax", net.op("Where", ~np.tri(5, dtype=bool), -np.inf, scores))
+    net.op("MatMul", weights, net.weights(5, 4))
+    return net
+
+
+@pytest.mark.parametrize("net", [block(), block(is_causal=1), masked_fill()])
+def test_a_chip_without_float_runs_attention(net):
+    [output] = net.calibrate(target="rv1106").report.outputs
+    assert output.sqnr_db > 20
 
 
 def test_causal_attention_is_exported_to_tflite():

@@ -26,6 +26,7 @@ TARGET_PASSES = {
     "fuse_gelu": _Listed("functions", "fuse GELU"),
     "pools_without_ceil_mode": _Listed("images", "write ceil_mode as padding"),
     "rare_operators_as_common": _Listed("functions", "write rare operators with common ones"),
+    "small_masks": _Listed("masks", "write constant attention masks with small numbers"),
     "space_to_depth_stem": _Listed(
         "images", "move the first convolution's stride into a SpaceToDepth"
     ),
