@@ -36,11 +36,12 @@ ON_NPU = ("rk3588", "qnn")
 # The limits were set on these runs, and not on the others.
 SET_ON = [
     *(f"{model}:{t}" for model in ("mobilenet_v1_025", "bundled") for t in ON_CPU + ON_NPU),
-    *("nanodet_m:tflite", "nanodet_m:ncnn", "yolov5n_heads:tflite"),
+    *("nanodet_m:tflite", "nanodet_m:ncnn", "yolov5n_heads:tflite", "ultraface:tflite-uint8"),
 ]
 OTHERS = [
-    *(f"{model}:{t}" for model in ("squeezenet", "ultraface", "ppocr_cls") for t in ON_CPU),
-    *("efficientnet_lite0:tflite-uint8", "ultraface:rk3588", "ultraface:qnn"),
+    *(f"{model}:{t}" for model in ("squeezenet", "ppocr_cls") for t in ON_CPU),
+    *(f"{model}:tflite-uint8" for model in ("efficientnet_lite0", "resnet18", "ppocr_det")),
+    *("squeezenet:rk3588", "squeezenet:qnn"),
 ]
 KERNELS = {"tflite": ("XNNPACK", "built-in"), "ncnn": ("fp32", "fp16")}
 CPUS = {"tflite": (HOST, A53, A76), "ncnn": (HOST, A7, A53, A76)}  # LiteRT has no wheel for ARMv7.

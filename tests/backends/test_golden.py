@@ -87,11 +87,23 @@ def test_a_fault_that_one_sample_hides_shows_in_all_together():
             (exact + error * error_ratio).tofile(dumps / "output_0.bin")
         return quantkit.compare(run, "dumps")
 
-    right, wrong, alone = judged(-1.15, 8), judged(1.4, 8), judged(1.4, 1)
+    right, wrong, alone = judged(-1.45, 8), judged(1.7, 8), judged(1.7, 1)
     assert (bool(right), bool(wrong), bool(alone)) == (True, False, True)
     assert (right.samples, alone.samples) == (8, 1)
     assert "weak evidence" in alone.summary
     assert "weak evidence" not in right.summary
+
+
+def test_a_constant_in_an_output_does_not_hide_a_fault():
+    rng = np.random.default_rng(0)
+    values = 100 + rng.normal(size=(8, 1, 500))
+
+    def answer_with(noise):
+        return [{"y": each + rng.normal(0, noise, each.shape)} for each in values]
+
+    golden = Reference([{}] * 8, answer_with(0), [], None, OutputMatcher())
+    right, wrong = (judged_parts(golden, answer_with(0.2), answer_with(n))[0] for n in (0.2, 0.5))
+    assert right.margin_db > 0 > wrong.margin_db
 
 
 def test_chance_does_not_fail_an_output_of_one_value():

@@ -9,8 +9,14 @@ from quantkit.arrays import Array, Difference, Feed
 from quantkit.backends.checks import ENOUGH_DB, Agreement, PartAgreement, Reference
 
 TOLERANCE_DB = 6  # for the error of one sample
+# For the mean error of several. A right kernel may be less exact in every sample:
+# XNNPACK's for uint8 on a Cortex-A53 cost up to 3.1 dB.
+MEAN_TOLERANCE_DB = 4
 # Two sums of n absolute errors differ by up to about CHANCE_DB / sqrt(n) by chance.
 CHANCE_DB = 25
+# An error is set against what changes between the samples, and not against a constant such as the
+# place of an anchor. But float16 rounds that constant too, so this share of it counts.
+CONSTANT_SHARE = 0.1
 
 
 @np.errstate(all="ignore")  # A wrong answer may hold any value.
@@ -38,15 +44,17 @@ def _by_mean_errors(
     steadier, so its limit can be narrow enough to show a fault in one layer.
     """
     for name in _fixed_outputs(golden, expected):
-        floats, correct, found = (_flat(s, name) for s in (golden.float_outputs, expected, actual))
-        errors = np.abs(correct - floats)
-        chance = CHANCE_DB * np.linalg.norm(errors) / errors.sum() if errors.any() else 0
+        floats, correct, found = (_stack(s, name) for s in (golden.float_outputs, expected, actual))
+        signal = max(_total(floats - floats.mean(axis=0)), CONSTANT_SHARE * _total(floats))
+        errors = correct - floats
+        chance = CHANCE_DB * np.linalg.norm(errors) / _total(errors) if errors.any() else 0
+        spread = math.hypot(TOLERANCE_DB / math.sqrt(len(actual)), chance)
         yield PartAgreement(
             output=name,
             place=f"{name!r}, by the mean error",
-            sqnr_db=_mean_db(floats, found),
-            reference_db=_mean_db(floats, correct),
-            tolerance_db=math.hypot(TOLERANCE_DB / math.sqrt(len(actual)), chance),
+            sqnr_db=Difference(signal**2, _total(found - floats) ** 2).sqnr_db,
+            reference_db=Difference(signal**2, _total(errors) ** 2).sqnr_db,
+            tolerance_db=max(MEAN_TOLERANCE_DB, spread),
         )
 
 
@@ -57,17 +65,15 @@ def _fixed_outputs(golden: Reference, expected: Sequence[Feed]) -> Iterator[str]
         return
     for name, array in expected[0].items():
         is_chosen = name in matcher.ids or matcher.row_axis(name) is not None
-        pairs = zip(golden.float_outputs, expected, strict=True)
-        has_one_shape = all(floats[name].shape == each[name].shape for floats, each in pairs)
+        has_one_shape = len({each[name].shape for each in (*golden.float_outputs, *expected)}) == 1
         if array.dtype.kind == "f" and has_one_shape and not is_chosen:
             yield name
 
 
-def _flat(samples: Sequence[Feed], name: str) -> Array:
-    values = np.concatenate([each[name].ravel() for each in samples], dtype=np.float32)
+def _stack(samples: Sequence[Feed], name: str) -> Array:
+    values = np.stack([each[name] for each in samples], dtype=np.float32)
     return np.where(np.isfinite(values), values, 0)
 
 
-def _mean_db(floats: Array, found: Array) -> float:
-    size, error = (np.abs(each).sum(dtype=float) for each in (floats, found - floats))
-    return Difference(signal=size**2, noise=error**2).sqnr_db
+def _total(values: Array) -> float:
+    return float(np.abs(values).sum(dtype=float))
