@@ -99,7 +99,7 @@ def test_the_htp_runs_every_node(target):
 
 @needs_qnn
 def test_the_htp_is_caught_falling_back_and_giving_wrong_results():
-    Path("plain.toml").write_text('like = "qnn"\npasses = []')
+    Path("plain.toml").write_text('like = "qnn"\npasses = []\nrefused = []')
     placement, accuracy = exported(hard_net(), "plain.toml")[1].checks
     assert (placement.passed, accuracy.passed) == (False, False)
     assert "Erf 'erf" in placement.found

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from quantkit.backends.backend import Backend, DeviceModel, Exported, Workspace, save_model
 from quantkit.backends.checks import Reference
 from quantkit.backends.chip_model import ChipModel
+from quantkit.backends.qnn.refusals import refusals
 from quantkit.backends.toolchain import Toolchain, load_outputs, save_feeds
 from quantkit.formatting import listed
 from quantkit.graph.load import load_network
@@ -128,4 +129,4 @@ def _entry(
     }
 
 
-BACKEND = Backend(export_qnn)
+BACKEND = Backend(export_qnn, refusals=refusals)
