@@ -4,12 +4,21 @@ It converts the QDQ file to OpenVINO's IR, and checks that its layers run in 8 b
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
-from quantkit.backends.backend import Backend, DeviceModel, Exported, Workspace
+import numpy as np
+
+from quantkit.backends.backend import Backend, DeviceModel, Exported, Workspace, save_model
 from quantkit.backends.checks import Reference, RuntimeLayer, check_integer_layers
 from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.toolchain import Toolchain, load_outputs, save_feeds
+from quantkit.graph.builder import NetworkBuilder
+from quantkit.graph.load import load_network
+from quantkit.graph.network import Network
+from quantkit.graph.operators.table import Kind
+from quantkit.graph.provenance import BEFORE_QUANTIZE
+from quantkit.graph.queries import kind_of
 from quantkit.run.folder import QUANTIZED_MODEL
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -21,7 +30,8 @@ LAYER_TYPES = ("Convolution", "Deconvolution", "FullyConnected")
 
 def export_openvino(model: ChipModel, reference: Reference, workspace: Workspace) -> Exported:
     scratch = workspace.scratch
-    source = (workspace.run / QUANTIZED_MODEL).absolute()
+    source = scratch.absolute() / QUANTIZED_MODEL
+    save_model(_with_barriers(load_network(workspace.run / QUANTIZED_MODEL), model), source)
     converted = (workspace.folder / GRAPH).absolute()
     feeds = save_feeds(scratch, reference.feeds)
     OPENVINO.run("to_openvino.py", scratch, source, converted, feeds, python=workspace.python)
@@ -42,6 +52,34 @@ def export_openvino(model: ChipModel, reference: Reference, workspace: Workspace
     checks = [check_integer_layers(model, layers), reference.check_accuracy(outputs, "OpenVINO")]
     notes = ["OpenVINO ran on this CPU. Its GPU and NPU plugins were not run."]
     return Exported(device, checks, notes)
+
+
+def _with_barriers(quantized: Network, model: ChipModel) -> Network:
+    """Put a Max that changes nothing after each Concat of a layer's rows.
+
+    OpenVINO would give each joined row its own zero point. The layer then runs in float, or fails.
+    """
+    new = NetworkBuilder(quantized)
+    joined = {name + BEFORE_QUANTIZE for name in _joined_rows(model)}
+    for node in quantized.nodes:
+        if node.output in joined:
+            new.prefix = node.output
+            whole = new.add(node.changed(outputs=[f"{node.output}_joined"]))
+            new.op("Max", whole, np.finfo(np.float32).min, output=node.output)
+        else:
+            new.add(node)
+    return new.result()
+
+
+def _joined_rows(model: ChipModel) -> Iterator[str]:
+    """Yield the result of each Concat that feeds a layer, and that does not join its channels."""
+    network = model.network
+    for layer in model.layers:
+        channel_axis = -1 if layer.op == "MatMul" else 1
+        for node in network.upstream(layer.inputs[:1], lambda each: kind_of(each) is Kind.MOVE):
+            rank = network.tensors[node.output].rank or 1
+            if node.op == "Concat" and (node.attributes["axis"] - channel_axis) % rank:
+                yield node.output
 
 
 BACKEND = Backend(export_openvino)

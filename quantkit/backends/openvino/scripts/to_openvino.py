@@ -3,8 +3,26 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+
+def keep_layers_apart(graph: Any, opset: Any) -> None:
+    """Give a third axis to the weight of each dense layer that has a fixed batch of several rows.
+
+    The CPU plugin fuses a chain of such layers into one kernel, whose integer results are wrong.
+    """
+    for node in graph.get_ordered_ops():
+        if node.get_type_name() != "MatMul":
+            continue
+        (x, weight), result = node.input_values(), node.output(0)
+        shapes = [each.get_partial_shape() for each in (x, weight)]
+        if all(shape.is_static and len(shape) == 2 for shape in shapes) and result.shape[0] > 1:
+            flags = node.get_transpose_a(), node.get_transpose_b()
+            product = opset.matmul(x, opset.unsqueeze(weight, 0), *flags)
+            product.set_friendly_name(node.get_friendly_name())
+            result.replace(opset.reshape(product, list(result.shape), False).output(0))
 
 
 def main(source: str, converted: str, inputs: str) -> None:
@@ -13,7 +31,9 @@ def main(source: str, converted: str, inputs: str) -> None:
     import openvino
 
     core = openvino.Core()
-    openvino.save_model(core.read_model(source), converted, compress_to_fp16=False)
+    graph = core.read_model(source)
+    keep_layers_apart(graph, openvino.opset13)
+    openvino.save_model(graph, converted, compress_to_fp16=False)
     # On some CPUs, the float operators would otherwise run in 16 bits.
     model = core.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     samples = zip(*np.load(inputs).values(), strict=True)
