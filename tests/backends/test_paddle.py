@@ -83,7 +83,7 @@ def test_1d_convolutions_of_one_channel_and_beside_a_layer_in_float():
 
 @needs(PADDLE_LITE)
 def test_paddle_lite_gets_int8_kernels_with_our_scales():
-    run = mixed_net().calibrate(target="paddle-lite", keep_float="third_node")
+    run = mixed_net().calibrate(target="paddle-lite", keep_float="third_node", no_report=True)
     assert quantkit.export(run, "paddle-lite")
     assert int8_kernels(run) == 3
     table = json.loads((run.folder / "paddle-lite/scales.json").read_text())

@@ -6,7 +6,7 @@ and Paddle's quantizer, which receives our scales.
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from quantkit.arrays import Array
 from quantkit.backends.backend import Backend, DeviceModel, Exported, Workspace, save_model
 from quantkit.backends.checks import Reference
 from quantkit.backends.chip_model import ChipModel
-from quantkit.backends.explicit_forms import with_explicit_forms
+from quantkit.backends.paddle.forms import in_paddle_forms
 from quantkit.backends.toolchain import Toolchain, load_outputs, save_feeds
 from quantkit.errors import QuantkitError, located
 from quantkit.files.folders import temporary_folder
@@ -23,8 +23,11 @@ from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import pin_shapes, without_dead_code
 from quantkit.graph.load import load_network
 from quantkit.graph.network import Network
+from quantkit.graph.operators.table import Trait
 from quantkit.graph.shapes import ShapeInference, declared_shape
 from quantkit.loading.model_files import Importer, InputShapes
+from quantkit.targets.plan import Plan
+from quantkit.targets.target import Target
 
 SCRIPTS = Path(__file__).with_name("scripts")
 PADDLE = Toolchain("paddle", "paddle2onnx", SCRIPTS, "`pip install paddle2onnx paddlepaddle`")
@@ -101,8 +104,8 @@ def _fix_scalar_concats(network: Network) -> Network:
 
 def export_paddle_lite(model: ChipModel, reference: Reference, workspace: Workspace) -> Exported:
     scratch = workspace.scratch
-    network = with_explicit_forms(model.at_fixed_shapes(model.with_dequantized_weights))
-    save_model(_with_reshapes(network), scratch / "refitted.onnx")
+    network = in_paddle_forms(model.at_fixed_shapes(model.with_dequantized_weights))
+    save_model(network, scratch / "refitted.onnx")
     np.savez(scratch / "layers.npz", *_thresholds(model))
     feeds = [{name: feed[name] for name in network.inputs} for feed in reference.feeds]
     PADDLE_LITE.run(
@@ -131,17 +134,15 @@ def _thresholds(model: ChipModel) -> list[Array]:
     return arrays
 
 
-def _with_reshapes(network: Network) -> Network:
-    """Write each Squeeze and Unsqueeze as a Reshape. After them, x2paddle loses the shape."""
-    new = NetworkBuilder(network)
+def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
+    """Find what the target cannot list, since only shapes show it."""
     for node in network.nodes:
-        sizes = network.tensors[node.output].sizes
-        if node.op in ("Squeeze", "Unsqueeze") and sizes:
-            shape = new.add_constant(f"{node.output}/shape", sizes)
-            new.op("Reshape", node.inputs[0], shape, output=node.output)
-        else:
-            new.add(node)
-    return without_dead_code(new.result())
+        shape = network.tensors[node.output].shape or ()
+        if node.has(Trait.WINDOW) and len(shape) > 4:
+            advice = "Cut the model before it with --outputs."
+            yield f"{target.name} cannot run {node}, which is 3-D. {advice}"
 
 
-BACKEND = Backend(export_paddle_lite, Importer(is_paddle, import_paddle, paddle_files))
+BACKEND = Backend(
+    export_paddle_lite, Importer(is_paddle, import_paddle, paddle_files), refusals=refusals
+)

@@ -17,6 +17,7 @@ from paddle.static.quantization import PostTrainingQuantization
 from paddlelite.lite import Opt
 from x2paddle.convert import onnx2paddle
 
+sys.stdout = sys.stderr  # In one stream, the log ends with the cause of a failure.
 CONVOLUTIONS = ["conv2d", "depthwise_conv2d"]
 samples, folder = list(zip(*np.load(sys.argv[1]).values(), strict=True)), Path("int8")
 folder.mkdir()
@@ -31,7 +32,8 @@ def scale_table(program: Any) -> tuple[dict[str, Any], list[str]]:
     unmatched = list(zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True))
     for op in (op for op in program.global_block().ops if op.type in CONVOLUTIONS):
         [name], [data] = op.input("Filter"), op.input("Input")
-        weight = np.array(paddle.static.global_scope().find_var(name).get_tensor())
+        stored = paddle.static.global_scope().find_var(name)  # None for a computed weight
+        weight = np.array(stored.get_tensor() if stored else ())
         if matches := [i for i, layer in enumerate(unmatched) if np.array_equal(layer[0], weight)]:
             _, channels, threshold = unmatched.pop(matches[0])
             table[name], table[data] = channels.tolist(), float(threshold)
