@@ -1,5 +1,6 @@
 """Read an ONNX file."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import helper, numpy_helper
 from onnx_ir.passes import common
 
 from quantkit.errors import GRAPH_NESTING, GRAPH_NODES, QuantkitError, located
-from quantkit.graph.network import MOST_INLINE_BYTES, Network, all_nodes, bodies
+from quantkit.graph.network import MOST_INLINE_BYTES, Network, Node, all_nodes, bodies
 from quantkit.graph.opsets import runnable, with_oldest_ir
 from quantkit.graph.storage import external_data_files, take_external_weights, with_weights_on_disk
 
@@ -63,6 +64,19 @@ def _read(path: Path) -> Network:
     common.InlinePass()(model)
     model.graph.sort()
     return with_oldest_ir(Network.of(ir.to_proto(model), large_weights))
+
+
+def with_positive_resize_axes(traced: Network) -> Network:
+    """Count each Resize's axes from the front. Up to 1.26, onnxruntime crashes on the others."""
+
+    def respelled(node: Node) -> Node:
+        axes = node.attributes.get("axes") if node.op == "Resize" else None
+        rank = traced.tensors[node.inputs[0]].rank if axes else None
+        if not (axes and rank):
+            return node
+        return node.changed(axes=[axis + rank if axis < 0 else axis for axis in axes])
+
+    return replace(traced, nodes=list(map(respelled, traced.nodes)))
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:

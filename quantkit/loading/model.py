@@ -18,7 +18,7 @@ from quantkit.errors import QuantkitError, located
 from quantkit.files.paths import files_digest
 from quantkit.graph.cut import cut
 from quantkit.graph.equivalence import EquivalenceCheck, compared_tensors
-from quantkit.graph.load import is_quantized
+from quantkit.graph.load import is_quantized, with_positive_resize_axes
 from quantkit.graph.network import Network
 from quantkit.graph.session import Session, find_provider
 from quantkit.graph.shapes import declared_shape, trace
@@ -123,7 +123,7 @@ def preflight(
     for feed in dict.fromkeys((ordered[0], ordered[-1])):
         with located(shapes[feed].name if len(ordered) > 1 else recipe.model):
             traced = trace(network, dict(feed), recipe.max_memory)
-    return traced
+    return with_positive_resize_axes(traced)
 
 
 def _reference(network: Network, path: Path, samples: Samples) -> EquivalenceCheck:

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from nets import Net, run_model
 
@@ -30,3 +31,13 @@ def test_a_term_of_a_sum_of_convolutions_can_be_an_output():
     total, feed = net.op("Add", *terms), net.feeds(1)[0]
     actual = Session(net.network().with_outputs([terms[0], total])).run(feed)
     np.testing.assert_allclose(actual[terms[0]], run_model(net.model(), feed, terms)[0], atol=1e-5)
+
+
+def test_a_resize_with_negative_axes_is_run_and_written_with_positive_ones():
+    """Up to 1.26, onnxruntime crashes on negative ones."""
+    net = Net(opset=19)
+    net.op("Resize", net.conv(net.x, 3, 4), "", "", [5, 11], axes=[-1, 2], mode="linear")
+    run = net.calibrate(target="onnxruntime")
+    [resize] = [node for node in Network.of(onnx.load(run.model_path)).nodes if node.op == "Resize"]
+    assert resize.attributes.get("axes") in (None, [3, 2])
+    assert run_model(run.model_path, net.feeds(1)[0])[0].shape == (1, 4, 11, 5)
