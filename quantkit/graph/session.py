@@ -74,7 +74,7 @@ class Session:
             results = self._session.run(None, inputs)
         except Exception as error:
             raise QuantkitError(f"onnxruntime cannot run the model: {_cause(error)}") from error
-        # For an output that is also an input, onnxruntime 1.23 returns memory that it does not own.
+        # For an output that is also an input, onnxruntime up to 1.25 returns the input's memory.
         return {n: inputs.get(n, result) for n, result in zip(self.outputs, results, strict=True)}
 
     def output_types(self) -> dict[str, tuple[str, list[Any]]]:

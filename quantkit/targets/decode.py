@@ -37,7 +37,7 @@ def with_decode(network: Network, fused_ops: Sequence[FusedOp]) -> list[FusedOp]
 def with_output_copies(network: Network, decoded: Collection[str]) -> Network:
     """Give the chip its own name for each output that the decode passes on, and copy it there.
 
-    For an output that is also an input, onnxruntime up to 1.23 returns memory that it does not own.
+    For an output that is also an input, onnxruntime up to 1.25 returns memory that it does not own.
     """
     passed_on = (network.outputs.keys() & network.producer.keys()).difference(decoded)
     on_chip = {name: name + ON_CHIP for name in sorted(passed_on)}

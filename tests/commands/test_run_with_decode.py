@@ -53,7 +53,7 @@ def test_the_report_describes_the_two_files_together(written):
 
 
 def test_the_results_of_the_decode_outlive_its_inputs(written):
-    """Up to 1.23, onnxruntime returns the input's own memory for an output of the same name."""
+    """Up to 1.25, onnxruntime returns the input's own memory for an output of the same name."""
     decode = onnxruntime.InferenceSession(written.decode_path)
     feed = {value.name: np.ones(value.shape, np.float32) for value in decode.get_inputs()}
     [protos] = decode.run(["protos"], feed)
