@@ -48,6 +48,11 @@ def dense_layers(net, x):
     return net.op("Reshape", net.op("MatMul", rows, net.weights(32, 32)), [1, 4, 8, 8])
 
 
+def unequal_parts(net, x):
+    _, wide = net.op("Split", x, [2, 6], axis=3, out=["narrow", "wide"])
+    return net.op("Mul", wide, net.op("Add", wide, net.weights(8, 6)))
+
+
 def best_values(net, x):
     return net.op("TopK", x, [8], out=["best", "places"])[0]
 
@@ -79,6 +84,7 @@ HARD_FORMS = (
     windows,
     five_axes,
     dense_layers,
+    unequal_parts,
     best_values,
 )
 

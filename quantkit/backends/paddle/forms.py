@@ -5,6 +5,7 @@ Only the convolutions are quantized, so no form changes what the run has measure
 
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -143,6 +144,15 @@ def _slice(new: Replacement, sizes: tuple[int, ...]) -> ir.Value | None:
     return y
 
 
+def _split(new: Replacement, sizes: tuple[int, ...]) -> list[ir.Value] | None:
+    """x2paddle infers the shapes of equal parts, whatever the sizes are."""
+    parts, axis = new.constant(1), new.attribute("axis", 0) % len(sizes)
+    if parts is None or np.ptp(parts) == 0:
+        return None
+    edges = pairwise([0, *np.cumsum(parts).tolist()])
+    return [new.op("Slice", new.x, [start], [end], [axis], [1]) for start, end in edges]
+
+
 def _gather(new: Replacement, sizes: tuple[int, ...]) -> ir.Value:
     """Paddle takes a vector of indices, of which none is negative."""
     indices, axis = new.constant(1), new.attribute("axis", 0) % len(sizes)
@@ -247,6 +257,7 @@ FORMS: dict[str, Form] = {
     "PRelu": _prelu,
     "Resize": _resize,
     "Slice": _slice,
+    "Split": _split,
     "Squeeze": _as_reshape,
     "TopK": _top_k,
     "Unsqueeze": _as_reshape,
