@@ -32,7 +32,7 @@ from quantkit.run.stored_model import stored_float_model
 
 HERE = Path(__file__).parent
 ON_CPU = ("tflite", "tflite-uint8", "ncnn")
-ON_NPU = ("rk3588", "qnn")
+ON_NPU = ("rk3588", "qnn", "rv1126")
 # The limits were set on these runs, and not on the others.
 SET_ON = [
     *(f"{model}:{t}" for model in ("mobilenet_v1_025", "bundled") for t in ON_CPU + ON_NPU),
@@ -41,7 +41,8 @@ SET_ON = [
 OTHERS = [
     *(f"{model}:{t}" for model in ("squeezenet", "ppocr_cls") for t in ON_CPU),
     *(f"{model}:tflite-uint8" for model in ("efficientnet_lite0", "resnet18", "ppocr_det")),
-    *("squeezenet:rk3588", "squeezenet:qnn"),
+    *(f"squeezenet:{target}" for target in ON_NPU),
+    "ultraface:rv1126",
 ]
 KERNELS = {"tflite": ("XNNPACK", "built-in"), "ncnn": ("fp32", "fp16")}
 CPUS = {"tflite": (HOST, A53, A76), "ncnn": (HOST, A7, A53, A76)}  # LiteRT has no wheel for ARMv7.
@@ -82,9 +83,10 @@ class Exported:
             for f in folders
         ]
 
-    def margins(self, answer):
-        together = judged_parts(self.golden, self.expected, answer)
-        alone = judged_parts(self.first, self.expected[:1], answer[:1])
+    def margins(self, answer, expected=None):
+        expected = expected or self.expected
+        together = judged_parts(self.golden, expected, answer)
+        alone = judged_parts(self.first, expected[:1], answer[:1])
         return Margins(*(min(part.margin_db for part in parts) for parts in (together, alone)))
 
 
@@ -104,9 +106,11 @@ def calibrated(name, folder):
 
 
 def right_answers(exported):
-    """Yield where each answer was computed, and its outputs."""
-    # For an NPU, the expected outputs are those of its vendor's simulator, if that is installed.
-    yield f"ours, for {exported.contract.golden_runtime}", exported.golden.simulated_outputs
+    """Yield where each answer was computed, and its margins."""
+    runtime, ours = exported.contract.golden_runtime, exported.golden.simulated_outputs
+    if runtime:  # An export on a machine that lacks it expects our simulator's outputs.
+        yield f"{runtime}, against ours", exported.margins(exported.expected, ours)
+        yield f"ours, against {runtime}", exported.margins(ours)
     for cpu in CPUS.get(exported.format, ()):
         for kernels in KERNELS.get(exported.format, ()):
             with tempfile.TemporaryDirectory() as dumps:
@@ -118,20 +122,20 @@ def right_answers(exported):
                     kernels,
                 ]
                 subprocess.run(command, check=True, capture_output=True)
-                answer = exported.read(exported.contract.outputs, Path(dumps))
+                margins = exported.margins(exported.read(exported.contract.outputs, Path(dumps)))
                 is_right = bool(quantkit.compare(exported.run, dumps))
-            assert is_right == (exported.margins(answer).together >= 0)
-            yield f"{cpu.name}, {kernels}", answer
+            assert is_right == (margins.together >= 0)
+            yield f"{cpu.name}, {kernels}", margins
 
 
 def wrong_answers(exported):
-    """Yield each fault that changes an output, and the outputs."""
+    """Yield each fault that changes an output, and its margins."""
     right = exported.golden.simulated_outputs
     for kind, graph in faulty_graphs(exported.model):
         answer = outputs_of(graph, exported.golden.feeds)
         pairs = zip(answer, right, strict=True)
         if not all(np.array_equal(a[name], b[name]) for a, b in pairs for name in a):
-            yield kind, answer
+            yield kind, exported.margins(answer)
 
 
 def summary(margins):
@@ -156,8 +160,7 @@ def main():
             row(name, "the checks of export", "pass" if exported.passed else "FAIL", "")
             runs = "runs that set the limit" if name in SET_ON else "other runs"
             for truth, answers in (("right", right_answers), ("wrong", wrong_answers)):
-                for kind, answer in answers(exported):
-                    found = exported.margins(answer)
+                for kind, found in answers(exported):
                     row(name, f"{truth}: {kind}", *(f"{x:.1f}" for x in vars(found).values()))
                     groups[f"{truth}: {kind}"].append(found)
                     groups[f"all {truth}, {runs}"].append(found)
