@@ -6,7 +6,7 @@ BIN := .venv/bin
 # quantkit looks for each vendor's environment here.
 TOOLS := $(HOME)/.cache/quantkit
 
-.PHONY: demo test test-oldest lint docs bench ablation ncnn rknn qnn openvino paddle paddle-lite
+.PHONY: demo test test-oldest lint docs bench ablation ncnn rknn qnn openvino paddle paddle-lite verisilicon
 
 demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
@@ -71,6 +71,16 @@ paddle-lite:
 	$(PYTHON_310) -m venv $(TOOLS)/paddle-lite
 	$(TOOLS)/paddle-lite/bin/pip install --quiet paddlepaddle==2.6.2 paddlelite==2.13rc0 x2paddle \
 		'onnx<1.17' 'numpy<2' setuptools six requests
+
+# Only the NPU's driver and simulator are taken from the wheel. In later versions, the driver does
+# not fit the library TIM-VX.
+verisilicon: .venv/runtime
+	mkdir -p $(TOOLS)/verisilicon
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --only-binary :all: \
+		--python-version 3.10 --target $(TOOLS)/verisilicon/wheel acuitylite==6.42.0
+	tar --extract --no-same-owner --strip-components=1 --directory $(TOOLS)/verisilicon \
+		--file $(TOOLS)/verisilicon/wheel/acuitylib/vsi_sdk.tar.gz
+	rm -r $(TOOLS)/verisilicon/wheel
 
 .venv/runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@ change. So a runtime need not equal the reference, but must be about as close to
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -144,6 +144,15 @@ class Reference:
             simulated_outputs=outputs_of(model.quantized, feeds),
             decode=model.decode,
             matcher=OutputMatcher.of(trace(whole, {}), feeds, task),
+        )
+
+    def first(self, count: int) -> Self:
+        """Keep only so many samples, for a runtime that is slow."""
+        return replace(
+            self,
+            feeds=self.feeds[:count],
+            float_outputs=self.float_outputs[:count],
+            simulated_outputs=self.simulated_outputs[:count],
         )
 
     def check_accuracy(self, vendor_outputs: Sequence[Feed], runtime: str) -> Check:

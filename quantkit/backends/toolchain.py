@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -108,11 +108,14 @@ def load_outputs(folder: Path, ports: Sequence[DevicePort]) -> list[Feed]:
     return [to_model(ports, arrays) for arrays in zip(*stacks, strict=True)]
 
 
-def run_program(command: list[object], folder: Path, title: str) -> str:
+def run_program(
+    command: Sequence[object], folder: Path, title: str, variables: Mapping[str, str] | None = None
+) -> str:
     """Run a program and return its log. On failure, raise an error with the end of the log."""
     process = subprocess.run(
         list(map(str, command)),
         cwd=folder,
+        env={**os.environ, **(variables or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

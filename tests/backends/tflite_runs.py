@@ -58,7 +58,10 @@ class Written:
     def steps(self, kernels):
         """The largest difference of any operator from the simulator."""
         (runtime := LiteRT(self.file, kernels, keeps_tensors=True)).run(self.inputs)
-        return max(self.comparison.steps(runtime, self.feed).values(), default=0)
+        return self.steps_of(runtime.tensors(self.graph, self.comparison.tensors))
+
+    def steps_of(self, tensors):
+        return max(self.comparison.steps(tensors, self.feed).values(), default=0)
 
     def sqnr(self, kernels):
         return self.sqnr_of(LiteRT(self.file, kernels).run(self.inputs))

@@ -25,7 +25,7 @@ def export_tflite(chip: ChipModel, reference: Reference, workspace: Workspace) -
     if not find_spec("ai_edge_litert"):
         raise QuantkitError("this needs ai-edge-litert. Run `pip install 'quantkit[tflite]'`.")
     # These import it, and a calibration for this backend must work without it.
-    from quantkit.backends.tflite import checks, microcontrollers
+    from quantkit.backends.tflite import checks, microcontrollers, verisilicon
     from quantkit.backends.tflite.flatbuffer import to_flatbuffer
 
     images = {i.name: i.layout for i in chip.inputs if i.layout and i.takes_images}
@@ -50,9 +50,12 @@ def export_tflite(chip: ChipModel, reference: Reference, workspace: Workspace) -
         finished = microcontrollers.for_ethos_u(model, graph, platform, reference, workspace)
     elif platform.has_micro:
         finished = microcontrollers.for_micro(model, graph, reference, workspace)
+    elif platform.verisilicon and chip.target.activation_spec.dtype == "uint8":
+        finished = verisilicon.check_on_npu(model, graph, chip, reference, workspace)
     else:
-        finished = Exported(model, notes=[] if chip.target.platform else _delegate_notes(graph))
+        finished = Exported(model)
     notes = [*_float_note(graph), *checks.drift_notes(graph), *finished.notes]
+    notes += [] if chip.target.platform else _delegate_notes(graph)
     return Exported(finished.device, [*results, *finished.checks], notes)
 
 

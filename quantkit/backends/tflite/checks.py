@@ -1,7 +1,7 @@
 """Run a written file in LiteRT, and compare each of its operators with our simulator."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -50,15 +50,20 @@ def rules_check(graph: Graph) -> Check:
 def operators_check(
     chip: ChipModel, feeds: Sequence[Feed], graph: Graph, file: bytes, model: DeviceModel
 ) -> Check:
-    runtime, found = LiteRT(file, "built-in", keeps_tensors=True), [(0, "")]
+    runtime, found = LiteRT(file, "built-in", keeps_tensors=True), []
     comparison = StepComparison(graph, chip.network, chip.encodings)
     for feed in feeds[:COMPARED_SAMPLES]:
         runtime.run(list(to_device(model.inputs, feed).values()))
-        found += ((count, name) for name, count in comparison.steps(runtime, feed).items())
-    worst, name = max(found)
-    limit = MOST_STEPS[chip.target.activation_spec.bits]
+        found.append(comparison.steps(runtime.tensors(graph, comparison.tensors), feed))
+    return steps_check("LiteRT", found, MOST_STEPS[chip.target.activation_spec.bits])
+
+
+def steps_check(runtime: str, found: Sequence[Mapping[str, int]], limit: int) -> Check:
+    """`found` has the difference of each tensor, for each sample."""
+    counts = ((count, name) for steps in found for name, count in steps.items())
+    worst, name = max(counts, default=(0, ""))
     return Check(
-        name="each operator in LiteRT, against our simulator",
+        name=f"each operator in {runtime}, against our simulator",
         passed=worst <= limit,
         found=count_text(worst, "step") + (f", at {name!r}" if worst > limit else ""),
         limit=count_text(limit, "step"),
@@ -109,32 +114,38 @@ class LiteRT:
             raise QuantkitError(f"LiteRT cannot run the model: {error}") from error
         return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
 
+    def tensors(self, graph: Graph, wanted: Sequence[tensors.Tensor]) -> list[Array]:
+        """Return inner tensors of the last run. This needs `keeps_tensors`."""
+        numbers = {tensor: number for number, tensor in enumerate(graph.names)}
+        return [self.interpreter.get_tensor(numbers[tensor]) for tensor in wanted]
+
 
 class StepComparison:
     """Compares each quantized tensor of a file with what our simulator computes for it.
 
-    The simulator starts from LiteRT's own earlier tensors, so differences do not add up.
+    The simulator starts from the runtime's own earlier tensors, so differences do not add up.
     """
 
     def __init__(self, graph: Graph, network: Network, encodings: Encodings) -> None:
-        numbers = {tensor: number for number, tensor in enumerate(graph.names)}
         self.graph, self.encodings = graph, encodings.tensors
-        self.numbers: dict[str, int] = {}  # of the compared tensors, in the file
+        self._compared: dict[str, tensors.Tensor] = {}
         for name, value in graph.values.items():
             # A RESHAPE is not in the file if it was merged with the next one.
-            tensor = value.tensor if value.tensor in numbers else before_reshape(value.tensor)
-            is_computed = tensor in numbers and tensor.data is None and name in network.producer
+            tensor = value.tensor if value.tensor in graph.names else before_reshape(value.tensor)
+            is_computed = tensor in graph.names and tensor.data is None and name in network.producer
             if is_computed and name in encodings.tensors:
-                self.numbers[name] = numbers[tensor]
-        cut = _cut_at(lower(network, encodings), self.numbers)
-        self.session = Session(cut, optimize=False) if self.numbers else None
+                self._compared[name] = tensor
+        self.tensors = list(dict.fromkeys(self._compared.values()))
+        cut = _cut_at(lower(network, encodings), self._compared)
+        self.session = Session(cut, optimize=False) if self._compared else None
 
-    def steps(self, runtime: LiteRT, feed: Feed) -> dict[str, int]:
-        """Return the largest difference of each tensor, after `runtime` has run on `feed`."""
+    def steps(self, arrays: Sequence[Array], feed: Feed) -> dict[str, int]:
+        """Return the largest difference of each tensor. `arrays` are a runtime's `tensors`."""
+        computed = dict(zip(self.tensors, arrays, strict=True))
         integers, given, found = {}, {}, {}
-        for name, number in self.numbers.items():
+        for name, tensor in self._compared.items():
             value = self.graph.values[name]
-            stored = runtime.interpreter.get_tensor(number).reshape(value.tensor.shape)
+            stored = computed[tensor].reshape(value.tensor.shape)
             integers[name] = stored.transpose(inverse(value.layout))
             given[name] = np.asarray(self.encodings[name].dequantize(integers[name]))
         simulated = self.session.run(feed | given) if self.session else {}

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.backends.tflite.tensors import FLOAT, KERNELS
+
 # What TFLite Micro has no kernel for, of all that the writer uses. The keys are the result's type.
 _NO_INDICES = (
     *("ABS", "CUMSUM", "DEPTH_TO_SPACE", "FLOOR_MOD", "GATHER", "MEAN", "MIRROR_PAD", "REDUCE_MAX"),
@@ -24,6 +26,25 @@ MOST_ETHOS_U_STRIDE = 3
 _ETHOS_U_SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _ETHOS_U = [f"ethos-{core}-{size}" for core, sizes in _ETHOS_U_SIZES.items() for size in sizes]
 
+# RKNN Toolkit 1.7.5 lists these, of all that the writer uses.
+_IN_RKNN_TOOLKIT_1 = """
+    ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTH_TO_SPACE DEPTHWISE_CONV_2D
+    FULLY_CONNECTED GATHER LEAKY_RELU LOGISTIC MAX_POOL_2D MIRROR_PAD MUL PAD PRELU REDUCE_MAX
+    REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SOFTMAX SPACE_TO_DEPTH
+    STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE"""
+# Its reader is older than these forms, and than the bias of TRANSPOSE_CONV. It may ignore them.
+GROUPS, HALF_PIXELS = "CONV_2D with groups", "Resize at half pixels"
+UNEQUAL_DILATIONS = "convolution with two different dilations above 1"  # The NPU lacks it.
+# VeriSilicon's converter for this NPU drops it, and relies on the result's range to clamp.
+FUSED_CLAMP = "fused activation"
+_NOT_IN_RKNN_TOOLKIT_1 = (
+    *(code for code in KERNELS if code not in _IN_RKNN_TOOLKIT_1.split()),
+    *(GROUPS, HALF_PIXELS, UNEQUAL_DILATIONS, FUSED_CLAMP),
+)
+# The two cores of Rockchip's driver, as VeriSilicon's simulator names them. The RK1808 reports the
+# first id. That the second is the RV1126's is an inference.
+RK1808_CORE, RV1126_CORE = "VIPNANOQ_PID0X82", "VIP8000NANOSI_PID0XB5"
+
 # NPUs that take the file for LiteRT, and the integer operators that they are known to lack.
 DELEGATES = {
     "Coral's Edge TPU": ("GELU", "HARD_SWISH", "LEAKY_RELU"),
@@ -38,10 +59,12 @@ class Platform:
     missing: tuple[str, ...] = ()  # the operators that it lacks for every type
     has_micro: bool = False  # Its CPU runs TFLite Micro, and not LiteRT.
     ethos_u: str = ""  # Vela's name of the NPU
+    has_floats: bool = True
+    verisilicon: str = ""  # the core that stands for its NPU, if the file is in uint8
 
     def lacks(self, code: str, dtype: np.dtype[Any]) -> bool:
         """Whether it cannot run this operator with a result of this type."""
-        if code in self.missing:
+        if code in self.missing or (dtype == FLOAT and not self.has_floats):
             return True
         # An Ethos-U takes the quantized operators, except a lookup. The export checks that it did.
         is_on_npu = self.ethos_u and dtype.name in ("uint8", "int8", "int16") and code != "GATHER"
@@ -56,7 +79,12 @@ def micro_lacks(code: str, dtype: np.dtype[Any]) -> bool:
 
 # By the `platform` of a target.
 PLATFORMS = {
-    "": Platform(),
+    "": Platform(verisilicon=RV1126_CORE),
+    **{
+        chip: Platform(_NOT_IN_RKNN_TOOLKIT_1, has_floats=False, verisilicon=core)
+        for chips, core in {"rv1126 rv1109": RV1126_CORE, "rk1808 rk3399pro": RK1808_CORE}.items()
+        for chip in chips.split()
+    },
     "tflite-micro": Platform(has_micro=True),
     **{npu: Platform(_NOT_FOR_VELA, has_micro=True, ethos_u=npu) for npu in _ETHOS_U},
     # A U55 works only beside a Cortex-M.

@@ -5,8 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.backends.tflite.converters.node_call import Unwritable
-from quantkit.backends.tflite.platforms import MOST_AXES_IN_MICRO, PLATFORMS, Platform
-from quantkit.backends.tflite.tensors import BOOLEAN, FLOAT, INDEX, NO_INT32, Operator, Tensor
+from quantkit.backends.tflite.platforms import (
+    MOST_AXES_IN_MICRO,
+    PLATFORMS,
+    UNEQUAL_DILATIONS,
+    Platform,
+)
+from quantkit.backends.tflite.tensors import (
+    BOOLEAN,
+    FIXED_RESULTS,
+    FLOAT,
+    INDEX,
+    NO_INT32,
+    Operator,
+    Tensor,
+)
 from quantkit.backends.tflite.writer import Graph, to_graph
 from quantkit.errors import suggestion
 from quantkit.graph.network import Network
@@ -19,13 +32,6 @@ ADVICE = "Cut the model before it with --outputs, or export it with other operat
 LARGEST_FILE = 2**31 - 2**24  # FlatBuffers' limit, less some room for the graph
 
 # The rules of the integer kernels. If one is broken, a runtime may silently go wrong.
-# The scale and the zero point of the result, by type.
-PROBABILITY = {"uint8": (2**-8, 0), "int8": (2**-8, -128), "int16": (2**-15, 0)}
-FIXED_RESULTS = {
-    "LOGISTIC": PROBABILITY,
-    "SOFTMAX": PROBABILITY,
-    "TANH": {"uint8": (2**-7, 128), "int8": (2**-7, 0), "int16": (2**-15, 0)},
-}
 COPY_INTEGERS = (
     *("AVERAGE_POOL_2D", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN", "MAXIMUM", "MINIMUM"),
     *("CONCATENATION", "GATHER", "MIRROR_PAD", "PAD", "PADV2", "RESHAPE", "STRIDED_SLICE", "TILE"),
@@ -60,7 +66,8 @@ def unwritable(graph: Graph, target: Target) -> Iterator[str]:
         yield f"{target.name} cannot run {node}: {reason}. {ADVICE}"
     lacking = (
         f"{target.name} has no {what}, which {graph.purposes[operator]!r} needs. {ADVICE}"
-        for operator in graph.operators
+        # A QUANTIZE is there only for another operator, which says more.
+        for operator in sorted(graph.operators, key=lambda each: each.code == "QUANTIZE")
         if (what := _lacking(operator, PLATFORMS[target.platform]))
     )
     yield from dict.fromkeys(lacking)
@@ -75,10 +82,15 @@ def unwritable(graph: Graph, target: Target) -> Iterator[str]:
 def _lacking(operator: Operator, platform: Platform) -> str | None:
     """Name the operator in the form that the platform lacks, if it does."""
     code, dtype = operator.code, operator.outputs[0].dtype
+    if not platform.has_floats and FLOAT in (dtype, operator.inputs[0].dtype):
+        return "float operators"
     if platform.lacks(code, dtype) and platform.lacks(code, FLOAT):
         return code
     if platform.lacks(code, dtype) or (code in NO_INT32 and dtype in (INDEX, BOOLEAN)):
         return f"{code} for {dtype}"
+    dilations = {operator.options.get(f"dilation{side}Factor", 1) for side in "HW"} - {1}
+    if len(dilations) > 1 and UNEQUAL_DILATIONS in platform.missing:
+        return UNEQUAL_DILATIONS
     axes = max(len(tensor.shape) for tensor in (*operator.inputs, *operator.outputs))
     if platform.has_micro and axes > MOST_AXES_IN_MICRO and code != "RESHAPE":
         return f"{code} of more than {MOST_AXES_IN_MICRO} axes"

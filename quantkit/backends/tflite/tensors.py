@@ -22,6 +22,14 @@ NUMBERS = count()  # of the operators
 # The operators that cannot give booleans, or integers that are not quantized, such as indices.
 NO_INT32 = ("BATCH_MATMUL", "FULLY_CONNECTED")
 
+# Some kernels fix the scale and the zero point of the result, by type.
+PROBABILITY = {"uint8": (2**-8, 0), "int8": (2**-8, -128), "int16": (2**-15, 0)}
+FIXED_RESULTS = {
+    "LOGISTIC": PROBABILITY,
+    "SOFTMAX": PROBABILITY,
+    "TANH": {"uint8": (2**-7, 128), "int8": (2**-7, 0), "int16": (2**-15, 0)},
+}
+
 # Where the integer kernels overflow, stop the program, or lose precision.
 SUMMING = ("AVERAGE_POOL_2D", "MEAN", "SUM")
 SMALLEST_SOFTMAX_SCALE = 2.0**-26
@@ -265,8 +273,10 @@ def bilinear_drift(old: Sequence[int], new: Sequence[int], placement: dict[str, 
 
 
 def _conversion(tensor: Tensor, format: Format) -> Tensor:
-    if rounds_with_bias(tensor.format, format):
-        # MUL has larger integers, and so a smaller factor. It takes only a few axes.
+    is_uint8 = isinstance(format, Encoding) and tensor.encoding and format.dtype == "uint8"
+    if rounds_with_bias(tensor.format, format) or (is_uint8 and tensor.dtype == np.uint8):
+        # MUL has larger integers, and so a smaller factor. The NPUs for uint8 are also older than
+        # QUANTIZE. MUL takes only a few axes.
         shape = tensor.shape if len(tensor.shape) <= MOST_MUL_AXES else (tensor.size,)
         factors = [reshaped(tensor, shape), scalar(1, format)]
         return reshaped(call("MUL", factors, shape, format), tensor.shape)

@@ -194,9 +194,17 @@ def taken(x: Value, axis: int, indices: Array) -> Value:
     step = int(indices[1]) - first if len(indices) > 1 else 1
     if step > 0 and (np.diff(indices) == step).all():
         return sliced(x, {axis: slice(first, last + 1, step)})
-    shape = [*x.shape]
-    shape[axis] = len(indices)
-    return x.apply("GATHER", constant(indices), shape=shape, axis=x.position(axis))
+    return gathered(x, axis, constant(indices))
+
+
+def gathered(x: Value, axis: int, indices: Tensor) -> Value:
+    """`indices` has one axis. VeriSilicon's driver cannot gather uint8 along the last axis."""
+    position, stored = x.position(axis), [*x.tensor.shape]
+    stored[position] = indices.size
+    ones = (1,) if x.tensor.dtype == np.uint8 and position == x.rank - 1 else ()
+    inputs = [reshaped(x.tensor, (*x.tensor.shape, *ones)), indices]
+    result = call("GATHER", inputs, (*stored, *ones), x.format, axis=position)
+    return Value(reshaped(result, stored), x.layout)
 
 
 def concatenated(parts: Sequence[Value], axis: int) -> Value:

@@ -148,7 +148,7 @@ class Writer:
             if last.output != fused.layer.output:
                 if kind_of(last) is not Kind.CLAMP:
                     raise Unwritable(f"TFLite cannot fuse a {last.op} into a layer")
-                y = clamped(y, *clamp_bounds(self._call(last)))
+                y = clamped(y, *clamp_bounds(self._call(last)), self.platform)
             self._store(last.output, y)
         elif not self._write_function(fused, call):
             for node in fused.nodes:

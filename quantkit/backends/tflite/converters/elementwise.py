@@ -1,7 +1,8 @@
 """Operators that work on each element alone: activations, other functions, and arithmetic.
 
 A function of one value needs no converter. It is recognized by its results, however it is spelled.
-If TFLite has no kernel for it, it is a lookup table in integers, and is decomposed in float.
+If TFLite has no kernel for it, it is a lookup table in integers, a broken line in uint8, and is
+decomposed in float.
 """
 
 import math
@@ -18,8 +19,11 @@ from quantkit.backends.tflite.converters.node_call import (
     NodeCall,
     Unwritable,
 )
+from quantkit.backends.tflite.converters.ramps import broken_line, saturated_ramp
+from quantkit.backends.tflite.platforms import FUSED_CLAMP, Platform
 from quantkit.backends.tflite.tensors import (
     BOOLEAN,
+    FIXED_RESULTS,
     FLOAT,
     INDEX,
     LARGEST_HARD_SWISH_RATIO,
@@ -101,8 +105,10 @@ def write_function(call: NodeCall, x: Value, function: Function) -> Value | None
                 return x.apply(code, format=call.format, **options)
             if code == "HARD_SWISH" and call.encoding and call.encoding.dtype == "int16":
                 # In 16 bits, the gate is exact enough.
-                gate = _ramp(x, 1 / 6, 0.5, replace(call.encoding, scale=1 / 32767))
+                gate = _ramp(x, 1 / 6, 0.5, replace(call.encoding, scale=1 / 32767), call.platform)
                 return broadcast("MUL", [x, gate], call.format)
+    if call.encoding and x.tensor.dtype == np.uint8:
+        return broken_line(x, function, call.encoding)
     if x.tensor.encoding and call.encoding:
         return _looked_up(x, x.tensor.encoding, function, call.encoding)
     return None
@@ -136,10 +142,12 @@ def _clamp(call: NodeCall) -> Value:
     if call.node.op == "Relu" and rescales and not rounds_with_bias(x.format, call.format):
         return x.apply("RELU", format=call.format)
     is_private = bool(call.network.sole_reader(call.node.inputs[0]))
-    return clamped(x.to(call.format), *bounds, is_private)
+    return clamped(x.to(call.format), *bounds, call.platform, is_private)
 
 
-def clamped(x: Value, low: float, high: float, is_private: bool = True) -> Value:
+def clamped(
+    x: Value, low: float, high: float, platform: Platform, is_private: bool = True
+) -> Value:
     """Clamp `x`. If nothing else reads it, its own operator may do that."""
     binds_low, binds_high = low > -math.inf, high < math.inf
     if encoding := x.tensor.encoding:  # The integers saturate anyway.
@@ -150,8 +158,11 @@ def clamped(x: Value, low: float, high: float, is_private: bool = True) -> Value
         return x
     code = CLAMPS.get((low, high if binds_high else math.inf))
     if code and x.tensor.dtype != INDEX:
-        fused = _with_clamp(x.tensor, code) if is_private else None
+        can_fuse = is_private and FUSED_CLAMP not in platform.missing
+        fused = _with_clamp(x.tensor, code) if can_fuse else None
         return Value(fused, x.layout) if fused else x.apply(code)
+    if encoding and "MAXIMUM" in platform.missing:
+        return broken_line(x, lambda values: values.clip(low, high), encoding)
     x = x.combine("MAXIMUM", low) if binds_low else x
     return x.combine("MINIMUM", high) if binds_high else x
 
@@ -170,14 +181,21 @@ def _with_clamp(tensor: Tensor, code: str) -> Tensor | None:
 
 
 def _kernel(code: str, call: NodeCall) -> Value:
-    return call.input().apply(code, format=call.format)
+    return with_fixed_result(call.input(), code, call.format)
+
+
+def with_fixed_result(x: Value, code: str, format: Format, **options: Any) -> Value:
+    """If a uint8 kernel has a fixed encoding for its result, convert from that one."""
+    fixed = FIXED_RESULTS.get(code, {}).get("uint8") if x.tensor.dtype == np.uint8 else None
+    return x.apply(code, format=Encoding(*fixed) if fixed else format, **options).to(format)
 
 
 def _leaky_relu(call: NodeCall) -> Value:
     alpha = call.attributes.get("alpha", 0.01)
     x = call.input()
     is_biased = any(rounds_with_bias(x.format, call.format, slope) for slope in (1, alpha))
-    if not (is_biased and _is_averaged_later(call)):  # The kernel is much faster.
+    # The kernel is much faster.
+    if not (is_biased and _is_averaged_later(call) and call.has("MAXIMUM")):
         return x.apply("LEAKY_RELU", format=call.format, alpha=alpha)
     above, below = (
         broadcast("MUL", [x, _scalar(slope, x.format)], call.format) for slope in (1, alpha)
@@ -191,6 +209,8 @@ def _is_averaged_later(call: NodeCall) -> bool:
 
 def _absolute(call: NodeCall) -> Value:
     x = call.input()
+    if call.encoding and "ABS" in call.platform.missing:
+        return broken_line(x, np.abs, call.encoding)
     if not rounds_with_bias(x.format, call.format):
         return _kernel("ABS", call)
     return x.to(call.format).combine("MAXIMUM", _negate(call))
@@ -203,21 +223,24 @@ def _negate(call: NodeCall) -> Value:
 
 def _hard_sigmoid(call: NodeCall) -> Value:
     alpha, beta = call.attributes.get("alpha", 0.2), call.attributes.get("beta", 0.5)
-    return _ramp(call.input(), alpha, beta, call.format)
+    x = call.input()
+    if alpha and call.encoding and x.tensor.dtype == np.uint8:  # An NPU's fastest operator
+        return clamped(saturated_ramp(x, alpha, beta, call.encoding), 0, 1, call.platform)
+    return _ramp(x, alpha, beta, call.format, call.platform)
 
 
-def _ramp(x: Value, slope: float, offset: float, format: Format) -> Value:
+def _ramp(x: Value, slope: float, offset: float, format: Format, platform: Platform) -> Value:
     """Return `x * slope + offset`, clamped to 0..1, and rounded only once."""
     encoding, scaled = x.tensor.encoding, x.format
     if encoding and slope > 0:  # The product has the same integers as x, with another scale.
         scaled = replace(encoding, scale=encoding.scale * slope)
         if max(-scaled.low, scaled.high) > LARGEST_RAMP:
             margin = encoding.scale
-            x = clamped(x, -offset / slope - margin, (1 - offset) / slope + margin, False)
+            x = clamped(x, -offset / slope - margin, (1 - offset) / slope + margin, platform, False)
     elif encoding:
-        return _ramp(x.to(FLOAT), slope, offset, FLOAT).to(format)
+        return _ramp(x.to(FLOAT), slope, offset, FLOAT, platform).to(format)
     product = broadcast("MUL", [x, _scalar(slope, x.format)], scaled)
-    return clamped(broadcast("ADD", [product, _scalar(offset, x.format)], format), 0, 1)
+    return clamped(broadcast("ADD", [product, _scalar(offset, x.format)], format), 0, 1, platform)
 
 
 def _scalar(number: float, like: Format) -> Value:

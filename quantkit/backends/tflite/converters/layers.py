@@ -16,7 +16,7 @@ from quantkit.backends.tflite.converters.node_call import (
     as_images,
     from_images,
 )
-from quantkit.backends.tflite.platforms import MOST_ETHOS_U_STRIDE
+from quantkit.backends.tflite.platforms import GROUPS, MOST_ETHOS_U_STRIDE, Platform
 from quantkit.backends.tflite.tensors import (
     FLOAT,
     Format,
@@ -90,12 +90,11 @@ class Weights:
 def _conv(call: NodeCall) -> Value:
     x, weights = call.input(), Weights.of(call)
     geometry = Geometry.of(call.node, weights.values.shape[2:], x.shape[2:], call.shape[2:])
-    has_small_strides = bool(call.platform.ethos_u and call.encoding)
-    return convolve(x, weights, geometry, call.format, has_small_strides)
+    return convolve(x, weights, geometry, call.format, call.platform)
 
 
 def convolve(
-    x: Value, weights: Weights, geometry: Geometry, format: Format, has_small_strides: bool = False
+    x: Value, weights: Weights, geometry: Geometry, format: Format, platform: Platform | None = None
 ) -> Value:
     """Convolve N x C x ... with a weight in ONNX's order of axes."""
     shape = (x.shape[0], len(weights.values), *map(int, geometry.coarse))
@@ -104,10 +103,26 @@ def convolve(
     x, geometry = as_images(x), geometry.as_2d(slice(-2, None))
     kernel = weights.values.reshape(len(weights.values), -1, *geometry.kernel)
     weights, write = weights.arranged(kernel), _conv_2d
-    if has_small_strides and geometry.strides.max() > MOST_ETHOS_U_STRIDE:
+    is_grouped = 1 < kernel.shape[1] < x.shape[1]
+    if platform and is_grouped and GROUPS in platform.missing:
+        write = _conv_by_groups
+    if (
+        platform
+        and platform.ethos_u
+        and x.tensor.encoding
+        and geometry.strides.max() > MOST_ETHOS_U_STRIDE
+    ):
         is_dense = kernel.shape[1] == x.shape[1] and (geometry.dilations == 1).all()
         write = _conv_of_blocks if is_dense else _conv_then_slice
     return from_images(write(x, weights, geometry, format), shape)
+
+
+def weighted_mean(x: Value, counts: Array, format: Format) -> Value:
+    """Average each window of a uint8 image. `counts` are small whole numbers, one for each tap."""
+    integers = np.broadcast_to(counts, (x.shape[1], 1, *counts.shape)).astype(np.uint8)
+    scale, zero_point = np.asarray(1 / counts.sum(), np.float32), np.asarray(0, np.uint8)
+    geometry = Geometry.unpadded(counts.shape, x.shape[2:])
+    return convolve(x, Weights(integers, None, scale, zero_point), geometry, format)
 
 
 def _conv_2d(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
@@ -126,6 +141,18 @@ def _conv_2d(x: Value, weights: Weights, geometry: Geometry, format: Format) -> 
     return Value(y, NHWC)
 
 
+def _conv_by_groups(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
+    """Write a convolution for each group. The weight must have one scale."""
+    size = weights.values.shape[1]
+    results = []
+    for group, rows in enumerate(np.split(np.arange(len(weights.values)), x.shape[1] // size)):
+        bias = None if weights.bias is None else weights.bias[rows]
+        part = replace(weights, values=weights.values[rows], bias=bias)
+        channels = sliced(x, {1: slice(group * size, (group + 1) * size)})
+        results.append(_conv_2d(channels, part, geometry, format))
+    return concatenated(results, 1)
+
+
 def _conv_of_blocks(x: Value, weights: Weights, geometry: Geometry, format: Format) -> Value:
     """Move each block of one stride into the channels, and take steps of 1 over the blocks.
 
@@ -140,8 +167,7 @@ def _conv_of_blocks(x: Value, weights: Weights, geometry: Geometry, format: Form
     # The pixels of a row lie side by side in memory, so only the rows have to move.
     wide = reshaped(x.stored_as(NHWC), (x.shape[0], x.shape[2], sizes[1], block[1] * x.shape[1]))
     rows = [sliced(Value(wide, NHWC), {2: slice(row, None, block[0])}) for row in range(block[0])]
-    ones = np.ones_like(block)
-    plain = Geometry(taps, ones, ones, 0 * ones, sizes, geometry.coarse)
+    plain = Geometry.unpadded(list(taps), sizes)
     return _conv_2d(concatenated(rows, 1), weights.arranged(kernel), plain, format)
 
 
@@ -160,10 +186,11 @@ def _with_depth_taps_as_channels(x: Value, geometry: Geometry) -> Value:
     x = padded(x, [geometry.before[0], 0, 0], [geometry.after[0], 0, 0])
     span, step = (geometry.coarse[0] - 1) * geometry.strides[0] + 1, geometry.strides[0]
     starts = range(0, geometry.extent[0], geometry.dilations[0])
-    taps = [sliced(x, {2: slice(start, start + span, step)}) for start in starts]
-    batch, channels, *sizes = taps[0].shape
-    joined = concatenated([tap.reshape((batch, channels, 1, math.prod(sizes))) for tap in taps], 2)
-    return joined.reshape((batch, channels * len(taps), *sizes))
+    batch, channels, depth, *sides = x.shape
+    # VeriSilicon's driver goes wrong if a RESHAPE stands between the slices and their join.
+    planes = x.reshape((batch, channels, depth, math.prod(sides)))
+    taps = [sliced(planes, {2: slice(start, start + span, step)}) for start in starts]
+    return concatenated(taps, 2).reshape((batch, channels * len(taps), geometry.coarse[0], *sides))
 
 
 def _conv_transpose(call: NodeCall) -> Value:
@@ -177,7 +204,14 @@ def _conv_transpose(call: NodeCall) -> Value:
     if call.platform.ethos_u and call.encoding:
         is_plain = is_plain and _ethos_u_can_transpose(geometry.as_2d())
     fits_same = (geometry.fine == geometry.coarse * geometry.strides).all() and geometry.padding
-    if is_plain and (fits_same or (geometry.before + geometry.fine <= full).all()):
+    is_square = x.rank == 4 and geometry.strides[0] == geometry.strides[1] > 1
+    if is_plain and is_square and not call.has("TRANSPOSE_CONV"):
+        return _conv_then_depth_to_space(x, weights, geometry, call.format)
+    if (
+        is_plain
+        and call.has("TRANSPOSE_CONV")
+        and (fits_same or (geometry.before + geometry.fine <= full).all())
+    ):
         y = _transpose_conv(as_images(x), weights, geometry.as_2d(), call.format)
         return from_images(y, call.shape)
     # Any transposed convolution is a plain one, with a flipped kernel and zeros between the inputs.
@@ -191,7 +225,25 @@ def _conv_transpose(call: NodeCall) -> Value:
         fine=np.array(x.shape[2:]),
         coarse=geometry.fine,
     )
-    return convolve(x, flipped, plain, call.format)
+    return convolve(x, flipped, plain, call.format, call.platform)
+
+
+def _conv_then_depth_to_space(
+    x: Value, weights: Weights, geometry: Geometry, format: Format
+) -> Value:
+    """Compute each place in a block of one stride as a channel. The weight must have one scale."""
+    block, zero = geometry.strides, 0 if weights.zero_point is None else weights.zero_point
+    by_blocks = np.flip(taps_by_blocks(weights.values, block, zero), (-2, -1))
+    taps = np.array(by_blocks.shape[-2:])
+    kernel = np.moveaxis(by_blocks, (2, 3), (0, 1)).reshape(-1, x.shape[1], *taps)
+    bias = None if weights.bias is None else np.tile(weights.bias, block.prod())
+    ends = geometry.before + geometry.fine
+    sizes = -(-ends // block)
+    plain = replace(Geometry.unpadded(list(taps), x.shape[2:]), before=taps - 1, coarse=sizes)
+    y = _conv_2d(x, replace(weights, values=kernel, bias=bias), plain, format)
+    shape = (x.shape[0], len(weights.values), *(sizes * block))
+    y = y.apply("DEPTH_TO_SPACE", shape=shape, blockSize=block[0])
+    return sliced(y, dict(enumerate(map(slice, geometry.before, ends), 2)))
 
 
 def _ethos_u_can_transpose(geometry: Geometry) -> bool:
@@ -355,7 +407,8 @@ def _prelu(call: NodeCall) -> Value:
     rounding = spec.encoding(slopes.min(), slopes.max(), cover=True)
     error = np.abs(rounding.fake_quantize(slopes) - slopes).max() * -encoding.low
     is_biased = rounds_with_bias(encoding, call.encoding)
-    if call.has("PRELU") and error < MOST_SLOPE_ERROR * call.encoding.scale and not is_biased:
+    is_exact = error < MOST_SLOPE_ERROR * call.encoding.scale and not is_biased
+    if call.has("PRELU") and (is_exact or not call.platform.has_floats):
         return _prelu_kernel(x, Value.of(slopes, rounding), call.encoding)
     if encoding.dtype == "uint8" or x.rank < 2 or slopes.size != slopes.shape[1]:
         return _prelu_kernel(x.to(FLOAT), Value.of(slopes), FLOAT)
@@ -402,7 +455,7 @@ def _scaled(call: NodeCall, x: Value, factors: Array, shifts: Array) -> Value:
     bias = np.rint(shifts / (scale.astype(float) * encoding.scale))
     weights = Weights(integers, bias, scale, np.zeros(len(scale), np.int8))
     image = x if x.rank == 4 else x.reshape((*x.shape[:2], 1, math.prod(x.shape[2:])))
-    geometry = Geometry.of(call.node, (1, 1), image.shape[2:], image.shape[2:])
+    geometry = Geometry.unpadded((1, 1), image.shape[2:])
     return convolve(image, weights, geometry, call.format).reshape(x.shape)
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from quantkit.arrays import Array
-from quantkit.backends.tflite import tensors
+from quantkit.backends.tflite.converters.layers import weighted_mean
 from quantkit.backends.tflite.converters.node_call import (
     Converter,
     NodeCall,
     Unwritable,
     fixed_shape,
 )
+from quantkit.backends.tflite.platforms import HALF_PIXELS
 from quantkit.backends.tflite.tensors import (
     FLOAT,
     INDEX,
@@ -25,6 +26,7 @@ from quantkit.backends.tflite.values import (
     NHWC,
     Value,
     concatenated,
+    gathered,
     inverse,
     padded,
     pick,
@@ -126,10 +128,9 @@ def _gather(call: NodeCall) -> Value:
     axis = call.attributes.get("axis", 0) % x.rank
     if call.is_constant(1):
         return taken(x, axis, call.constant(1).ravel() % x.shape[axis]).reshape(call.shape)
-    indices, shape = _from_the_start(call.input(1), x.shape[axis]), [*x.shape]
-    shape[axis] = indices.tensor.size
-    flat = indices.reshape([shape[axis]]).tensor
-    return x.apply("GATHER", flat, shape=shape, axis=x.position(axis)).reshape(call.shape)
+    indices = _from_the_start(call.input(1), x.shape[axis])
+    flat = indices.reshape([indices.tensor.size]).tensor
+    return gathered(x, axis, flat).reshape(call.shape)
 
 
 def _gather_elements(call: NodeCall) -> Value:
@@ -141,7 +142,7 @@ def _gather_elements(call: NodeCall) -> Value:
     step = int(np.prod(x.shape[axis % x.rank + 1 :]))
     starts = np.ravel_multi_index(tuple(places), x.shape)
     offsets = _from_the_start(indices, x.shape[axis]) * step + starts
-    return _gathered(x.reshape([x.tensor.size]), offsets)
+    return _at_indices(x.reshape([x.tensor.size]), offsets)
 
 
 def _from_the_start(indices: Value, size: int) -> Value:
@@ -167,8 +168,8 @@ def _any_move(call: NodeCall, data: Sequence[int] = (0,)) -> Value:
         count += x.tensor.size
     parts = [Value.plain(reshaped(x.tensor, [x.tensor.size])) for x in values.values()]
     # Where the operator writes a zero, it reads the one that is put in front.
-    flat = concatenated([Value.of([0], call.format), *parts], 0)
-    return _gathered(flat, Value.of(call.probe(numbers), INDEX))
+    flat = padded(concatenated(parts, 0), [1], [0])
+    return _at_indices(flat, Value.of(call.probe(numbers), INDEX))
 
 
 def _scatter(call: NodeCall) -> Value:
@@ -178,9 +179,8 @@ def _scatter(call: NodeCall) -> Value:
     return _any_move(call, (0, 2))
 
 
-def _gathered(flat: Value, indices: Value) -> Value:
-    inputs = [flat.tensor, reshaped(indices.tensor, [indices.tensor.size])]
-    result = tensors.call("GATHER", inputs, inputs[1].shape, flat.format, axis=0)
+def _at_indices(flat: Value, indices: Value) -> Value:
+    result = gathered(flat, 0, reshaped(indices.tensor, [indices.tensor.size])).tensor
     return Value(reshaped(result, indices.tensor.shape), indices.layout)
 
 
@@ -192,22 +192,47 @@ def _resize(call: NodeCall) -> Value:
     if call.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise Unwritable("TFLite's Resize cannot crop")
     sources, is_nearest = _sources(call), mode == "nearest"
-    if 0 < len(sources) <= 2 and x.rank in (3, 4):
-        for placement in PLACEMENTS:
-            errors = (
-                at - _tflite_sources(x.shape[axis], len(at), placement, is_nearest)
-                for axis, at in sources.items()
-            )
-            if all(np.abs(error).max() < TOLERANCE for error in errors):
-                if is_nearest:
-                    return _resize_2d("RESIZE_NEAREST_NEIGHBOR", x, call.shape, placement)
-                x = call.input()
-                if x.tensor.dtype == np.int16 and bilinear_drift(x.shape, call.shape, placement):
-                    x = x.to(FLOAT)  # The drift would cost more than the 16 bits gain.
-                return _resize_2d("RESIZE_BILINEAR", x, call.shape, placement)
+    placement = _placement(x, sources, is_nearest)
+    if placement == {"halfPixelCenters": True} and HALF_PIXELS in call.platform.missing:
+        factors = np.divide(call.shape, x.shape)
+        is_image = x.rank == 4 and min(sources) > 1
+        if call.encoding and is_image and not is_nearest and not (factors % 1).any():
+            return _repeated_and_blurred(call, factors[2:].astype(int))
+    elif placement is not None and is_nearest:
+        return _resize_2d("RESIZE_NEAREST_NEIGHBOR", x, call.shape, placement)
+    elif placement is not None:
+        x = call.input()
+        if x.tensor.dtype == np.int16 and bilinear_drift(x.shape, call.shape, placement):
+            x = x.to(FLOAT)  # The drift would cost more than the 16 bits gain.
+        return _resize_2d("RESIZE_BILINEAR", x, call.shape, placement)
     for axis, at in sources.items():
         x = taken(x, axis, at.astype(int)) if is_nearest else _interpolated(x.to(FLOAT), axis, at)
     return x
+
+
+def _placement(x: Value, sources: dict[int, Array], is_nearest: bool) -> dict[str, bool] | None:
+    """Return the options with which TFLite's Resize reads these positions, if there are any."""
+    if not (0 < len(sources) <= 2 and x.rank in (3, 4)):
+        return None
+    for placement in PLACEMENTS:
+        errors = (
+            at - _tflite_sources(x.shape[axis], len(at), placement, is_nearest)
+            for axis, at in sources.items()
+        )
+        if all(np.abs(error).max() < TOLERANCE for error in errors):
+            return placement
+    return None
+
+
+def _repeated_and_blurred(call: NodeCall, factors: Array) -> Value:
+    """Interpolate at half pixels: repeat each pixel, and take the mean over one pixel's width."""
+    x = _resize_2d("RESIZE_NEAREST_NEIGHBOR", call.input(), call.shape, {})
+    pads = np.repeat([0, 0, *factors // 2], 2).reshape(-1, 2)
+    amounts, shape = constant(pads[list(x.layout)]), list(x.shape + pads.sum(axis=1))
+    x = x.apply("MIRROR_PAD", amounts, shape=shape, mode="SYMMETRIC")
+    # An even width ends in the middle of a pixel, on both sides.
+    rows, columns = (np.convolve(np.ones(n), np.ones(2 - n % 2)) for n in factors)
+    return weighted_mean(x, np.outer(rows, columns), call.format)
 
 
 def _sources(call: NodeCall) -> dict[int, Array]:

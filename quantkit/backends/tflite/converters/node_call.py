@@ -126,6 +126,12 @@ class Geometry:
         before = -window.offsets[0]
         return cls(np.array(kernel), window.strides, dilations, before, window.fine, window.coarse)
 
+    @classmethod
+    def unpadded(cls, kernel: Sequence[int], fine: Sequence[int]) -> "Geometry":
+        """A window that takes steps of 1, and stays inside."""
+        sizes, whole, ones = np.array(kernel), np.array(fine), np.ones(len(kernel), int)
+        return cls(sizes, ones, ones, 0 * ones, whole, whole - sizes + 1)
+
     @property
     def extent(self) -> Array:
         return np.asarray((self.kernel - 1) * self.dilations + 1)

@@ -11,7 +11,8 @@ import numpy as np
 
 from quantkit.arrays import Array
 from quantkit.backends.tflite import tensors
-from quantkit.backends.tflite.converters.layers import Weights, convolve
+from quantkit.backends.tflite.converters.elementwise import with_fixed_result
+from quantkit.backends.tflite.converters.layers import Weights, convolve, weighted_mean
 from quantkit.backends.tflite.converters.node_call import (
     Converter,
     Geometry,
@@ -40,6 +41,7 @@ from quantkit.backends.tflite.values import (
     sliced,
 )
 from quantkit.graph.operators.windows import Window
+from quantkit.quant.encoding import Encoding
 
 ONE_AXIS_OPSET = 13  # Before it, Softmax works on all axes from `axis` on.
 
@@ -102,7 +104,7 @@ def _largest(x: Value, geometry: Geometry) -> Value:
     is_dilated = (geometry.dilations > 1).any()
     if geometry.padding and not is_dilated:
         return _pool_2d("MAX_POOL_2D", x, geometry, geometry.padding)
-    x = geometry.pad(x, float(np.finfo(np.float32).min))
+    x = _padded_for_max(x, geometry)
     if not is_dilated:
         return _pool_2d("MAX_POOL_2D", x, geometry, "VALID")
     starts = (np.array(tap) * geometry.dilations for tap in np.ndindex(*geometry.kernel))
@@ -110,6 +112,18 @@ def _largest(x: Value, geometry: Geometry) -> Value:
     for other in others:
         largest = largest.combine("MAXIMUM", other)
     return largest
+
+
+def _padded_for_max(x: Value, geometry: Geometry) -> Value:
+    """The NPUs for uint8 lack PADV2. Mirrored pixels do as well, if they are in the same window."""
+    lowest = geometry.pad(x, float(np.finfo(np.float32).min))
+    pads = np.transpose([geometry.before, geometry.after])
+    are_inside = (pads >= 0).all() and (geometry.kernel >= 2 * pads.T).all()
+    can_mirror = are_inside and (geometry.dilations == 1).all() and (geometry.fine >= pads.T).all()
+    source = lowest.tensor.source
+    if not (can_mirror and x.tensor.dtype == np.uint8 and source and source.code == "PADV2"):
+        return lowest
+    return x.apply("MIRROR_PAD", source.inputs[1], shape=lowest.shape, mode="SYMMETRIC")
 
 
 def _mean(x: Value, geometry: Geometry) -> Value:
@@ -163,8 +177,19 @@ def _reduce(code: str, call: NodeCall) -> Value:
     axes = _reduced_axes(call)
     if not axes:
         return x
+    if code == "MEAN" and call.encoding and not call.has(code):
+        return _mean_without_its_kernel(x, axes, call.encoding).reshape(call.shape)
     format = x.format if code in ("REDUCE_MAX", "REDUCE_MIN") else call.format
     return _reduced(code, x, axes, format).reshape(call.shape)
+
+
+def _mean_without_its_kernel(x: Value, axes: Sequence[int], result: Encoding) -> Value:
+    """The mean of an image is a depthwise convolution. Any other is a SUM with a larger scale."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.rank != 4 or {axis % x.rank for axis in axes} != {2, 3}:
+        total = _reduced("SUM", x, axes, replace(result, scale=result.scale * count))
+        return broadcast("MUL", [total, Value.plain(tensors.scalar(1 / count, result))], result)
+    return weighted_mean(x, np.ones(x.shape[2:]), result)
 
 
 def _global_pool(code: str, reduction: str, call: NodeCall) -> Value:
@@ -172,7 +197,7 @@ def _global_pool(code: str, reduction: str, call: NodeCall) -> Value:
     x = call.input()
     if x.rank != 4 or not same_format(x.format, call.format):
         return _reduce(reduction, call)
-    return _pool_2d(code, x, Geometry.of(call.node, x.shape[2:], x.shape[2:], (1, 1)), "VALID")
+    return _pool_2d(code, x, Geometry.unpadded(x.shape[2:], x.shape[2:]), "VALID")
 
 
 def _softmax(code: str, call: NodeCall) -> Value:
@@ -182,7 +207,7 @@ def _softmax(code: str, call: NodeCall) -> Value:
         x = x.reshape((*x.shape[:axis], math.prod(x.shape[axis:])))
     options: dict[str, Any] = {"beta": 1.0} if code == "SOFTMAX" else {}
     x = x.with_last(axis)
-    return x.apply(code, format=call.format, **options).reshape(call.shape)
+    return with_fixed_result(x, code, call.format, **options).reshape(call.shape)
 
 
 def _index_of(code: str, call: NodeCall) -> Value:
