@@ -150,7 +150,7 @@ def test_a_run_with_shared_weights_is_exported():
     net = shared_weight_net()
     np.save("samples.npy", np.concatenate([feed["x"] for feed in net.feeds()]))
     run = net.calibrate(feeds="samples.npy", target="rv1126")
-    assert [check.passed for check in quantkit.export(run, format="rknn").checks] == [True]
+    assert {check.passed for check in quantkit.export(run, format="rknn").checks} == {True}
 
 
 @pytest.mark.parametrize(("ones", "left"), [((), []), ((4, 1, 1), []), ((2, 1, 1, 1), ["Expand"])])

@@ -95,7 +95,9 @@ def test_promoted_may_be_edited_for_the_next_run_and_the_edit_is_saved(run):
     append(run / "recipe.toml", '# by hand\nmixed-precision = "float"\n')
     with pytest.raises(QuantkitError, match=r"recipe\.toml was changed"):
         quantkit.load(run)
-    quantkit.calibrate(dataset=FEEDS, recipe=run / "recipe.toml", out=run, promoted=["y"])
+    quantkit.calibrate(
+        dataset=FEEDS, recipe=run / "recipe.toml", out=run, promoted=["y"], target="uint8"
+    )
     assert "# by hand" in Path("run.old/recipe.toml").read_text()
     (run / "recipe.toml").write_text((run / "recipe.toml").read_text().replace('"y"', '"hidden"'))
     assert list(quantkit.load(run).recipe.promoted) == ["hidden"]

@@ -84,7 +84,11 @@ def test_a_model_that_was_cut_by_hand_stays_in_8_bits(target):
 
 def test_only_chips_without_float_have_a_decode():
     network = anchor_based().network()
-    assert [name for name in BUILT_IN if plan_of(network, name).decoded] == ["rv1103", "rv1106"]
+    assert [name for name in BUILT_IN if plan_of(network, name).decoded] == [
+        "rv1103",
+        "rv1106",
+        "rv1126",
+    ]
 
 
 @pytest.mark.parametrize("last", ["Softmax", "Sigmoid", "Flatten"])

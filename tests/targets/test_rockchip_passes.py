@@ -92,11 +92,7 @@ POOL = {"kernel_shape": [3, 3], "strides": [2, 2]}
     [
         ("rk3562", single("Atan"), "cannot run Atan"),
         ("rv1126b", single("MaxPool", dilations=[2, 2], **POOL), "a DilatedMaxPool"),
-        (
-            "rv1126",
-            single("AveragePool", ceil_mode=1, count_include_pad=1, pads=[1] * 4, **POOL, opset=12),
-            "a CeilModeAveragePool",
-        ),
+        ("rv1126", single("MaxPool", dilations=[2, 2], **POOL), "a DilatedMaxPool"),
     ],
 )
 def test_what_cannot_be_rewritten_is_refused(target, net, words):

@@ -99,7 +99,8 @@ def test_rv1126_gets_an_old_opset_and_fixed_shapes():
 
 def test_inspect_says_what_a_chip_would_refuse():
     net = plain_net((1, 3, "h", "w"))
-    net.op("NonZero", net.op("GridSample", "y", np.zeros((1, 2, 2, 2))))
+    found = net.op("NonZero", net.op("GridSample", "y", np.zeros((1, 2, 2, 2))))
+    net.op("MatMul", net.op("Cast", net.op("Transpose", found), to=1), net.weights(4, 2))
     refusals = quantkit.inspect(net.save(), target="rv1126").refusals
     assert [
         word in text

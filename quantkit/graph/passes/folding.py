@@ -28,15 +28,23 @@ def fold_batch_norm(editor: Editor) -> Iterator[str]:
     """Fold a BatchNormalization into the layer before it, if nothing else reads that layer."""
     for node in editor.nodes("BatchNormalization"):
         layer = _layer_before(operand(node, 0))
-        given = (constant(node, index) for index in range(1, 5))
-        constants = [array.astype(float) for array in given if array is not None]
-        if layer is None or len(constants) < 4 or len(node.outputs) > 1:
+        affine = batch_norm_as_affine(node)
+        if layer is None or affine is None:
             continue
-        gain, offset, mean, variance = constants
-        scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        _scale_and_shift(editor, layer, scale, offset - mean * scale)
+        _scale_and_shift(editor, layer, *affine)
         editor.replace(node, layer.outputs[0])
         yield output_name(layer)
+
+
+def batch_norm_as_affine(node: ir.Node) -> Array | None:
+    """Return two rows, with the factor and the shift of each channel, if they are constants."""
+    given = (constant(node, index) for index in range(1, 5))
+    constants = [array.astype(float) for array in given if array is not None]
+    if len(constants) < 4 or len(node.outputs) > 1:
+        return None
+    gain, offset, mean, variance = constants
+    scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+    return np.stack([scale, offset - mean * scale])
 
 
 def fold_bias_and_scale(editor: Editor) -> Iterator[str]:

@@ -62,6 +62,18 @@ def _is_plain(new: Replacement) -> bool:
     return bool(coordinates == "asymmetric" and rounding == "floor")
 
 
+def half_pixel_resizes_as_matmuls(editor: Editor) -> Iterator[str]:
+    """Replace each linear Resize at half pixels, unless it enlarges an image by whole factors."""
+    for node in editor.nodes("Resize"):
+        new = Replacement(editor, node)
+        before, after = (new.tensor(value).sizes for value in (new.x, node.outputs[0]))
+        is_at_half_pixels = "half_pixel" in new.attribute(COORDINATES, "half_pixel")
+        if not (new.attribute("mode") == "linear" and is_at_half_pixels and before and after):
+            continue
+        if not _is_plain(new) or np.remainder(after, before).any():
+            yield from spell_out_resize(new)
+
+
 def average_pools_without_pads(editor: Editor) -> Iterator[str]:
     """Take the padding that an AveragePool counts out of it, and into a Pad."""
     for node in editor.nodes("AveragePool"):

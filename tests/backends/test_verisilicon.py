@@ -1,0 +1,160 @@
+"""Run the uint8 files in VeriSilicon's driver and NPU simulator."""
+
+import json
+
+import pytest
+from nets import Net, plain_net
+from tflite_cases import PARTLY_FLOAT, QUANTIZED, between_convs, layer, resize
+from tflite_runs import cached_target, written
+
+import quantkit
+from quantkit import QuantkitError
+from quantkit.backends.tflite.platforms import RK1808_CORE, RV1126_CORE
+from quantkit.backends.tflite.refusals import unwritable
+from quantkit.backends.tflite.verisilicon.program import TRANSLATED, Program
+from quantkit.backends.tflite.verisilicon.simulator import VARIABLE, Simulator, installed_sdk
+
+needs_simulator = pytest.mark.skipif(not installed_sdk(), reason="needs `make verisilicon`")
+
+
+def clamp_in_a_concat(*clamp):
+    """The shared range is wider than the clamp's, so that saturation does not do its work."""
+
+    def write(net, x):
+        wide = net.op("Mul", x, 3.0)
+        net.op("Concat", net.op(clamp[0], net.conv(wide, 4, 4), *clamp[1:]), wide, axis=1)
+
+    return between_convs(write)
+
+
+def swish(net, x):
+    net.conv(net.swish(x), 4, 4)
+
+
+CASES = {
+    **QUANTIZED,
+    **{name: PARTLY_FLOAT[name] for name in ("Resize by a third", "HardSigmoid that falls")},
+    "Relu in a Concat": clamp_in_a_concat("Relu"),
+    "Relu6 in a Concat": clamp_in_a_concat("Clip", 0.0, 6.0),
+    "Clip in a Concat": clamp_in_a_concat("Clip", -1.0, 1.0),
+    "Swish between layers": between_convs(swish),
+    "Conv of stride 4": layer(
+        "Conv", (5, 4, 7, 7), 5, (1, 4, 16, 16), strides=[4, 4], pads=[3] * 4
+    ),
+    "Resize by four": resize([1, 4, 24, 14], mode="linear"),
+    "Depthwise as large as its image": layer("Conv", (4, 1, 20, 20), 4, (1, 4, 20, 20), group=4),
+}
+# The first toolkit has no operator for these. Passes rewrite the last two before a calibration.
+NOT_FOR_RV1126 = (
+    *(
+        "MatMul by a batch",
+        "MatMul of six axes",
+        "MatMul of two inputs",
+        "Max",
+        "Min",
+        "Conv dilated",
+    ),
+    *("MaxPool dilated", "Pad with a value", "Resize 1-D", "BatchNormalization"),
+)
+
+
+@pytest.fixture(scope="module")
+def simulator(tmp_path_factory):
+    return Simulator.build(installed_sdk(), tmp_path_factory.mktemp("verisilicon"))
+
+
+def steps_on_npu(simulator, model, core=RV1126_CORE):
+    program = Program.showing(model.graph, model.comparison.tensors)
+    return model.steps_of(simulator.run(program, core, [model.inputs]).outputs[0])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_rv1126_gets_only_operators_of_its_toolkit(name):
+    model = written(CASES[name](), "rv1126")
+    refusals = list(unwritable(model.graph, cached_target("rv1126")))
+    assert bool(refusals) == (name in NOT_FOR_RV1126)
+    if not refusals:
+        assert not any("fusedActivationFunction" in each.options for each in model.graph.operators)
+        assert model.steps("built-in") <= 1
+
+
+@needs_simulator
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"BatchNormalization"}))
+def test_each_operator_is_within_one_step(simulator, name):
+    targets = ["tflite-uint8", *([] if name in NOT_FOR_RV1126 else ["rv1126"])]
+    models = [written(CASES[name](), target) for target in targets]
+    for model in {model.file: model for model in models}.values():
+        assert set(model.codes) <= TRANSLATED
+        assert steps_on_npu(simulator, model) <= 1
+
+
+@needs_simulator
+@pytest.mark.parametrize("core", [RV1126_CORE, RK1808_CORE])
+def test_a_lost_relu6_is_seen(simulator, core):
+    model = written(CASES["Relu6 in a Concat"](), "tflite-uint8")
+    assert steps_on_npu(simulator, model, core) <= 1
+    for operator in model.graph.operators:
+        operator.options.pop("fusedActivationFunction", None)
+    assert steps_on_npu(simulator, model, core) > 1
+
+
+@needs_simulator
+def test_an_unknown_core_is_not_replaced_by_another(simulator):
+    with pytest.raises(QuantkitError, match="does not have VIP_PID0X01"):
+        steps_on_npu(simulator, written(CASES["Relu"](), "rv1126"), "VIP_PID0X01")
+
+
+@needs_simulator
+@pytest.mark.parametrize(("target", "format"), [("rv1126", "rknn"), ("tflite-uint8", "tflite")])
+def test_an_export_says_where_each_operator_runs(target, format):
+    net = plain_net()
+    net.op("Softmax", net.op("Tanh", "y", out="squashed"), axis=1, out="scores")
+    run = net.calibrate(target=target)
+    export = quantkit.export(run, format)
+    assert [check.passed for check in export.checks if "VeriSilicon" in check.name] == [True] * 2
+    rows = json.loads((run.folder / format / "verisilicon.json").read_text())["operators"]
+    engines = {row["operator"]: list(row["cycles"]) for row in rows}
+    assert engines["CONV_2D"] == ["convolution cores"]
+    assert (engines["TANH"], engines["SOFTMAX"]) == (["tensor processor"], ["shader"])
+    assert any("slow shader runs" in note and "scores" in note for note in export.notes)
+    contract = json.loads((run.folder / format / "deploy.json").read_text())
+    cycles = sum(count for row in rows for count in row["cycles"].values())
+    assert contract["estimates"]["npu_cycles"] == cycles > 0
+
+
+@needs_simulator
+def test_a_graph_that_the_driver_gets_wrong_fails_the_export():
+    """The driver makes both the slices and the parts of the Concat views, and loses their data."""
+    net = Net((1, 4, 6, 8))
+    y = net.conv(net.x, 4, 4)
+    rows = [net.op("Slice", y, [start], [6], [2], [2]) for start in (0, 1)]
+    parts = [net.op("Reshape", each, [1, 2, 6, 8]) for each in rows]
+    net.conv(net.op("Concat", *parts, axis=1), 4, 4)
+    export = quantkit.export(net.calibrate(target="rv1126"), "rknn")
+    failed = [check.name for check in export.checks if not check.passed]
+    assert failed
+    assert all("VeriSilicon" in name for name in failed)
+
+
+def test_without_the_simulator_the_export_says_how_to_get_it(monkeypatch, tmp_path):
+    monkeypatch.delenv(VARIABLE, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    run = plain_net().calibrate(target="rv1126")
+    export = quantkit.export(run, "rknn")
+    assert not any("VeriSilicon" in check.name for check in export.checks)
+    assert any("was not run" in note and "make verisilicon" in note for note in export.notes)
+    monkeypatch.setenv(VARIABLE, str(tmp_path))
+    with pytest.raises(QuantkitError, match=f"{VARIABLE}: .* has no folder"):
+        quantkit.export(run, "rknn")
+
+
+@pytest.mark.parametrize("op", ["Gelu", "Mish", "Elu", "Softplus", "Abs", "HardSwish"])
+@pytest.mark.parametrize("largest", [0.3, 4, 60])
+def test_a_broken_line_follows_its_function_at_every_level(op, largest):
+    net = Net((1, 4, 32, 32), opset=20)
+    net.op(op, net.op("Mul", net.x, largest / 4))
+    model = written(net, "rv1126")
+    assert model.codes.count("CONV_2D") == 2
+    assert model.steps("reference") <= 1
+    layers = [each for each in model.graph.operators if each.code == "CONV_2D"]
+    assert layers[0].outputs[0].shape[-1] < 32
