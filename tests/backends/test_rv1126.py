@@ -88,6 +88,14 @@ def test_forms_that_the_toolkit_lacks_are_rewritten():
     assert not found & {"HARD_SWISH", "MEAN", "QUANTIZE", "DEQUANTIZE", "RESIZE_BILINEAR"}
 
 
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("goal", [[[1.0, 1, 0.5, 0.5]], [np.zeros(0), [1, 4, 5, 5]]])
+def test_a_resize_of_opset_11_becomes_matmuls(mode, goal):
+    net = plain_net(opset=11)
+    net.conv(net.op("Resize", "y", np.zeros(0), *goal, mode=mode), 4, 4)
+    assert operators(net.calibrate(target="rv1126")).count("FULLY_CONNECTED") == 2
+
+
 @pytest.mark.parametrize(
     ("write", "words"),
     [

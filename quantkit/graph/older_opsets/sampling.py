@@ -134,11 +134,13 @@ def _resized_identity(new: Replacement, size: int, index: int, goal: float) -> A
     """Resize the rows of an identity matrix. `index` says whether `goal` is a scale or a size."""
     probe = NetworkBuilder(new.network)
     identity = np.eye(size).reshape(1, size, 1, size)
+    # Before opset 13, these inputs cannot be left out.
+    unused = np.zeros(0, np.float32) if new.network.opset < 13 else None
     parameters: list[Any] = (
-        [[1.0, 1.0, 1.0, goal]] if index == SCALES else [None, [1, size, 1, goal]]
+        [[1.0, 1.0, 1.0, goal]] if index == SCALES else [unused, [1, size, 1, goal]]
     )
     attributes = {name: new.attribute(name) for name in new.node.attributes if name != "axes"}
-    resized = probe.op("Resize", identity, None, *parameters, **attributes)
+    resized = probe.op("Resize", identity, unused, *parameters, **attributes)
     return run_node(probe.result(), probe.nodes[0], {})[resized][0, :, 0]
 
 
