@@ -71,6 +71,10 @@ FORMS = {
         "Resize",
         lambda node: node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize",
     ),
+    "MaxRoiAlign": Form("RoiAlign", lambda node: node.attributes.get("mode") == "max"),
+    "ReducingScatterND": Form(
+        "ScatterND", lambda node: node.attributes.get("reduction", "none") != "none"
+    ),
     "ResizeOnAxes": Form("Resize", lambda node: "axes" in node.attributes),
     "MaxPool3d": Form("MaxPool", _is_3d),
     "ShapedConvTranspose": Form("ConvTranspose", lambda node: "output_shape" in node.attributes),

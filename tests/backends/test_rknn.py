@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from examples import run_example
-from nets import Net, mixed_net, plain_net, run_model, write_images
+from nets import Net, mixed_net, plain_net, run_model, sqnr, write_images
 
 import quantkit
 from quantkit import QuantkitError
@@ -159,6 +159,51 @@ def test_the_toolkits_forms_compute_the_same_integers(no_toolkit, target):
         assert np.mean(difference != 0) < 0.1
 
 
+def beyond_the_npu():
+    """Without its rewrite, each operator here fails in the toolkit, or on an RV1106."""
+    net = Net((1, 3, 52, 52))
+    x = net.op("SpaceToDepth", net.conv(net.x, 3, 2), blocksize=2)
+    x = net.op("Add", x, net.conv(x, 8, 8))
+    window = {"group": 2, "pads": [9, 33, 8, 35], "dilations": [1, 2], "strides": [2, 1]}
+    x = net.op("Conv", x, net.weights(8, 4, 17, 35), **window)
+    x = net.op("Max", net.weights(8, 1, 1) - 1, net.op("Mul", x, net.op("HardSigmoid", x)))
+    x = net.op("Mul", x, net.op("Sigmoid", net.conv(net.op("GlobalAveragePool", x), 8, 8, 1)))
+    x = net.op("Slice", net.op("Tile", x, [1, 2, 1, 1]), [1], [99], [3], [2])
+    net.conv(net.conv(x, 16, 4, dilations=[1, 36], pads=[1, 36] * 2), 4, 4, out="y")
+    return net
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "window"),
+    [
+        ((300,), (251,), {}),
+        ((90,), (41,), {"strides": [3], "pads": [20, 19], "group": 2}),
+        ((700,), (512,), {"strides": [8], "auto_pad": "SAME_UPPER"}),
+        ((20, 70), (17, 31), {"dilations": [1, 2], "strides": [2, 1], "pads": [8, 0, 3, 5]}),
+    ],
+)
+def test_a_large_kernel_is_made_smaller_with_the_same_integers(no_toolkit, shape, kernel, window):
+    net = Net((1, 2, *shape))
+    net.op("Conv", net.x, net.weights(4, 2 // window.get("group", 1), *kernel), out="y", **window)
+    run, [feed] = net.calibrate(target="rk3588", no_report=True), net.feeds(1)
+    quantkit.export(run, "rknn")
+    model = onnx.load(run.folder / "rknn/model.onnx")
+    attributes = [a for node in model.graph.node for a in node.attribute]
+    assert max(size for a in attributes if a.name == "kernel_shape" for size in a.ints) <= 15
+    difference = np.subtract(run_model(model, feed), run_model(run.model_path, feed))
+    assert np.abs(difference).max() <= 1.01 * run.encodings.tensors["y"].scale
+    assert np.mean(difference != 0) < 0.02
+
+
+def test_the_forms_for_an_rv1106_keep_the_answer(no_toolkit):
+    net = beyond_the_npu()
+    run, [feed] = net.calibrate(target="rv1106", no_report=True), net.feeds(1)
+    quantkit.export(run, "rknn")
+    model = onnx.load(run.folder / "rknn/model.onnx")
+    assert not {"SpaceToDepth", "Tile"} & {node.op_type for node in model.graph.node}
+    assert sqnr(*run_model(run.model_path, feed), *run_model(model, feed)) > 30
+
+
 def embedding(opset):
     net = plain_net(opset=opset)
     net.op("Div", "y", net.op("ReduceL2", "y", axes=[1]), out="unit")
@@ -224,6 +269,7 @@ def test_faulty_rules_are_disabled_and_a_failed_build_keeps_its_script_and_log()
 def test_the_log_is_read():
     log = r"""
 No lowering found for: a, b, node type = Selu, use CustomOperatorLower instead.
+W RKNN: [07:40:44.9] Meet RKNN unsupport Operator: name = 'a', type = DeformConv, it will be
 D RKNN: [07:40:44.9]      Network Layer Information Table
 D RKNN: [07:40:44.9] 0 InputOperator INT8  CPU \  (1,3,8,8)  0/0/0       0  InputOperator:my x
 D RKNN: [07:40:44.9] 1 Conv FLOAT16 NPU (1,3,8,8),(8,3,3,3) (1,8,8,8) 27/20/27 0% 28 Conv:a:0
@@ -235,7 +281,7 @@ D RKNN: [07:40:44.9] Total Weight Memory Size: 0.5KB
         ("Conv", "FLOAT16", "NPU", 27, "a:0"),
     ]
     assert estimates(log) == {"activation_bytes": 248832, "weight_bytes": 512, "npu_cycles": 27}
-    assert missing_operators(log) == ["Selu"]
+    assert missing_operators(log) == ["Selu", "DeformConv"]
 
 
 def test_three_forms_for_the_first_toolkit():
@@ -285,6 +331,12 @@ def test_the_example_of_an_rv1106_answers_in_its_buffers():
     run = image_and_features()
     assert quantkit.export(run, "rknn")
     assert quantkit.compare(run, run_example(run.folder / "rknn", RKNN.python(), min_db=60))
+
+
+@needs_toolkit
+def test_the_toolkit_runs_all_forms_on_the_npu_of_an_rv1106():
+    result = quantkit.export(beyond_the_npu().calibrate(target="rv1106", no_report=True), "rknn")
+    assert [check.passed for check in result.checks] == [True] * 5
 
 
 @needs_toolkit

@@ -22,8 +22,8 @@ def rewritten(net, name):
     return result.nodes
 
 
-def single(op, *inputs, opset=19, **attributes):
-    net = Net(SHAPE, opset=opset)
+def single(op, *inputs, opset=19, shape=SHAPE, **attributes):
+    net = Net(shape, opset=opset)
     net.op(op, net.x, *inputs, **attributes)
     return net
 
@@ -84,6 +84,129 @@ def test_an_average_pool_counts_its_pads():
     assert pool.attributes["count_include_pad"] == 1
 
 
+@pytest.mark.parametrize("counts_pads", [0, 1])
+@pytest.mark.parametrize("pad", [0, 1])
+def test_an_average_pool_counts_what_ceil_mode_adds(pad, counts_pads):
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [pad] * 4}
+    net = single("AveragePool", ceil_mode=1, count_include_pad=counts_pads, **window)
+    pool, _ = rewritten(net, "average_pools_with_pads")
+    assert (pool.attributes["count_include_pad"], pool.attributes["ceil_mode"]) == (1, 0)
+
+
+@pytest.mark.parametrize("kind", ["Average", "Max"])
+@pytest.mark.parametrize(
+    ("sizes", "window"),
+    [
+        ((56, 56), None),
+        ((13, 26), None),
+        ((5, 59), None),
+        ((101,), None),
+        ((35, 20), {"kernel_shape": [16, 9], "strides": [16, 9]}),
+        ((6, 19), {"kernel_shape": [2, 19], "strides": [2, 1]}),
+    ],
+)
+def test_a_large_pool_is_done_in_steps(kind, sizes, window):
+    net = single(
+        f"{kind}Pool" if window else f"Global{kind}Pool", shape=(1, 2, *sizes), **window or {}
+    )
+    nodes = rewritten(net, "pools_in_steps")
+    steps = np.array([node.attributes["strides"] for node in nodes if "strides" in node.attributes])
+    assert steps.max() <= 7
+    assert window or (sizes / steps.prod(axis=0)).max() <= 7
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "op"), [(17, 4, "Conv"), (9, 8, "Conv"), (9, 4, "AveragePool")]
+)
+def test_a_large_average_pool_is_a_conv(kernel, stride, op):
+    window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [4] * 4}
+    net = single("AveragePool", shape=(1, 2, 20, 20), count_include_pad=1, **window)
+    assert [node.op for node in rewritten(net, "average_pools_as_convs")] == [op]
+
+
+def test_a_large_dilation_is_divided():
+    weight = np.arange(18.0).reshape(1, 2, 3, 3) / 9
+    net = single("Conv", weight, shape=(1, 2, 40, 70), dilations=[36, 64], pads=[36, 64] * 2)
+    [conv] = rewritten(net, "small_dilations")
+    assert list(conv.attributes["dilations"]) == [18, 16]
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "rounding", "factor", "stays"),
+    [
+        ("asymmetric", "floor", 3, True),
+        ("half_pixel", "round_prefer_floor", 3, True),
+        ("asymmetric", "round_prefer_floor", 2, True),
+        ("asymmetric", "round_prefer_floor", 3, False),
+        ("half_pixel", "floor", 2, False),
+        ("align_corners", "round_prefer_floor", 3, False),
+        ("align_corners", "floor", 1.5, True),
+    ],
+)
+def test_a_nearest_resize_by_whole_factors_stays_only_if_it_repeats_pixels(
+    coordinates, rounding, factor, stays
+):
+    modes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    net = single("Resize", "", [1.0, 1.0, factor, factor], **modes)
+    ops = {node.op for node in rewritten(net, "shifted_resize_as_gathers")}
+    assert ops == {"Resize" if stays else "Gather"}
+
+
+@pytest.mark.parametrize(
+    ("name", "net", "ops"),
+    [
+        (
+            "fractional_resize_as_matmuls",
+            single("Resize", "", [1, 1, 1, 1.5], mode="linear"),
+            "MatMul",
+        ),
+        (
+            "fractional_resize_as_matmuls",
+            single("Resize", "", [1, 1, 3, 0.5], mode="linear"),
+            "Resize",
+        ),
+        ("gathers_as_matmuls", single("Gather", [2, -1, 2], axis=-1), "MatMul"),
+        ("gathers_as_matmuls", single("Gather", [2, 0], axis=2), "Transpose MatMul Transpose"),
+        ("gathers_as_matmuls", single("Gather", [1, 0], axis=1), "Gather"),
+        (
+            "slices_without_steps",
+            single("Slice", [1, 0], [99, -1], [2, -1], [2, 3]),
+            "Slice MaxPool",
+        ),
+        ("slices_without_steps", single("Slice", [-1], [-99], [1], [-1]), "Gather"),
+        ("slices_without_steps", single("Slice", [-1], [-99], [3], [-1]), "Gather"),
+        ("negative_pads_as_slices", single("Pad", [0, 0, -1, 2, 0, 0, 0, -3], 1.0), "Slice Pad"),
+        ("negative_pads_as_slices", single("Pad", [0, 0, -1, 0, 0, -1, 0, 0]), "Slice"),
+        ("tiles_as_concats", single("Tile", [1, 3, 1, 2]), "Concat Concat"),
+    ],
+)
+def test_what_would_need_the_cpu_is_replaced(name, net, ops):
+    assert [node.op for node in rewritten(net, name)] == ops.split()
+
+
+@pytest.mark.parametrize(("axes", "keepdims"), [([1], 1), ([-1, 2], 0), ([3], 1), ([1, 2], 0)])
+def test_a_reduce_max_before_a_layer_is_replaced(axes, keepdims):
+    net = single("ReduceMax", axes, shape=(1, 11, 7, 8), keepdims=keepdims)
+    assert [node.op for node in rewritten(net, "maxima_as_pools")] == ["ReduceMax"]
+    columns = run_model(net.model(), net.feeds(1)[0])[0].shape[-1]
+    net.op("MatMul", "reducemax0", net.weights(columns, 2))
+    assert "ReduceMax" not in {node.op for node in rewritten(net, "maxima_as_pools")}
+
+
+def test_the_slices_of_a_focus_stay():
+    net = Net((1, 3, 8, 8))
+    parts = [net.op("Slice", net.x, [y, x], [8, 8], [2, 3], [2, 2]) for x in (0, 1) for y in (0, 1)]
+    net.op("Concat", *parts, axis=1)
+    assert {node.op for node in rewritten(net, "slices_without_steps")} == {"Slice", "Concat"}
+
+
+def erf_before_a_layer():
+    net = single("Erf")
+    net.conv("erf0", 2, 2)
+    return net
+
+
+ONES = np.ones((2, 2, 1, 1))
 POOL = {"kernel_shape": [3, 3], "strides": [2, 2]}
 
 
@@ -93,6 +216,24 @@ POOL = {"kernel_shape": [3, 3], "strides": [2, 2]}
         ("rk3562", single("Atan"), "cannot run Atan"),
         ("rv1126b", single("MaxPool", dilations=[2, 2], **POOL), "a DilatedMaxPool"),
         ("rv1126", single("MaxPool", dilations=[2, 2], **POOL), "a DilatedMaxPool"),
+        ("rk3588", single("DeformConv", ONES, np.zeros(SHAPE)), "cannot run DeformConv"),
+        ("rk3588", single("ScatterND", [[0]], "x", reduction="add"), "a ReducingScatterND"),
+        ("rk3588", single("RoiAlign", np.ones((1, 4)), [0], mode="max"), "a MaxRoiAlign"),
+        ("rk3566", single("Conv", ONES, strides=[1, 22]), "'conv0_node': its stride of 22 has a"),
+        ("rk3566", single("Conv", ONES, strides=[8, 8], dilations=[2, 2]), "it is dilated"),
+        ("rk3576", single("ConvTranspose", ONES, strides=[16, 16]), "16 is over 8"),
+        (
+            "rk3576",
+            single("AveragePool", kernel_shape=[2, 2], strides=[11, 11]),
+            "pool0_node': its",
+        ),
+        ("rk3576", single("MaxPool", kernel_shape=[2, 2], strides=[9, 9]), "and odd"),
+        (
+            "rv1106",
+            single("Conv", np.ones((2, 2, 1, 3)), dilations=[1, 128], pads=[0, 128] * 2),
+            "over 31",
+        ),
+        ("rv1106", erf_before_a_layer(), "only within a GELU"),
     ],
 )
 def test_what_cannot_be_rewritten_is_refused(target, net, words):

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from quantkit.backends.rknn.ports import (
     output_ports,
     simulator_feed,
 )
+from quantkit.backends.rknn.refusals import refusals
 from quantkit.backends.rknn.toolkit1 import TOOLKIT1_PLATFORMS, export_for_toolkit1
 from quantkit.backends.toolchain import (
     FailedBuildError,
@@ -30,15 +31,11 @@ from quantkit.backends.toolchain import (
     load_outputs,
     save_feeds,
 )
-from quantkit.formatting import tally
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.network import Network, Tensor
-from quantkit.graph.operators.table import FloatReason
 from quantkit.quant.encoding import Encodings
 from quantkit.quant.lowering import lower
-from quantkit.report.findings import NO_FLOAT_ARITHMETIC
 from quantkit.run.export_file import DevicePort
-from quantkit.targets.plan import Plan
 from quantkit.targets.target import Target
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -82,29 +79,6 @@ def export_rknn(model: ChipModel, reference: Reference, workspace: Workspace) ->
         estimated_by=f"rknn-toolkit2, for {model.target.platform}",
     )
     return Exported(device, results, notes)
-
-
-def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
-    """Refuse float operators on a chip that has none. The toolkit or the board would fail."""
-    floats = [
-        fused
-        for fused in plan.fused_ops
-        if fused.float_reason not in (None, *NO_FLOAT_ARITHMETIC)
-        if not fused.in_decode and fused.outputs[0] in network.live
-    ]
-    if target.float_operators or not floats:
-        return
-    first = min(floats, key=lambda fused: fused.float_reason is FloatReason.FLOAT_NEIGHBOURS)
-    fix = (
-        "Remove it from --keep-float."
-        if first.float_reason is FloatReason.REQUESTED
-        else "Replace it in the model, or cut before it with --outputs."
-    )
-    yield (
-        f"{target.name} has no float operators, but {first.nodes[0]} would run in float, and "
-        "decode.onnx can take only what follows the last 8-bit layer (in float: "
-        f"{tally(fused.nodes[0].op for fused in floats)}). {fix}"
-    )
 
 
 def _write_sources(

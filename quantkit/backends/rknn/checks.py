@@ -20,14 +20,21 @@ from quantkit.run.records.common import Check
 TABLE_TITLE = "Network Layer Information Table"
 # ID, operator, type, processor, shapes, cycles as DDR/NPU/total, traffic, then operator:name.
 ROW = re.compile(r"\] \d+ +(\w+) +(\w+) +([CGN]PU) .*? \d+/\d+/(\d+) .*? \w+:(.*\S)")
-# The compiler wrote a value, such as a stride, that is too large for its register.
-OVERFLOW = "The bit width of field value exceeds the limit"
+# The compiler goes on after these errors, and so does the simulator.
+COMPILER_ERRORS = {
+    "The bit width of field value exceeds the limit": "a size too large for the NPU",
+    "failed to tile argb mode layer": "an input too wide for the first Conv",
+}
+CUSTOM_OPERATOR = re.compile(
+    r"(?:No lowering found for|Meet RKNN unsupport Operator): .*type = (\w+)"
+)
 MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: ([\d.]+)KB")
 MEMORY_KEYS = {"Internal": "activation_bytes", "Weight": "weight_bytes"}
 
 # The toolkit stores a Mul's constant in 16 bits. With a scale that is this many times smaller, each
 # of our 8-bit levels is one of its levels, so no value changes.
 LEVELS_IN_16_BITS = 257
+PICKING_SCALE = 1 / 255  # of the zeros and ones in a Conv that the toolkit adds to move values
 PORT_OPERATORS = ("InputOperator", "OutputOperator")
 # The chips without float operators have a small runtime, which computes nothing on the CPU.
 SMALL_RUNTIME_CPU_OPERATORS = (*PORT_OPERATORS, "Reshape")
@@ -52,7 +59,7 @@ def scales_kept(network: Network, encodings: Encodings, vendor: VendorEncodings)
 
     The toolkit renames tensors, so each of its scales is searched for among all of ours.
     """
-    scales = [encoding.scale for encoding in encodings.tensors.values()]
+    scales = [PICKING_SCALE, *(encoding.scale for encoding in encodings.tensors.values())]
     for constant in encodings.constants.values():
         scales += np.ravel(constant.scale).tolist()
         if not constant.scale.ndim:
@@ -94,8 +101,7 @@ def no_fp16(model: ChipModel, built: Sequence[BuiltLayer]) -> Check:
 def chip_can_run(model: ChipModel, log: str) -> Check:
     """Check for what builds and simulates, but would fail on the board."""
     missing = missing_operators(log)
-    if OVERFLOW in log:
-        missing.append("a size too large for the NPU")
+    missing += [meaning for words, meaning in COMPILER_ERRORS.items() if words in log]
     if not model.target.float_operators:
         beyond_npu = (
             layer.op
@@ -146,7 +152,7 @@ def built_layers(log: str) -> list[BuiltLayer]:
 
 def missing_operators(log: str) -> list[str]:
     """Return the operators that the toolkit leaves to the user, as custom operators."""
-    return list(dict.fromkeys(re.findall(r"No lowering found for: .*, node type = (\w+)", log)))
+    return list(dict.fromkeys(CUSTOM_OPERATOR.findall(log)))
 
 
 def estimates(log: str) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Write the run's operators in the forms that the toolkit runs in 8 bits. No integer changes."""
+"""Write the run's operators in the forms that the toolkit runs in 8 bits. No weight changes."""
 
 import math
 from collections.abc import Callable
@@ -11,22 +11,26 @@ from quantkit.arrays import Array
 from quantkit.backends.chip_model import ChipModel
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import function_of, without_dead_code
-from quantkit.graph.network import Network
+from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.decompositions import mish, reduce_l2
 from quantkit.graph.operators.windows import Window, taps_by_blocks
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.targets.passes.windows import MAX_KERNEL, MAX_STRIDE, block_side
 from quantkit.targets.plan import FusedOp
 
 PROBE = np.linspace(-3, 3, 13)
 GELU_OF_PROBE = np.array([x * (1 + math.erf(x / math.sqrt(2))) / 2 for x in PROBE])
 
-MAX_STRIDE = 7
 ZEROS_AND_ONES = Encoding(1.0, 0)
+PROBABILITIES = Encoding(1 / 255, 0)
 
 # The toolkit leaves a Mish to the user, and crashes after it has decomposed a ReduceL2 itself.
 DECOMPOSED: dict[str, Callable[..., str]] = {"Mish": mish, "ReduceL2": reduce_l2}
 # Without these attributes, the toolkit cannot move the operator to the NPU.
-NEEDED_DEFAULTS: dict[str, dict[str, Any]] = {"LayerNormalization": {"axis": -1, "epsilon": 1e-5}}
+NEEDED_DEFAULTS: dict[str, dict[str, Any]] = {
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "LayerNormalization": {"axis": -1, "epsilon": 1e-5},
+}
 
 
 def in_toolkit_forms(model: ChipModel) -> tuple[Network, Encodings]:
@@ -41,10 +45,15 @@ def _write(builder: NetworkBuilder, fused: FusedOp, encodings: Encodings) -> Enc
     """Write one fused op. Return the encodings of new tensors, and of a weight that has changed."""
     if _is_quantized_linear(fused, encodings):
         return _write_as_conv(builder, fused, encodings)
-    if _has_large_stride(fused, encodings):
-        return _write_with_small_strides(builder, fused, encodings)
+    if _has_large_window(fused, encodings):
+        return _write_with_small_window(builder, fused, encodings)
+    first, is_quantized = fused.nodes[0], fused.outputs[0] in encodings.tensors
+    if is_quantized and first.op == "SpaceToDepth" and first.attributes["blocksize"] <= MAX_STRIDE:
+        return _write_space_to_depth(builder, first)
+    if first.op == "Max" and len(first.inputs) == 2 and len(fused.nodes) == 1:
+        return _write_max(builder, first, encodings)
     factor = _gelu_factor(builder.network, fused)
-    if factor and fused.outputs[0] in encodings.tensors:
+    if is_quantized and factor:
         return _write_scaled_gelu(builder, fused, encodings, factor)
     for node in fused.nodes:
         if node.op in DECOMPOSED:
@@ -55,7 +64,17 @@ def _write(builder: NetworkBuilder, fused: FusedOp, encodings: Encodings) -> Enc
             builder.add(
                 node.with_defaults(NEEDED_DEFAULTS.get(node.op, {})).changed(name=node.name)
             )
+    if is_quantized and _has_unusual_gate(fused):
+        return Encodings({first.output: PROBABILITIES})
     return Encodings()
+
+
+def _has_unusual_gate(fused: FusedOp) -> bool:
+    """Only HardSwish's own HardSigmoid is fused. Any other runs in fp16, unless it is rounded."""
+    if [node.op for node in fused.nodes] != ["HardSigmoid", "Mul"]:
+        return False
+    gate = NEEDED_DEFAULTS["HardSigmoid"] | dict(fused.nodes[0].attributes)
+    return not np.allclose([gate["alpha"], gate["beta"]], [1 / 6, 0.5], atol=1e-3)
 
 
 def _is_quantized_linear(fused: FusedOp, encodings: Encodings) -> bool:
@@ -105,22 +124,24 @@ def _write_as_conv(builder: NetworkBuilder, fused: FusedOp, encodings: Encodings
     )
 
 
-def _has_large_stride(fused: FusedOp, encodings: Encodings) -> bool:
+def _has_large_window(fused: FusedOp, encodings: Encodings) -> bool:
     layer = fused.layer
     if not (layer and layer.node.op == "Conv" and layer.weight in encodings.constants):
         return False
-    strides, dilations = (layer.node.attributes.get(key, [1]) for key in ("strides", "dilations"))
-    return max(dilations) == 1 and max(map(_block_side, strides)) > 1
+    kernel = encodings.constants[layer.weight].integers.shape[2:]
+    strides = layer.node.attributes.get("strides", [1])
+    is_dilated = max(layer.node.attributes.get("dilations", [1])) > 1
+    return max(kernel) > MAX_KERNEL or (max(map(block_side, strides)) > 1 and not is_dilated)
 
 
-def _write_with_small_strides(
+def _write_with_small_window(
     builder: NetworkBuilder, fused: FusedOp, encodings: Encodings
 ) -> Encodings:
-    """Write a Conv whose stride is over 7, as in a patch embedding, with smaller strides.
+    """Write a Conv whose stride or kernel is too large, as in a patch embedding, with smaller ones.
 
-    The NPU has no larger stride, and the toolkit's own rewrite drops the scales. Here, a Conv whose
-    weights are 0 and 1 moves blocks of pixels into the channels. The layer then takes shorter steps
-    over those, with the same integers in another order.
+    The toolkit's own rewrites drop the scales. Here, a Conv whose weights are 0 and 1 moves blocks
+    of pixels into the channels. The layer then has a tap for each block, with the same integers in
+    another order. For a stride, the blocks lie side by side. For a kernel, they overlap.
     """
     layer, tensors = fused.layer, builder.network.tensors
     assert layer
@@ -128,25 +149,34 @@ def _write_with_small_strides(
     sizes, result_sizes = (np.array(tensors[n].sizes)[2:] for n in (x, layer.output))
     window = Window.of(layer.node, weight.integers.shape[2:], list(sizes), list(result_sizes))
     strides, before, channels = window.strides, -window.offsets[0], np.array(tensors[x].sizes)[1]
-    while max(map(_block_side, strides)) > 1:
-        block = np.array([_block_side(stride) for stride in strides])
-        weight, strides = _by_blocks(weight, block), strides // block
-        needed = ((result_sizes - 1) * strides + weight.integers.shape[2:]) * block
-        after, count = np.maximum(needed - before - sizes, 0), channels * block.prod()
+    dilations = np.array(layer.node.attributes.get("dilations", [1] * len(sizes)))
+    while True:
+        block = step = np.where(dilations == 1, list(map(block_side, strides)), 1)
+        if block.max() == 1:
+            block = np.minimum(-(-np.array(weight.integers.shape[2:]) // MAX_KERNEL), MAX_KERNEL)
+        if block.max() == 1:
+            break
+        moving = {"kernel_shape": block, "strides": step, "dilations": dilations}
+        reach = (block - 1) * dilations + 1
+        weight = _by_blocks(weight, block)
+        strides, dilations = strides // step, dilations * block // step
+        last = (result_sizes - 1) * strides + np.subtract(weight.integers.shape[2:], 1) * dilations
+        after, count = np.maximum(last * step + reach - before - sizes, 0), channels * block.prod()
         name = f"{layer.output}__blocks{count}"
         picker = builder.add_constant(
             f"{name}_weight", np.eye(count).reshape(count, channels, *block)
         )
-        sides, pads = block.tolist(), np.hstack([before, after]).tolist()
-        x = builder.op("Conv", x, picker, output=name, kernel_shape=sides, strides=sides, pads=pads)
+        moving["pads"] = np.hstack([before, after])
+        x = builder.op("Conv", x, picker, output=name, **{k: v.tolist() for k, v in moving.items()})
         stored = ZEROS_AND_ONES.stored(builder.constants[picker])
         added |= Encodings({x: encodings.tensors[layer.data]}, {picker: stored})
-        sizes, before, channels = (before + sizes + after) // block, 0 * before, count
+        sizes, before, channels = (before + sizes + after - reach) // step + 1, 0 * before, count
     builder.add_constant(layer.weight, weight.values())
     inputs = [x, layer.weight, *layer.node.inputs[2:]]
     attributes = {
         "kernel_shape": weight.integers.shape[2:],
         "strides": strides.tolist(),
+        "dilations": dilations.tolist(),
         "group": layer.node.attributes.get("group", 1),
     }
     builder.op("Conv", *inputs, output=layer.output, name=layer.node.name, **attributes)
@@ -154,17 +184,35 @@ def _write_with_small_strides(
     return added | Encodings(constants={layer.weight: weight})
 
 
-def _block_side(stride: int) -> int:
-    """Return the smallest factor that leaves a legal stride, or else the largest legal factor."""
-    factors = [side for side in range(1, MAX_STRIDE + 1) if stride % side == 0]
-    return next((side for side in factors if stride <= side * MAX_STRIDE), factors[-1])
-
-
 def _by_blocks(weight: QuantizedArray, block: Array) -> QuantizedArray:
     """Move each block of taps into the input channels. New taps at the kernel's end are zero."""
     moved = taps_by_blocks(weight.integers, block, weight.zero_point)
     integers = np.ascontiguousarray(moved).reshape(len(moved), -1, *moved.shape[-len(block) :])
     return replace(weight, integers=integers, unrounded=None)
+
+
+def _write_space_to_depth(builder: NetworkBuilder, node: Node) -> Encodings:
+    """The toolkit leaves a SpaceToDepth to the CPU, so a Conv of zeros and ones does its work."""
+    side, shape = node.attributes["blocksize"], builder.network.tensors[node.inputs[0]].sizes or ()
+    channels = shape[1]
+    ones = np.eye(side * side * channels).reshape(-1, side, side, channels).transpose(0, 3, 1, 2)
+    picker, sides = builder.add_constant(f"{node.output}__weight", ones), [side, side]
+    builder.op(
+        "Conv", node.inputs[0], picker, output=node.output, kernel_shape=sides, strides=sides
+    )
+    return Encodings(constants={picker: ZEROS_AND_ONES.stored(builder.constants[picker])})
+
+
+def _write_max(builder: NetworkBuilder, node: Node, encodings: Encodings) -> Encodings:
+    """The NPU takes a constant only as the second input, and with all the axes of the first."""
+    data, bound = sorted(node.inputs, key=lambda name: name in builder.constants)
+    builder.add(node.changed([data, bound], name=node.name))
+    stored, rank = encodings.constants.get(bound), builder.network.tensors[node.output].rank or 0
+    if not stored:
+        return Encodings()
+    builder.add_constant(bound, np.array(builder.constants[bound], ndmin=rank))
+    integers = np.array(stored.integers, ndmin=rank)
+    return Encodings(constants={bound: replace(stored, integers=integers, unrounded=None)})
 
 
 def _gelu_factor(network: Network, fused: FusedOp) -> float | None:

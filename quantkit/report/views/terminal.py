@@ -185,6 +185,8 @@ def _how_to_feed(port: ContractInput) -> str | None:
             values += ", then quantized"
     size = f"{image.resize} to {image.width}x{image.height}"
     colours = image.color.upper() + ("A" if image.channels == 4 else "")
+    if port.row_stride not in (None, image.width):
+        size += f" in rows that are padded to {port.row_stride} pixels"
     order = "the order of a TIFF's pages" if image.color == "pages" else colours
     return f"{port.name!r} in {order}, {size}, as {values}."
 

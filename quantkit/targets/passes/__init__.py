@@ -19,6 +19,7 @@ TARGET_PASSES = {
     "aligned_resize_as_matmuls": _Listed(
         "images", "write a Resize with aligned corners as MatMuls"
     ),
+    "average_pools_as_convs": _Listed("windows", "write a large AveragePool as a Conv"),
     "average_pools_with_pads": _Listed("images", "let each AveragePool count its pads"),
     "average_pools_without_pads": _Listed("plain_forms", "write an AveragePool's pads as a Pad"),
     "batch_norms_as_convs": _Listed("convolutions", "write a BatchNormalization as a layer"),
@@ -27,21 +28,30 @@ TARGET_PASSES = {
     "cubic_resize_as_matmuls": _Listed("images", "write a cubic Resize as MatMuls"),
     "einsums_as_matmuls": _Listed("axes", "write an Einsum as a MatMul"),
     "fewer_axes": _Listed("axes", "merge axes where there are too many"),
+    "fractional_resize_as_matmuls": _Listed("images", "write a Resize by a fraction as MatMuls"),
     "fuse_gelu": _Listed("functions", "fuse GELU"),
+    "gathers_as_matmuls": _Listed("moves", "write a Gather of rows or columns as a MatMul"),
     "half_pixel_resizes_as_matmuls": _Listed("plain_forms", "write a linear Resize as MatMuls"),
     "layer_norms_of_last_axis": _Listed("axes", "normalize along the last axis"),
+    "maxima_as_pools": _Listed("moves", "write ReduceMax as MaxPool and Max"),
+    "negative_pads_as_slices": _Listed("moves", "write negative pads as a Slice"),
     "older_forms": _Listed("plain_forms", "write Pad, Resize and AveragePool as in opset 17"),
     "pads_of_zeros": _Listed("plain_forms", "write a Pad's value as an Add"),
     "pixel_shuffles_as_blocks": _Listed("convolutions", "reorder the channels of a pixel shuffle"),
     "plain_resizes": _Listed("plain_forms", "write an unusual Resize as Gathers or MatMuls"),
+    "pools_in_steps": _Listed("windows", "write a large pool as several small ones"),
     "pools_without_ceil_mode": _Listed("images", "write ceil_mode as padding"),
     "rare_operators_as_common": _Listed("functions", "write rare operators with common ones"),
     "small_masks": _Listed("masks", "write constant attention masks with small numbers"),
+    "shifted_resize_as_gathers": _Listed("images", "write a Resize that shifts pixels as Gathers"),
+    "slices_without_steps": _Listed("moves", "write a Slice's steps as a Gather or a pool"),
+    "small_dilations": _Listed("windows", "write a large dilation with a larger kernel"),
     "space_to_depth_stem": _Listed(
         "images", "move the first convolution's stride into a SpaceToDepth"
     ),
     "sums_as_adds": _Listed("functions", "write Sum and Mean with Add"),
     "swish_as_product": _Listed("functions", "write Swish as Sigmoid and Mul"),
+    "tiles_as_concats": _Listed("moves", "write Tile as Concat"),
 }
 
 

@@ -1,8 +1,10 @@
 """Passes for the forms of Resize, of the pools and of a first convolution that a chip lacks."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -45,6 +47,38 @@ def aligned_resize_as_matmuls(editor: Editor) -> Iterator[str]:
             yield from spell_out_resize(new)
 
 
+def fractional_resize_as_matmuls(editor: Editor) -> Iterator[str]:
+    """Replace each linear Resize that neither multiplies nor divides a size by a whole number."""
+    for node in editor.nodes("Resize"):
+        new = Replacement(editor, node)
+        before, after = new.tensor(new.x).sizes, new.tensor(node.outputs[0]).sizes
+        is_whole = not (before and after) or not np.any(
+            np.maximum(before, after) % np.minimum(before, after)
+        )
+        if new.attribute("mode") == "linear" and not is_whole:
+            yield from spell_out_resize(new)
+
+
+def shifted_resize_as_gathers(editor: Editor) -> Iterator[str]:
+    """Replace each nearest Resize by whole factors that does not just repeat every pixel.
+
+    Rockchip's compiler ignores the coordinates and the rounding of such a Resize.
+    """
+    for node in editor.nodes("Resize"):
+        new, resize = Replacement(editor, node), editor.network.producer[output_name(node)]
+        before, after = new.tensor(new.x).sizes, new.tensor(node.outputs[0]).sizes
+        is_fixed = all(name in editor.network.constants for name in filter(None, resize.inputs[1:]))
+        if not (before and after and is_fixed) or new.attribute("mode", "nearest") != "nearest":
+            continue
+        if np.mod(after, before).any():
+            continue
+        pixels = np.arange(math.prod(before)).reshape(before).astype(new.tensor(new.x).dtype)
+        resized = run_node(editor.network, resize, {resize.inputs[0]: pixels})[resize.output]
+        repeated = np.kron(pixels, np.ones(np.floor_divide(after, before), pixels.dtype))
+        if not np.array_equal(resized, repeated):
+            yield from spell_out_resize(new)
+
+
 def spell_out_resize(new: Replacement) -> Iterator[str]:
     """Replace the Resize by a MatMul or a Gather for each axis, unless its sizes are computed."""
     name = output_name(new.node)
@@ -76,17 +110,26 @@ def pools_without_ceil_mode(editor: Editor) -> Iterator[str]:
 
 
 def average_pools_with_pads(editor: Editor) -> Iterator[str]:
-    """Let each padded AveragePool count its pads, and correct the borders with a Mul."""
+    """Let each AveragePool divide by its whole window, and correct the borders with a Mul.
+
+    What `ceil_mode` adds to the last windows becomes padding too.
+    """
     for node in editor.nodes("AveragePool"):
         new, name = Replacement(editor, node), output_name(node)
         sizes = new.tensor(new.x).sizes
-        if new.attribute("count_include_pad") or sizes is None:
+        if sizes is None:
             continue
-        counting = editor.network.producer[name].changed(["x"], ["y"], count_include_pad=1)
+        whole: dict[str, Any] = {"count_include_pad": 1}
+        if new.attribute("ceil_mode") and not new.attribute("auto_pad", "").startswith("SAME"):
+            pads = (pads_of(new) + ceil_mode_overhang(new)).ravel().tolist()
+            whole |= {"pads": pads, "ceil_mode": 0, "auto_pad": "NOTSET"}
         network = replace(editor.network, constants={"x": np.ones((1, 1, *sizes[2:]), np.float32)})
-        share = run_node(network, counting, {})["y"]  # of each window that is not padding
-        if not np.allclose(share, 1):
-            new.finish([new.op("Mul", new.again(new.x, count_include_pad=1), 1 / share)])
+        wanted, given = (
+            run_node(network, network.producer[name].changed(["x"], ["y"], **changes), {})["y"]
+            for changes in (dict[str, Any](), whole)
+        )
+        if not np.allclose(wanted, given):
+            new.finish([new.op("Mul", new.again(new.x, **whole), wanted / given)])
             yield name
 
 

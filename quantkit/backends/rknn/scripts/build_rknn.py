@@ -18,8 +18,10 @@ from rknn.api import RKNN
 
 HERE = Path(__file__).resolve().parent
 MAX_DISABLED_RULES, MAX_REPEATS = 8, 20
-# With a scale for each channel, this rule gives wrong results for a channel shuffle after a Conv.
-WRONG_RULES = ["merge_conv_channel_inner_perm"]
+WRONG_RULES = [
+    "merge_conv_channel_inner_perm",  # It ruins a channel shuffle with a scale for each channel.
+    "fuse_branch_add_into_conv",  # It adds x to the weights of x + Conv(x), and rounds them again.
+]
 
 
 class RuleWatcher(logging.Handler):
