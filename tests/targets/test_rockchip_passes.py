@@ -56,7 +56,7 @@ def test_rare_operators_are_replaced(net):
     [
         ("cubic", ("", DOUBLE), {"mode": "cubic"}),
         ("cubic", ("", np.ones(4)), {"mode": "cubic"}),
-        ("cubic", ("", "", [5, 11]), {"mode": "cubic", "axes": [-1, 2], "exclude_outside": 1}),
+        ("cubic", ("", "", [5, 11]), {"mode": "cubic", "axes": [3, 2], "exclude_outside": 1}),
         (
             "aligned",
             ("", DOUBLE),
