@@ -6,7 +6,7 @@ BIN := .venv/bin
 # quantkit looks for each vendor's environment here.
 TOOLS := $(HOME)/.cache/quantkit
 
-.PHONY: demo test test-oldest lint docs bench ablation ncnn rknn qnn openvino paddle paddle-lite verisilicon
+.PHONY: demo test test-oldest lint docs bench ablation arm ncnn rknn qnn openvino paddle paddle-lite verisilicon
 
 demo: .venv/runtime
 	$(BIN)/quantkit calibrate --dataset datasets.txt
@@ -38,6 +38,14 @@ bench: .venv/benchmarks .venv/peers/ready
 
 ablation: .venv/benchmarks
 	$(BIN)/python benchmarks/ablation.py
+
+# Needs Debian 12 with qemu-user. ARGS are further options of on_arm.py.
+arm: .venv/dev .venv/benchmarks $(TOOLS)/arm/ready
+	QUANTKIT_ARM=$(TOOLS)/arm $(BIN)/python benchmarks/on_arm.py $(ARGS)
+
+$(TOOLS)/arm/ready: | .venv/runtime
+	sh benchmarks/arm_setup.sh $(TOOLS)/arm $(BIN)/pip
+	touch $@
 
 # pnnx asks for torch, which the program inside it does not need.
 ncnn:
