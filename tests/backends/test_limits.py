@@ -164,3 +164,23 @@ def test_paddles_forms_compute_the_same():
 )
 def test_what_has_no_rewrite_is_refused_by_its_name(target, name, message):
     assert message in quantkit.inspect(CASES[name]().save(), target=target).refusals[0]
+
+
+@pytest.mark.skipif(not OPENVINO.python(), reason="needs `make openvino`")
+def test_openvino_keeps_the_constant_of_each_channel_with_a_dynamic_batch():
+    net = Net(("batch", 3, 8, 8))
+    net.shapes["x"] = (1, 3, 8, 8)
+    first = net.op("Conv", net.x, net.weights(8, 3, 1, 1), np.linspace(-1, 3, 8))
+    x = net.conv(net.op("Relu", first), 8, 4)
+
+    def with_batch(tensor, sizes):
+        batch = net.op("Unsqueeze", net.op("Gather", net.op("Shape", tensor), 0), [0])
+        return net.op("Concat", batch, sizes, axis=0)
+
+    padded = net.conv(net.op("Pad", x, [0, 2, 0, 0, 0, 2, 0, 0]), 8, 4)
+    rows = net.op("Reshape", padded, with_batch(padded, [4, -1]))
+    expanded = net.op("Expand", net.weights(1, 4, 1), with_batch(rows, [4, 64]))
+    tiled = net.op("Tile", net.weights(1, 4, 5), with_batch(rows, [1, 1]))
+    net.op("MatMul", net.op("Concat", rows, expanded, tiled, axis=2), net.weights(133, 8))
+    run = net.calibrate(target="openvino", no_report=True)
+    assert [c.found for c in quantkit.export(run, "openvino").checks if not c.passed] == []

@@ -19,6 +19,7 @@ from quantkit.graph.network import Network
 from quantkit.graph.operators.table import Kind
 from quantkit.graph.provenance import BEFORE_QUANTIZE
 from quantkit.graph.queries import kind_of
+from quantkit.graph.shapes import declared_shape
 from quantkit.run.folder import QUANTIZED_MODEL
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -26,6 +27,8 @@ OPENVINO = Toolchain("openvino", "openvino", SCRIPTS, "`pip install --no-deps op
 GRAPH, WEIGHTS = "model.xml", "model.bin"
 # What OpenVINO calls a layer with weights. Its MatMul multiplies two activations.
 LAYER_TYPES = ("Convolution", "Deconvolution", "FullyConnected")
+# OpenVINO can turn these into arithmetic with a constant for each channel.
+FUSED_AS_CONSTANTS = ("Expand", "Pad")
 
 
 def export_openvino(model: ChipModel, reference: Reference, workspace: Workspace) -> Exported:
@@ -55,17 +58,20 @@ def export_openvino(model: ChipModel, reference: Reference, workspace: Workspace
 
 
 def _with_barriers(quantized: Network, model: ChipModel) -> Network:
-    """Put a Max that changes nothing after each Concat of a layer's rows.
+    """Put a Max that changes nothing before the quantizers that OpenVINO would fuse wrongly.
 
-    OpenVINO would give each joined row its own zero point. The layer then runs in float, or fails.
+    After a Concat of a layer's rows, each row gets its own zero point, and the layer runs in float
+    or fails. With dynamic shapes, a fused constant keeps only its first channel.
     """
-    new = NetworkBuilder(quantized)
-    joined = {name + BEFORE_QUANTIZE for name in _joined_rows(model)}
+    names = set(_joined_rows(model))
+    if any(None in (declared_shape(value) or ()) for value in quantized.inputs.values()):
+        names.update(node.output for node in model.network.nodes if node.op in FUSED_AS_CONSTANTS)
+    new, unrounded = NetworkBuilder(quantized), {name + BEFORE_QUANTIZE for name in names}
     for node in quantized.nodes:
-        if node.output in joined:
+        if node.output in unrounded:
             new.prefix = node.output
-            whole = new.add(node.changed(outputs=[f"{node.output}_joined"]))
-            new.op("Max", whole, np.finfo(np.float32).min, output=node.output)
+            result = new.add(node.changed(outputs=[f"{node.output}_unfused"]))
+            new.op("Max", result, np.finfo(np.float32).min, output=node.output)
         else:
             new.add(node)
     return new.result()

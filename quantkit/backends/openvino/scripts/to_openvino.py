@@ -25,6 +25,18 @@ def keep_layers_apart(graph: Any, opset: Any) -> None:
             result.replace(opset.reshape(product, list(result.shape), False).output(0))
 
 
+def fold_known_shapes(graph: Any, opset: Any) -> None:
+    """Remove the ShapeOf with which the ONNX reader asks for the rank of each convolution.
+
+    The optimizer would read a dynamic batch size there. The first layer's bias is then not fused,
+    and all its channels get the bias of the first one.
+    """
+    for node in graph.get_ordered_ops():
+        if node.get_type_name() == "ShapeOf" and node.input(0).get_partial_shape().is_static:
+            sizes = opset.constant(list(node.input_value(0).shape), node.get_element_type())
+            node.output(0).replace(sizes.output(0))
+
+
 def main(source: str, converted: str, inputs: str) -> None:
     # Importing openvino sends a report to Intel if this package can be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -32,6 +44,7 @@ def main(source: str, converted: str, inputs: str) -> None:
 
     core = openvino.Core()
     graph = core.read_model(source)
+    fold_known_shapes(graph, openvino.opset13)
     keep_layers_apart(graph, openvino.opset13)
     openvino.save_model(graph, converted, compress_to_fp16=False)
     # On some CPUs, the float operators would otherwise run in 16 bits.
