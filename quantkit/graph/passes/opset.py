@@ -53,7 +53,7 @@ def lower_opset(editor: Editor, opset: int) -> Iterator[str]:
         return
     draft = Editor(_with_shapes_in_bodies(editor.network))
     while _apply_rules(draft, opset):
-        draft = _folded(draft)
+        draft = with_constants_folded(draft)
     for node in _standard_nodes(draft):
         with _refusing(node, opset):
             fit_schema(Replacement(draft, node), opset)
@@ -144,7 +144,7 @@ def _has_operator(opset: int, op: str) -> bool:
     return onnx.defs.has(op, opset)
 
 
-def _folded(editor: Editor) -> Editor:
+def with_constants_folded(editor: Editor) -> Editor:
     """Return an editor of the same graph, with its constants folded and its shapes known."""
     editor = _reopened(editor)
     while list(fold_constants(editor)) + list(inline_branches(editor)):

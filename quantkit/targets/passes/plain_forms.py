@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantkit.graph.editing import Editor, Replacement, output_name
 from quantkit.graph.older_opsets.sampling import COORDINATES, SCALES, pads_of
 from quantkit.graph.operators.decompositions import MissingFeatureError
-from quantkit.graph.passes.opset import RULES, _folded
+from quantkit.graph.passes.opset import RULES, with_constants_folded
 from quantkit.targets.passes.images import spell_out_resize
 
 LAST_PLAIN_OPSET = 17  # Later ones added axes, antialiasing, wrapping and dilations.
@@ -22,7 +22,7 @@ def older_forms(editor: Editor) -> Iterator[str]:
     draft = Editor(editor.network)
     while changed := [name for node in draft.nodes(*OLDER_OPS) for name in _as_older(draft, node)]:
         yield from changed
-        draft = _folded(draft)
+        draft = with_constants_folded(draft)
     editor.model = draft.model
 
 
