@@ -20,8 +20,8 @@ from quantkit.backends.tflite.writer import to_graph
 from quantkit.graph.shapes import trace
 from quantkit.run.stored_model import stored_encodings, stored_float_model, stored_fused_ops
 
-# The simulator takes seconds for a large image.
-IMAGES = {"mobilenet_v1_025": 500, "mobilenet_v3_small": 200, "nanodet_m": 100, "yolov5n_heads": 50}
+# The simulator takes from 1 to 80 seconds for one image.
+IMAGES = {"mobilenet_v1_025": 200, "mobilenet_v3_small": 64, "nanodet_m": 24, "yolov5n_heads": 8}
 MIN_MAX = ("--effort", "fast", "--observer", "minmax", "--no-report")
 
 

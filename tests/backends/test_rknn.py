@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from examples import run_example
-from nets import Net, mixed_net, plain_net, run_model, sqnr, write_images
+from nets import Net, plain_net, run_model, sqnr, write_images
 
 import quantkit
 from quantkit import QuantkitError
@@ -282,27 +282,6 @@ D RKNN: [07:40:44.9] Total Weight Memory Size: 0.5KB
     ]
     assert estimates(log) == {"activation_bytes": 248832, "weight_bytes": 512, "npu_cycles": 27}
     assert missing_operators(log) == ["Selu", "DeformConv"]
-
-
-def test_three_forms_for_the_first_toolkit():
-    net = mixed_net()
-    net.op("Clip", net.conv(net.op("Abs", "third"), 8, 2), 0.5, 1.0, out="z")
-    run, feed = net.calibrate("y", "z", target="rv1126", no_report=True), net.feeds()[0]
-    result = quantkit.export(run, "rknn")
-    assert (bool(result), result.notes[-1].endswith("1.7.1: 1 Abs.")) == (True, True)
-    qdq, qlinear, dequantized = (
-        onnx.load(run.folder / f"rknn/model.{form}.onnx") for form in ("qdq", "qlinear", "refitted")
-    )
-    for model in (qdq, qlinear, dequantized):
-        onnx.checker.check_model(model, full_check=True)
-        assert (model.opset_import[0].version, model.ir_version) == (12, 6)
-    ops = [node.op_type for node in qlinear.graph.node]
-    assert (ops.count("QLinearConv"), ops.count("Conv")) == (5, 0)
-    for name, a, b in zip("yz", run_model(qdq, feed), run_model(qlinear, feed), strict=True):
-        assert np.abs(a - b).max() <= 1.01 * run.encodings.tensors[name].scale
-    weight = next(t for t in dequantized.graph.initializer if t.name == "c0")
-    assert np.array_equal(onnx.numpy_helper.to_array(weight), run_model(qdq, feed, ["c0"])[0])
-    run_example(run.folder / "rknn")
 
 
 @needs_toolkit

@@ -38,7 +38,7 @@ def without_the_simulator(monkeypatch):
 
 
 def operators(run):
-    assert quantkit.export(run, "rknn")
+    assert [str(check) for check in quantkit.export(run, "rknn").checks if not check.passed] == []
     interpreter = Interpreter(str(run.folder / "rknn/model.tflite"))
     return [each["op_name"] for each in interpreter._get_ops_details()]
 
@@ -89,7 +89,7 @@ def test_forms_that_the_toolkit_lacks_are_rewritten():
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
-@pytest.mark.parametrize("goal", [[[1.0, 1, 0.5, 0.5]], [np.zeros(0), [1, 4, 5, 5]]])
+@pytest.mark.parametrize("goal", [[[1.0, 1, 1.5, 1.5]], [np.zeros(0), [1, 4, 5, 5]]])
 def test_a_resize_of_opset_11_becomes_matmuls(mode, goal):
     net = plain_net(opset=11)
     net.conv(net.op("Resize", "y", np.zeros(0), *goal, mode=mode), 4, 4)

@@ -27,6 +27,12 @@ def clamp_in_a_concat(*clamp):
     return between_convs(write)
 
 
+def shuffle_and_split(net, x):
+    groups = net.op("Transpose", net.op("Reshape", x, [1, 2, 2, 6, 7]), perm=[0, 2, 1, 3, 4])
+    a, b = net.op("Split", net.op("Reshape", groups, [1, 4, 6, 7]), [2, 2], axis=1, out=["a", "b"])
+    net.conv(net.op("Concat", a, net.conv(b, 2, 2), axis=1), 4, 4)
+
+
 def swish(net, x):
     net.conv(net.swish(x), 4, 4)
 
@@ -37,10 +43,12 @@ CASES = {
     "Relu in a Concat": clamp_in_a_concat("Relu"),
     "Relu6 in a Concat": clamp_in_a_concat("Clip", 0.0, 6.0),
     "Clip in a Concat": clamp_in_a_concat("Clip", -1.0, 1.0),
+    "A block of ShuffleNet": between_convs(shuffle_and_split),
     "Swish between layers": between_convs(swish),
     "Conv of stride 4": layer(
         "Conv", (5, 4, 7, 7), 5, (1, 4, 16, 16), strides=[4, 4], pads=[3] * 4
     ),
+    "Resize to a half and a third": resize([1, 4, 3, 3], (1, 4, 6, 9), mode="linear"),
     "Resize by four": resize([1, 4, 24, 14], mode="linear"),
     "Depthwise as large as its image": layer("Conv", (4, 1, 20, 20), 4, (1, 4, 20, 20), group=4),
 }
@@ -86,6 +94,14 @@ def test_each_operator_is_within_one_step(simulator, name):
     for model in {model.file: model for model in models}.values():
         assert set(model.codes) <= TRANSLATED
         assert steps_on_npu(simulator, model) <= 1
+
+
+@needs_simulator
+@pytest.mark.parametrize("name", ["A block of ShuffleNet", "Swish between layers", "Concat", "Pad"])
+def test_operators_that_the_driver_merges_stay_right(simulator, name):
+    model = written(CASES[name](), "rv1126")
+    [outputs] = simulator.run(Program.of(model.graph), RV1126_CORE, [model.inputs]).outputs
+    assert model.sqnr_of(outputs) > 30
 
 
 @needs_simulator

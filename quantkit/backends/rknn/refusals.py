@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from quantkit.backends.rknn.toolkit1 import TOOLKIT1_PLATFORMS
+from quantkit.backends.tflite.refusals import refusals as tflite_refusals
 from quantkit.formatting import tally
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import FloatReason
@@ -17,9 +18,11 @@ REPLACE = "Replace it in the model, or cut before it with --outputs."
 
 def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
     on_chip = [op for op in plan.fused_ops if not op.in_decode and op.outputs[0] in network.live]
-    if not target.float_operators:
-        yield from _floats(on_chip, target)
+    floats = [] if target.float_operators else list(_floats(on_chip, target))
+    yield from floats
     if target.platform in TOOLKIT1_PLATFORMS:
+        if not floats:
+            yield from tflite_refusals(network, plan, target)
         return
     for fused in on_chip:
         node = fused.nodes[0]

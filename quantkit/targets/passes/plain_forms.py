@@ -63,14 +63,15 @@ def _is_plain(new: Replacement) -> bool:
 
 
 def half_pixel_resizes_as_matmuls(editor: Editor) -> Iterator[str]:
-    """Replace each linear Resize at half pixels, unless it enlarges an image by whole factors."""
+    """Replace each linear Resize at half pixels, unless it scales an image by whole factors."""
     for node in editor.nodes("Resize"):
         new = Replacement(editor, node)
         before, after = (new.tensor(value).sizes for value in (new.x, node.outputs[0]))
         is_at_half_pixels = "half_pixel" in new.attribute(COORDINATES, "half_pixel")
         if not (new.attribute("mode") == "linear" and is_at_half_pixels and before and after):
             continue
-        if not _is_plain(new) or np.remainder(after, before).any():
+        has_rest = np.remainder(after, before).any() and np.remainder(before, after).any()
+        if has_rest or not _is_plain(new):
             yield from spell_out_resize(new)
 
 

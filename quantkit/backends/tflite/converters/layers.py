@@ -117,11 +117,13 @@ def convolve(
     return from_images(write(x, weights, geometry, format), shape)
 
 
-def weighted_mean(x: Value, counts: Array, format: Format) -> Value:
+def weighted_mean(
+    x: Value, counts: Array, format: Format, geometry: Geometry | None = None
+) -> Value:
     """Average each window of a uint8 image. `counts` are small whole numbers, one for each tap."""
     integers = np.broadcast_to(counts, (x.shape[1], 1, *counts.shape)).astype(np.uint8)
     scale, zero_point = np.asarray(1 / counts.sum(), np.float32), np.asarray(0, np.uint8)
-    geometry = Geometry.unpadded(counts.shape, x.shape[2:])
+    geometry = geometry or Geometry.unpadded(counts.shape, x.shape[2:])
     return convolve(x, Weights(integers, None, scale, zero_point), geometry, format)
 
 

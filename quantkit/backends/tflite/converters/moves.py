@@ -1,6 +1,7 @@
 """Operators that select, rearrange or resize values."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ from quantkit.arrays import Array
 from quantkit.backends.tflite.converters.layers import weighted_mean
 from quantkit.backends.tflite.converters.node_call import (
     Converter,
+    Geometry,
     NodeCall,
     Unwritable,
     fixed_shape,
@@ -194,10 +196,11 @@ def _resize(call: NodeCall) -> Value:
     sources, is_nearest = _sources(call), mode == "nearest"
     placement = _placement(x, sources, is_nearest)
     if placement == {"halfPixelCenters": True} and HALF_PIXELS in call.platform.missing:
-        factors = np.divide(call.shape, x.shape)
-        is_image = x.rank == 4 and min(sources) > 1
-        if call.encoding and is_image and not is_nearest and not (factors % 1).any():
-            return _repeated_and_blurred(call, factors[2:].astype(int))
+        is_linear_image = call.encoding and x.rank == 4 and min(sources) > 1 and not is_nearest
+        if is_linear_image and not np.remainder(call.shape, x.shape).any():
+            return _repeated_and_blurred(call)
+        if is_linear_image and not np.remainder(x.shape, call.shape).any():
+            return _middles_of_blocks(call)
     elif placement is not None and is_nearest:
         return _resize_2d("RESIZE_NEAREST_NEIGHBOR", x, call.shape, placement)
     elif placement is not None:
@@ -224,8 +227,9 @@ def _placement(x: Value, sources: dict[int, Array], is_nearest: bool) -> dict[st
     return None
 
 
-def _repeated_and_blurred(call: NodeCall, factors: Array) -> Value:
-    """Interpolate at half pixels: repeat each pixel, and take the mean over one pixel's width."""
+def _repeated_and_blurred(call: NodeCall) -> Value:
+    """Enlarge at half pixels: repeat each pixel, and take the mean over one pixel's width."""
+    factors = np.floor_divide(call.shape, call.input().shape)[2:]
     x = _resize_2d("RESIZE_NEAREST_NEIGHBOR", call.input(), call.shape, {})
     pads = np.repeat([0, 0, *factors // 2], 2).reshape(-1, 2)
     amounts, shape = constant(pads[list(x.layout)]), list(x.shape + pads.sum(axis=1))
@@ -233,6 +237,16 @@ def _repeated_and_blurred(call: NodeCall, factors: Array) -> Value:
     # An even width ends in the middle of a pixel, on both sides.
     rows, columns = (np.convolve(np.ones(n), np.ones(2 - n % 2)) for n in factors)
     return weighted_mean(x, np.outer(rows, columns), call.format)
+
+
+def _middles_of_blocks(call: NodeCall) -> Value:
+    """Reduce at half pixels: take the mean of the one or two pixels in the middle of each block."""
+    x = call.input()
+    block = np.floor_divide(x.shape, call.shape)[2:]
+    rows, columns = (np.abs(np.arange(size) - (size - 1) / 2) < 1 for size in block)
+    windows = Geometry.unpadded(list(block), x.shape[2:])
+    windows = replace(windows, strides=block, coarse=np.array(call.shape[2:]))
+    return weighted_mean(x, np.outer(rows, columns), call.format, windows)
 
 
 def _sources(call: NodeCall) -> dict[int, Array]:

@@ -62,6 +62,9 @@ def _average_pool(call: NodeCall) -> Value:
             after = np.minimum(after, call.attributes.get("pads", [0] * 6)[-len(after) :])
         x = padded(x, list(geometry.before), list(after))
         geometry = replace(geometry, before=geometry.before * 0, fine=np.array(x.shape[2:]))
+    is_unpadded = x.rank == 4 and geometry.padding == "VALID" and (geometry.dilations == 1).all()
+    if is_unpadded and x.tensor.dtype == np.uint8 and not same_format(x.format, call.format):
+        return weighted_mean(x, np.ones(geometry.kernel), call.format, geometry)
     first = (geometry.kernel - 1) // 2 - geometry.before
     last = first + (geometry.coarse - 1) * geometry.strides
     is_centred_inside = (first >= 0).all() and (last < geometry.fine).all()

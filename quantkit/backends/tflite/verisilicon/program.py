@@ -1,7 +1,7 @@
 """Translate a TFLite graph into operations of TIM-VX, as the converters for this NPU do.
 
-The NPU's windows need the channels first. `Value` moves them there, with as few transposes as it
-can. TIM-VX counts the axes from the innermost one, so each list of axes is reversed for it.
+The NPU's windows need the channels first, and a reshape needs the file's order. `Value` adds the
+transposes between the two. TIM-VX lists the innermost axis first.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +12,14 @@ from typing import BinaryIO
 import numpy as np
 
 from quantkit.arrays import Array
-from quantkit.backends.tflite.tensors import Operator, Tensor, before_reshape, call, reshaped_copy
+from quantkit.backends.tflite.tensors import (
+    Operator,
+    Tensor,
+    before_reshape,
+    call,
+    reshaped,
+    reshaped_copy,
+)
 from quantkit.backends.tflite.values import Value, broadcast, concatenated, inverse, pick
 from quantkit.backends.tflite.writer import Graph
 
@@ -156,7 +163,7 @@ def _like(operator: Operator, x: Value, *others: Tensor, **options: object) -> V
 
 
 def _image(x: Value) -> Value:
-    return Value(x.stored_as(NCHW), NCHW)
+    return Value(x.stored_as(NCHW), NCHW) if x.rank == 4 else x
 
 
 def _kernel(weight: Tensor) -> Tensor:
@@ -257,7 +264,7 @@ def _pad(operator: Operator, operands: Sequence[Value]) -> Value:
 
 
 def _slice(operator: Operator, operands: Sequence[Value]) -> Value:
-    x, *parameters = operands
+    x, parameters = _image(operands[0]), operands[1:]
     starts, stops, steps = (_innermost_first(x, _integers(each.tensor)) for each in parameters)
     to_the_start = sum(1 << axis for axis, stop in enumerate(stops) if stop < 0)
     return _like(operator, x, numbers=[to_the_start, *starts, *stops, *steps])
@@ -300,7 +307,8 @@ def _concatenation(operator: Operator, operands: Sequence[Value]) -> Value:
 
 
 def _reshape(operator: Operator, operands: Sequence[Value]) -> Value:
-    return operands[0].reshape(operator.outputs[0].shape)
+    x = operands[0]
+    return Value.plain(reshaped(x.stored_as(range(x.rank)), operator.outputs[0].shape))
 
 
 def _transpose(operator: Operator, operands: Sequence[Value]) -> Value:
