@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from quantkit.graph.channels import channel_axes
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.layers import Linear
@@ -17,9 +19,10 @@ from quantkit.targets.plan import FusedOp, Plan
 from quantkit.targets.target import Target
 
 DEPTHWISE_COST = 8  # for a multiply-add: a depthwise layer uses one column of the MAC array
-ELEMENT_COST = 8  # to read or write one value
+ELEMENT_COST = 24  # to read or write one value
 FLOAT_COST = 4  # times as long as in 8 bits
-LAUNCH_COST = 2**15  # to start an operator
+# A result of fewer channels than these, and than the alignment, is written more slowly.
+NARROW_CHANNELS, NARROW_COST = 8, 1.4
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,21 @@ class Workload:
         positions = self.output_positions
         return Workload(self.outputs, self.outputs, operands * positions, positions)
 
-    def cost(self, alignment: int) -> Any:
+    def cost(self, target: Target) -> Any:
         """A chip works on `alignment` channels at once, so fewer take just as long."""
+        alignment = target.channel_alignment
         inputs, outputs = (-(-n // alignment) * alignment for n in (self.inputs, self.outputs))
         weights = self.taps * outputs * (1 if self.groups is None else inputs / self.groups)
         compute = weights * self.output_positions * (DEPTHWISE_COST if self.groups is None else 1)
         traffic = inputs * self.input_positions + outputs * self.output_positions + weights
-        return compute + ELEMENT_COST * traffic + LAUNCH_COST
+        is_narrow = self.outputs < min(NARROW_CHANNELS, alignment)
+        work = (compute + ELEMENT_COST * traffic) * np.where(is_narrow, NARROW_COST, 1)
+        return work + target.start_cost
 
 
 def estimated_time(network: Network, plan: Plan, target: Target) -> float:
     times = [
-        workload.cost(target.channel_alignment) * (FLOAT_COST if fused.float_reason else 1)
+        workload.cost(target) * (FLOAT_COST if fused.float_reason else 1)
         for fused, workload in workloads(network, plan).items()
     ]
     return float(sum(times))

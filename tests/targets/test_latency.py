@@ -21,15 +21,20 @@ def block_time(target, side, inputs, channels, groups):
     return estimated_time(network, make_plan(network, target, PlanOptions()), target)
 
 
+# Percent, as estimated by Vela for a U55, by RKNN's toolkit, and by VeriSilicon's simulator.
 @pytest.mark.parametrize(
-    ("target", "block", "groups", "lowest", "highest"),
+    ("target", "block", "groups", "measured"),
     [
-        ("uint8", (28, 32, 192), 4, 0, 10),
-        ("uint8", (64, 8, 16), 2, 0, 10),
-        ("uint8", (64, 8, 16), 4, 60, 130),
-        ("rk3588", (64, 8, 16), 4, 100, 200),
+        ("ethos-u55", (28, 32, 192), 4, 3),
+        ("ethos-u55", (64, 8, 16), 2, 2),
+        ("ethos-u55", (64, 8, 16), 4, 120),
+        ("rk3588", (8, 128, 128), 4, 42),
+        ("rk3588", (64, 8, 16), 4, 196),
+        ("uint8", (8, 128, 128), 4, 43),
+        ("rv1126", (14, 40, 240), 4, 22),
+        ("rv1126", (64, 8, 16), 4, 22),
     ],
 )
-def test_only_groups_narrower_than_the_alignment_cost_much(target, block, groups, lowest, highest):
+def test_the_price_of_groups_is_near_the_compilers(target, block, groups, measured):
     ratio = block_time(target, *block, groups) / block_time(target, *block, 1)
-    assert lowest < 100 * (ratio - 1) < highest
+    assert ratio == pytest.approx(1 + measured / 100, rel=0.11)

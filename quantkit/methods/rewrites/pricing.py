@@ -52,7 +52,7 @@ class Pricing:
     def elementwise_cost(self, tensor: str, operands: int) -> float:
         """Return the time of one more element-wise operator on this computed tensor."""
         workload = self._work_by_result[tensor].elementwise(operands)
-        return float(workload.cost(self.model.target.channel_alignment))
+        return float(workload.cost(self.model.target))
 
     def scalable(self, tensors: Collection[str]) -> list[str]:
         """Return those of the tensors whose factors the layers after them could absorb."""

@@ -27,6 +27,7 @@ from quantkit.methods.rewrites.rewriting import ALL, Division, PartBuilder, dens
 from quantkit.quant.weights import Layer
 from quantkit.targets.cost import Workload
 from quantkit.targets.plan import Plan
+from quantkit.targets.target import Target
 
 MOST_ORDERS = 8  # the noisiest quantizers of a region, by whose ranges the channels are sorted
 SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}  # the input that holds the shape of the result
@@ -190,12 +191,12 @@ class _RegionOp:
     inputs: Array | None  # None if they are outside the region
     outputs: Array | None
 
-    def costs_of_prefixes(self, order: Array, alignment: int) -> Array:
+    def costs_of_prefixes(self, order: Array, target: Target) -> Array:
         """For each n, return the time of this op with only the first n ids in this order."""
         whole = self.workload
         inputs = whole.inputs if self.inputs is None else self.inputs[order].cumsum()
         outputs = whole.outputs if self.outputs is None else self.outputs[order].cumsum()
-        costs = replace(whole, inputs=inputs, outputs=outputs).cost(alignment)
+        costs = replace(whole, inputs=inputs, outputs=outputs).cost(target)
         return np.asarray(costs * (inputs * outputs > 0))
 
 
@@ -204,7 +205,7 @@ class _Cutter:
 
     def __init__(self, region: Region, pricing: Pricing) -> None:
         self._region, self._groups = region, np.zeros(region.count, int)
-        self._alignment = pricing.model.target.channel_alignment
+        self._target = pricing.model.target
         self._noises = list(_divided_noises(region, pricing))
         self._ops: list[_RegionOp] = []
         # Each group adds a term and a sum to every layer that reads the region.
@@ -215,7 +216,7 @@ class _Cutter:
             if inputs is not None or outputs is not None:
                 self._ops.append(_RegionOp(workload, inputs, outputs))
             if inputs is not None and workload.is_dense_layer:
-                self._sum_cost += workload.elementwise(operands=2).cost(self._alignment)
+                self._sum_cost += workload.elementwise(operands=2).cost(self._target)
                 if result := pricing.noise.activations.get(fused.outputs[0]):
                     self._sum_noise += result.total()
         self._best_cuts = {0: self._best_cut(0)}  # by group
@@ -260,7 +261,7 @@ class _Cutter:
     def _prefix_costs(self, order: Array) -> Array:
         total = np.zeros(len(order))
         for op in self._ops:
-            total += op.costs_of_prefixes(order, self._alignment)
+            total += op.costs_of_prefixes(order, self._target)
         return total
 
 
