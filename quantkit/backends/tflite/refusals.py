@@ -22,7 +22,9 @@ from quantkit.backends.tflite.tensors import (
 )
 from quantkit.backends.tflite.writer import Graph, to_graph
 from quantkit.errors import suggestion
+from quantkit.graph.cut import halves
 from quantkit.graph.network import Network
+from quantkit.graph.shapes import trace
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
 from quantkit.quant.weights import round_to_nearest
 from quantkit.targets.plan import Plan
@@ -51,8 +53,9 @@ def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
             f"{suggestion(target.platform, known)} Give none, or one of {', '.join(known)}."
         )
         return
+    on_chip = trace(halves(network, plan.decoded)[0], {}) if plan.decoded else network
     try:
-        graph = to_graph(network, _any_encodings(network, plan), target, {})
+        graph = to_graph(on_chip, _any_encodings(network, plan), target, {})
     except Unwritable as reason:
         yield f"{target.name} cannot write the model: {reason}."
         return
