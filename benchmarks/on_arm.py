@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from arm import A7, A53, A76, HOST
 from faults import faulty_graphs
+from in_verisilicon import on_npu
 from measure import QUANTKIT, measure
 from shared import CORPUS, MODELS, calibrate, row
 
@@ -25,6 +26,7 @@ from quantkit.backends.checks import Reference, outputs_of
 from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.deploy.judging import judged_parts
 from quantkit.backends.deploy.postprocessing import stored_task
+from quantkit.backends.tflite.verisilicon.simulator import Simulator, installed_sdk
 from quantkit.loading.inputs import describe_inputs
 from quantkit.run.export_file import read_contract, sample_folder, to_model
 from quantkit.run.stored import read_run
@@ -32,7 +34,7 @@ from quantkit.run.stored_model import stored_float_model
 
 HERE = Path(__file__).parent
 ON_CPU = ("tflite", "tflite-uint8", "ncnn")
-ON_NPU = ("rk3588", "qnn", "rv1126")
+ON_NPU = ("rk3588", "qnn")
 # The limits were set on these runs, and not on the others.
 SET_ON = [
     *(f"{model}:{t}" for model in ("mobilenet_v1_025", "bundled") for t in ON_CPU + ON_NPU),
@@ -42,7 +44,6 @@ OTHERS = [
     *(f"{model}:{t}" for model in ("squeezenet", "ppocr_cls") for t in ON_CPU),
     *(f"{model}:tflite-uint8" for model in ("efficientnet_lite0", "resnet18", "ppocr_det")),
     *(f"squeezenet:{target}" for target in ON_NPU),
-    "ultraface:rv1126",
 ]
 KERNELS = {"tflite": ("XNNPACK", "built-in"), "ncnn": ("fp32", "fp16")}
 CPUS = {"tflite": (HOST, A53, A76), "ncnn": (HOST, A7, A53, A76)}  # LiteRT has no wheel for ARMv7.
@@ -111,6 +112,12 @@ def right_answers(exported):
     if runtime:  # An export on a machine that lacks it expects our simulator's outputs.
         yield f"{runtime}, against ours", exported.margins(exported.expected, ours)
         yield f"ours, against {runtime}", exported.margins(ours)
+    if exported.model.target.name == "tflite-uint8" and installed_sdk():
+        with tempfile.TemporaryDirectory() as scratch:
+            simulator = Simulator.build(installed_sdk(), Path(scratch))
+            results, _ = on_npu(simulator, read_run(exported.run), exported.golden.feeds)
+        answer = [dict(zip(exported.model.network.outputs, each, strict=True)) for each in results]
+        yield "VeriSilicon's simulator", exported.margins(answer)
     for cpu in CPUS.get(exported.format, ()):
         for kernels in KERNELS.get(exported.format, ()):
             with tempfile.TemporaryDirectory() as dumps:
