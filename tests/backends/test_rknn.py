@@ -161,13 +161,14 @@ def test_the_toolkits_forms_compute_the_same_integers(no_toolkit, target):
 
 def beyond_the_npu():
     """Without its rewrite, each operator here fails in the toolkit, or on an RV1106."""
-    net = Net((1, 3, 52, 52))
+    net = Net((1, 3, 52, 52), opset=20)
     x = net.op("SpaceToDepth", net.conv(net.x, 3, 2), blocksize=2)
     x = net.op("Add", x, net.conv(x, 8, 8))
     window = {"group": 2, "pads": [9, 33, 8, 35], "dilations": [1, 2], "strides": [2, 1]}
     x = net.op("Conv", x, net.weights(8, 4, 17, 35), **window)
     x = net.op("Max", net.weights(8, 1, 1) - 1, net.op("Mul", x, net.op("HardSigmoid", x)))
     x = net.op("Mul", x, net.op("Sigmoid", net.conv(net.op("GlobalAveragePool", x), 8, 8, 1)))
+    x = net.op("Gelu", net.op("Mul", net.op("Sigmoid", x), net.op("Tanh", x)), approximate="tanh")
     x = net.op("Slice", net.op("Tile", x, [1, 2, 1, 1]), [1], [99], [3], [2])
     net.conv(net.conv(x, 16, 4, dilations=[1, 36], pads=[1, 36] * 2), 4, 4, out="y")
     return net
@@ -200,7 +201,7 @@ def test_the_forms_for_an_rv1106_keep_the_answer(no_toolkit):
     run, [feed] = net.calibrate(target="rv1106", no_report=True), net.feeds(1)
     quantkit.export(run, "rknn")
     model = onnx.load(run.folder / "rknn/model.onnx")
-    assert not {"SpaceToDepth", "Tile"} & {node.op_type for node in model.graph.node}
+    assert not {"Pow", "SpaceToDepth", "Tile"} & {node.op_type for node in model.graph.node}
     assert sqnr(*run_model(run.model_path, feed), *run_model(model, feed)) > 30
 
 

@@ -14,15 +14,16 @@ from quantkit.graph.cut import function_of, without_dead_code
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.decompositions import mish, reduce_l2
 from quantkit.graph.operators.windows import Window, taps_by_blocks
-from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray
+from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray, QuantSpec
 from quantkit.targets.passes.windows import MAX_KERNEL, MAX_STRIDE, block_side
 from quantkit.targets.plan import FusedOp
 
 PROBE = np.linspace(-3, 3, 13)
 GELU_OF_PROBE = np.array([x * (1 + math.erf(x / math.sqrt(2))) / 2 for x in PROBE])
+TANH_GELU_ERROR = 1e-3  # With its Tanh, a GELU is within this of the exact one.
 
 ZEROS_AND_ONES = Encoding(1.0, 0)
-PROBABILITIES = Encoding(1 / 255, 0)
+ACTIVATIONS = QuantSpec(avoid_middle_zero_point=True)
 
 # The toolkit leaves a Mish to the user, and crashes after it has decomposed a ReduceL2 itself.
 DECOMPOSED: dict[str, Callable[..., str]] = {"Mish": mish, "ReduceL2": reduce_l2}
@@ -64,17 +65,30 @@ def _write(builder: NetworkBuilder, fused: FusedOp, encodings: Encodings) -> Enc
             builder.add(
                 node.with_defaults(NEEDED_DEFAULTS.get(node.op, {})).changed(name=node.name)
             )
-    if is_quantized and _has_unusual_gate(fused):
-        return Encodings({first.output: PROBABILITIES})
+    if is_quantized and _is_unknown_activation(fused):
+        return _inner_encodings(builder.network, fused, encodings)
     return Encodings()
 
 
-def _has_unusual_gate(fused: FusedOp) -> bool:
-    """Only HardSwish's own HardSigmoid is fused. Any other runs in fp16, unless it is rounded."""
-    if [node.op for node in fused.nodes] != ["HardSigmoid", "Mul"]:
+def _is_unknown_activation(fused: FusedOp) -> bool:
+    """Return whether the toolkit has no one operator for these nodes, as it has for Swish."""
+    ops = [node.op for node in fused.nodes]
+    if not fused.is_decomposed_activation or ops == ["Softplus", "Tanh", "Mul"]:
         return False
-    gate = NEEDED_DEFAULTS["HardSigmoid"] | dict(fused.nodes[0].attributes)
-    return not np.allclose([gate["alpha"], gate["beta"]], [1 / 6, 0.5], atol=1e-3)
+    if ops == ["HardSigmoid", "Mul"]:
+        gate = NEEDED_DEFAULTS["HardSigmoid"] | dict(fused.nodes[0].attributes)
+        return not np.allclose([gate["alpha"], gate["beta"]], [1 / 6, 0.5], atol=1e-3)
+    return "Tanh" in ops or "HardSigmoid" in ops
+
+
+def _inner_encodings(network: Network, fused: FusedOp, encodings: Encodings) -> Encodings:
+    """Cover each tensor inside an activation. Without an encoding, it would be in fp16."""
+    source = encodings.tensors[fused.data(network)[0]]
+    levels, inner = np.linspace(source.low, source.high, 256), {}
+    for count, node in enumerate(fused.nodes[:-1], start=1):
+        values = function_of(network, fused.nodes[:count])(levels)
+        inner[node.output] = ACTIVATIONS.encoding(values.min(), values.max(), cover=True)
+    return Encodings(inner)
 
 
 def _is_quantized_linear(fused: FusedOp, encodings: Encodings) -> bool:
@@ -220,11 +234,14 @@ def _gelu_factor(network: Network, fused: FusedOp) -> float | None:
 
     Passes may have moved a factor, such as GELU's 1/2, into the next layer.
     """
-    if not (fused.is_decomposed_activation and any(node.op == "Erf" for node in fused.nodes)):
+    if not (
+        fused.is_decomposed_activation and any(node.op in ("Erf", "Tanh") for node in fused.nodes)
+    ):
         return None
     values = function_of(network, fused.nodes)(PROBE)
     factor = float(values[-1] / GELU_OF_PROBE[-1])
-    return factor if factor > 0 and np.allclose(values / factor, GELU_OF_PROBE, atol=1e-4) else None
+    is_gelu = factor > 0 and np.allclose(values / factor, GELU_OF_PROBE, atol=TANH_GELU_ERROR)
+    return factor if is_gelu else None
 
 
 def _write_scaled_gelu(
