@@ -28,6 +28,7 @@ from quantkit.tasks.detection.boxes import OBJECT_SCORE
 from quantkit.tasks.task import Task
 
 TOLERANCE_DB = 3
+ONE_SAMPLE_DB = 6  # The error of one sample varies more. For n, this is divided by sqrt(n).
 ENOUGH_DB = 40  # No runtime has to be closer to float than this.
 # The energies of two errors that each consist of n values differ by up to CHANCE_DB / sqrt(n) by
 # chance. That is about the 99.9% quantile of the F distribution.
@@ -146,22 +147,24 @@ class Reference:
             matcher=OutputMatcher.of(trace(whole, {}), feeds, task),
         )
 
-    def first(self, count: int) -> Self:
-        """Keep only so many samples, for a runtime that is slow."""
+    def last(self, count: int) -> Self:
+        """Keep only so many samples, for a slow runtime. The first may have flat areas."""
         return replace(
             self,
-            feeds=self.feeds[:count],
-            float_outputs=self.float_outputs[:count],
-            simulated_outputs=self.simulated_outputs[:count],
+            feeds=self.feeds[-count:],
+            float_outputs=self.float_outputs[-count:],
+            simulated_outputs=self.simulated_outputs[-count:],
         )
 
     def check_accuracy(self, vendor_outputs: Sequence[Feed], runtime: str) -> Check:
         """Check that a runtime's outputs are about as close to float as our simulator's."""
-        parts = self.agreement(self.simulated_outputs).worst_parts(self.decoded(vendor_outputs))
+        tolerance = max(TOLERANCE_DB, ONE_SAMPLE_DB / len(self.feeds) ** 0.5)
+        agreement = self.agreement(self.simulated_outputs, tolerance)
+        parts = agreement.worst_parts(self.decoded(vendor_outputs))
         worst = min(parts, key=lambda part: part.margin_db)
         return worst.as_check(f"SQNR against float, in {runtime}", "our simulator's")
 
-    def agreement(self, correct: Sequence[Feed], tolerance_db: float = TOLERANCE_DB) -> Agreement:
+    def agreement(self, correct: Sequence[Feed], tolerance_db: float) -> Agreement:
         """Return what judges the outputs after the decode, given correct outputs of the chip."""
         floats = self.decoded(self.float_outputs)
         return Agreement(floats, self.decoded(correct), self.matcher, tolerance_db)

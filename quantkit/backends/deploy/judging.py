@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from quantkit.arrays import Array, Difference, Feed
-from quantkit.backends.checks import ENOUGH_DB, Agreement, PartAgreement, Reference
+from quantkit.backends.checks import ENOUGH_DB, ONE_SAMPLE_DB, Agreement, PartAgreement, Reference
 
-TOLERANCE_DB = 6  # for the error of one sample
 # For the mean error of several. A right kernel may be less exact in every sample:
 # XNNPACK's for uint8 on a Cortex-A53 cost up to 3.1 dB.
 MEAN_TOLERANCE_DB = 4
@@ -24,7 +23,7 @@ def judged_parts(
     golden: Reference, expected: Sequence[Feed], actual: Sequence[Feed]
 ) -> list[PartAgreement]:
     """Return the figure of each output that is nearest to its limit, or furthest under it."""
-    parts = golden.agreement(expected, TOLERANCE_DB).worst_parts(golden.decoded(actual))
+    parts = golden.agreement(expected, ONE_SAMPLE_DB).worst_parts(golden.decoded(actual))
     if golden.decode:  # The decode may discard, on these few inputs, an output that is ruined.
         of_chip = Agreement(golden.float_outputs, expected, tolerance_db=ENOUGH_DB / 2)
         parts += [part for part in of_chip.worst_parts(actual) if part.margin_db < 0]
@@ -48,7 +47,7 @@ def _by_mean_errors(
         signal = max(_total(floats - floats.mean(axis=0)), CONSTANT_SHARE * _total(floats))
         errors = correct - floats
         chance = CHANCE_DB * np.linalg.norm(errors) / _total(errors) if errors.any() else 0
-        spread = math.hypot(TOLERANCE_DB / math.sqrt(len(actual)), chance)
+        spread = math.hypot(ONE_SAMPLE_DB / math.sqrt(len(actual)), chance)
         yield PartAgreement(
             output=name,
             place=f"{name!r}, by the mean error",

@@ -62,7 +62,7 @@ def _simulated(
     """Run the graph twice, since the driver merges operators only if their results stay inside."""
     core = PLATFORMS[chip.target.platform].verisilicon
     size = sum(operator.outputs[0].size for operator in graph.operators)
-    reference = reference.first(max(SIMULATED_VALUES // size, 1))
+    reference = reference.last(max(SIMULATED_VALUES // size, 1))
     samples = [list(to_device(model.inputs, feed).values()) for feed in reference.feeds]
     comparison, program = StepComparison(graph, chip.network, chip.encodings), Program.of(graph)
     inner = Program.showing(graph, comparison.tensors) if comparison.tensors else None
