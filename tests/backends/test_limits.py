@@ -40,7 +40,11 @@ def windows(net, x):
 
 def five_axes(net, x):
     y = net.op("MatMul", net.op("Reshape", x, [2, 2, 2, 4, 8]), net.weights(8, 8))
-    return net.op("Reshape", net.op("Add", y, net.op("GlobalMaxPool", y)), [1, 4, 8, 8])
+    return net.op(
+        "Reshape",
+        net.op("Sum", y, net.op("GlobalMaxPool", y), net.op("ReduceSum", y, [1, -1])),
+        [1, 4, 8, 8],
+    )
 
 
 def dense_layers(net, x):
@@ -144,6 +148,8 @@ def test_paddles_forms_compute_the_same():
     written, feed = in_paddle_forms(network), hard_net()[0].feeds(1)[0]
     assert min(map(sqnr, run_model(network, feed), run_model(written, feed))) > 100
     assert not {"Einsum", "InstanceNormalization", "PRelu"} & {node.op for node in written.nodes}
+    reduced = [node.inputs[0] for node in written.nodes if node.op.startswith("Reduce")]
+    assert max(written.tensors[name].rank for name in reduced) == 4
 
 
 @pytest.mark.parametrize(
@@ -166,21 +172,28 @@ def test_what_has_no_rewrite_is_refused_by_its_name(target, name, message):
     assert message in quantkit.inspect(CASES[name]().save(), target=target).refusals[0]
 
 
-@pytest.mark.skipif(not OPENVINO.python(), reason="needs `make openvino`")
-def test_openvino_keeps_the_constant_of_each_channel_with_a_dynamic_batch():
-    net = Net(("batch", 3, 8, 8))
-    net.shapes["x"] = (1, 3, 8, 8)
-    first = net.op("Conv", net.x, net.weights(8, 3, 1, 1), np.linspace(-1, 3, 8))
-    x = net.conv(net.op("Relu", first), 8, 4)
+def with_batch(net, x, sizes):
+    batch = net.op("Unsqueeze", net.op("Gather", net.op("Shape", x), 0), [0])
+    return net.op("Concat", batch, sizes, axis=0)
 
-    def with_batch(tensor, sizes):
-        batch = net.op("Unsqueeze", net.op("Gather", net.op("Shape", tensor), 0), [0])
-        return net.op("Concat", batch, sizes, axis=0)
 
+def tiled_queries(net, x):
+    rows = net.op("Reshape", x, with_batch(net, x, [4, -1]))
+    queries = net.op("Tile", net.weights(1, 4, 5), with_batch(net, rows, [1, 1]))
+    net.op("MatMul", net.op("Concat", rows, queries, axis=2), net.weights(69, 69))
+
+
+def more_channels(net, x):
     padded = net.conv(net.op("Pad", x, [0, 2, 0, 0, 0, 2, 0, 0]), 8, 4)
-    rows = net.op("Reshape", padded, with_batch(padded, [4, -1]))
-    expanded = net.op("Expand", net.weights(1, 4, 1), with_batch(rows, [4, 64]))
-    tiled = net.op("Tile", net.weights(1, 4, 5), with_batch(rows, [1, 1]))
-    net.op("MatMul", net.op("Concat", rows, expanded, tiled, axis=2), net.weights(133, 8))
+    expanded = net.op("Expand", net.weights(1, 4, 1, 1), with_batch(net, x, [4, 8, 8]))
+    net.op("Concat", padded, expanded, axis=1)
+
+
+@pytest.mark.skipif(not OPENVINO.python(), reason="needs `make openvino`")
+@pytest.mark.parametrize("head", [tiled_queries, more_channels])
+def test_openvino_keeps_the_constant_of_each_channel_with_a_dynamic_batch(head):
+    net = Net(("batch", 4, 8, 8), opset=20)
+    net.shapes["x"] = (1, 4, 8, 8)
+    head(net, net.conv(net.op("Relu", net.conv(net.x, 4, 4, 1)), 4, 4))
     run = net.calibrate(target="openvino", no_report=True)
     assert [c.found for c in quantkit.export(run, "openvino").checks if not c.passed] == []

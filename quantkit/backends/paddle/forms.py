@@ -3,7 +3,8 @@
 Only the convolutions are quantized, so no form changes what the run has measured.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import pairwise
 from typing import Literal
@@ -31,6 +32,7 @@ AT_FIXED_SHAPES = (
     "pads_of_zeros",
     "einsums_as_matmuls",
 )
+IMAGE_AXES = 4
 Form = Callable[[Replacement, tuple[int, ...]], ir.Value | list[ir.Value] | None]
 
 
@@ -121,7 +123,7 @@ def _pad(new: Replacement, sizes: tuple[int, ...]) -> ir.Value | None:
 def _repeat_borders(
     new: Replacement, sizes: tuple[int, ...], pads: Array, mode: Literal["edge", "reflect"]
 ) -> ir.Value:
-    if len(sizes) == 4 and not pads[:, :2].any():
+    if len(sizes) == IMAGE_AXES and not pads[:, :2].any():
         return new.op("Pad", new.x, pads.ravel(), mode=mode)
     y = new.x
     for axis in np.flatnonzero(pads.any(axis=0)).tolist():
@@ -175,19 +177,40 @@ def _prelu(new: Replacement, sizes: tuple[int, ...]) -> ir.Value:
 
 
 def _global_pool(new: Replacement, sizes: tuple[int, ...]) -> ir.Value | None:
-    if len(sizes) == 4:
+    if len(sizes) == IMAGE_AXES:
         return None
     op = "ReduceMax" if new.node.op_type == "GlobalMaxPool" else "ReduceMean"
-    return new.along(op, new.x, range(2, len(sizes)), keepdims=1)
+    return _axis_by_axis(new, op, sizes, range(2, len(sizes)))
+
+
+def _reduction(new: Replacement, sizes: tuple[int, ...]) -> ir.Value | None:
+    """Paddle-Lite's kernels take one axis of a small rank, or the two sides of an image."""
+    given, rank = new.constant(1), len(sizes)
+    listed = new.attribute("axes", range(rank)) if given is None else given.tolist()
+    axes = [axis % rank for axis in listed]
+    if (len(axes) == 1 and 1 < rank <= IMAGE_AXES) or (axes == [2, 3] and rank == IMAGE_AXES):
+        return None
+    return _axis_by_axis(new, new.node.op_type, sizes, axes)
+
+
+def _axis_by_axis(
+    new: Replacement, op: str, sizes: tuple[int, ...], axes: Iterable[int]
+) -> ir.Value:
+    y = new.x
+    for axis in sorted(axes, reverse=True):
+        columns = new.op("Reshape", y, [math.prod(sizes[:axis]), sizes[axis], -1])
+        y = new.along(op, columns, [1], keepdims=1)
+    return new.op("Reshape", y, _result_sizes(new))
 
 
 def _instance_norm(new: Replacement, sizes: tuple[int, ...]) -> ir.Value:
     """Paddle-Lite's converter aborts on Paddle's own operator."""
-    axes, by_channel = range(2, len(sizes)), [-1] + [1] * (len(sizes) - 2)
-    gain, offset = (new.op("Reshape", new.input(index), by_channel) for index in (1, 2))
-    centred = new.op("Sub", new.x, new.along("ReduceMean", new.x, axes))
-    deviation = root_mean_square(new, centred, axes, new.attribute("epsilon", 1e-5))
-    return new.op("Add", new.op("Mul", new.op("Div", centred, deviation), gain), offset)
+    x = new.op("Reshape", new.x, [*sizes[:2], -1])
+    gain, offset = (new.op("Reshape", new.input(index), [-1, 1]) for index in (1, 2))
+    centred = new.op("Sub", x, new.along("ReduceMean", x, [2], keepdims=1))
+    deviation = root_mean_square(new, centred, [2], new.attribute("epsilon", 1e-5))
+    y = new.op("Add", new.op("Mul", new.op("Div", centred, deviation), gain), offset)
+    return new.op("Reshape", y, sizes)
 
 
 def _in_pairs(new: Replacement, sizes: tuple[int, ...]) -> ir.Value | None:
@@ -237,9 +260,10 @@ def _cast_boolean_constants(editor: Editor) -> Iterator[str]:
                 yield output_name(node)
 
 
+REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 NEED_DEFAULTS = (
     *("ArgMax", "GatherElements", "LeakyRelu", "LogSoftmax", "Shrink", "Softmax"),
-    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"),
+    *REDUCTIONS,
 )
 FORMS: dict[str, Form] = {
     "Clip": _clip,
@@ -255,6 +279,7 @@ FORMS: dict[str, Form] = {
     "Min": _in_pairs,
     "Pad": _pad,
     "PRelu": _prelu,
+    **dict.fromkeys(REDUCTIONS, _reduction),
     "Resize": _resize,
     "Slice": _slice,
     "Split": _split,
