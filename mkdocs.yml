@@ -35,6 +35,7 @@ nav:
       - guides/board.md
   - Toolchains:
       - guides/rknn.md
+      - guides/rv1126.md
       - guides/tflite.md
       - guides/qualcomm.md
       - guides/tensorrt.md

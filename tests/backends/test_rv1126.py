@@ -129,4 +129,5 @@ def test_a_run_with_the_rules_of_release_0_2_is_exported():
     y = net.op("HardSwish", net.conv(net.op("Mul", y, gate), 8, 4))
     y = net.op("GlobalAveragePool", net.op("AveragePool", y, kernel_shape=[2, 2]))
     net.op("Softmax", net.op("Flatten", y))
-    assert "SOFTMAX" in operators(net.calibrate(target="stored.toml"))
+    net.op("Sqrt", net.nodes[-1].output[0])
+    assert {"SOFTMAX", "SQRT"} < set(operators(net.calibrate(target="stored.toml")))

@@ -31,7 +31,7 @@ def export_tflite(chip: ChipModel, reference: Reference, workspace: Workspace) -
     images = {i.name: i.layout for i in chip.inputs if i.layout and i.takes_images}
     graph = to_graph(chip.network, chip.encodings, chip.target, images, chip.fused_ops)
     for refusal in unwritable(graph, chip.target):
-        raise QuantkitError(refusal)
+        raise QuantkitError(f"{refusal} If an earlier release made the run, calibrate again.")
     file = to_flatbuffer(graph)
     (workspace.folder / MODEL).write_bytes(file)
     model = DeviceModel([MODEL], _ports(chip, graph.inputs), _ports(chip, graph.outputs), EXAMPLE)

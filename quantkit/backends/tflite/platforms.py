@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.backends.tflite.tensors import FLOAT, KERNELS
+from quantkit.backends.tflite.tensors import KERNELS
 
 # What TFLite Micro has no kernel for, of all that the writer uses. The keys are the result's type.
 _NO_INDICES = (
@@ -29,9 +29,10 @@ _ETHOS_U = [f"ethos-{core}-{size}" for core, sizes in _ETHOS_U_SIZES.items() for
 # RKNN Toolkit 1.7.5 lists these, of all that the writer uses.
 _IN_RKNN_TOOLKIT_1 = """
     ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTH_TO_SPACE DEPTHWISE_CONV_2D
-    FULLY_CONNECTED GATHER LEAKY_RELU LOGISTIC MAX_POOL_2D MIRROR_PAD MUL PAD PRELU REDUCE_MAX
-    REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SOFTMAX SPACE_TO_DEPTH
-    STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE"""
+    DEQUANTIZE DIV FLOOR FLOOR_DIV FULLY_CONNECTED GATHER GREATER GREATER_EQUAL LEAKY_RELU LESS
+    LESS_EQUAL LOG_SOFTMAX LOGISTIC MAX_POOL_2D MIRROR_PAD MUL NEG NOT_EQUAL PAD POW PRELU
+    REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SOFTMAX
+    SPACE_TO_DEPTH SQRT STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE"""
 # Its reader is older than these forms, and than the bias of TRANSPOSE_CONV. It may ignore them.
 GROUPS, HALF_PIXELS = "CONV_2D with groups", "Resize at half pixels"
 UNEQUAL_DILATIONS = "convolution with two different dilations above 1"  # The NPU lacks it.
@@ -59,12 +60,11 @@ class Platform:
     missing: tuple[str, ...] = ()  # the operators that it lacks for every type
     has_micro: bool = False  # Its CPU runs TFLite Micro, and not LiteRT.
     ethos_u: str = ""  # Vela's name of the NPU
-    has_floats: bool = True
     verisilicon: str = ""  # the core that stands for its NPU, if the file is in uint8
 
     def lacks(self, code: str, dtype: np.dtype[Any]) -> bool:
         """Whether it cannot run this operator with a result of this type."""
-        if code in self.missing or (dtype == FLOAT and not self.has_floats):
+        if code in self.missing:
             return True
         # An Ethos-U takes the quantized operators, except a lookup. The export checks that it did.
         is_on_npu = self.ethos_u and dtype.name in ("uint8", "int8", "int16") and code != "GATHER"
@@ -81,7 +81,7 @@ def micro_lacks(code: str, dtype: np.dtype[Any]) -> bool:
 PLATFORMS = {
     "": Platform(verisilicon=RV1126_CORE),
     **{
-        chip: Platform(_NOT_IN_RKNN_TOOLKIT_1, has_floats=False, verisilicon=core)
+        chip: Platform(_NOT_IN_RKNN_TOOLKIT_1, verisilicon=core)
         for chips, core in {"rv1126 rv1109": RV1126_CORE, "rk1808 rk3399pro": RK1808_CORE}.items()
         for chip in chips.split()
     },

@@ -9,7 +9,6 @@ from quantkit.backends.tflite.platforms import (
     MOST_AXES_IN_MICRO,
     PLATFORMS,
     UNEQUAL_DILATIONS,
-    Platform,
 )
 from quantkit.backends.tflite.tensors import (
     BOOLEAN,
@@ -71,7 +70,7 @@ def unwritable(graph: Graph, target: Target) -> Iterator[str]:
         f"{target.name} has no {what}, which {graph.purposes[operator]!r} needs. {ADVICE}"
         # A QUANTIZE is there only for another operator, which says more.
         for operator in sorted(graph.operators, key=lambda each: each.code == "QUANTIZE")
-        if (what := _lacking(operator, PLATFORMS[target.platform]))
+        if (what := _lacking(operator, target))
     )
     yield from dict.fromkeys(lacking)
     for name, value in graph.outputs.items():
@@ -82,10 +81,11 @@ def unwritable(graph: Graph, target: Target) -> Iterator[str]:
         yield "a .tflite file cannot hold more than 2 GiB. Cut the model with --outputs."
 
 
-def _lacking(operator: Operator, platform: Platform) -> str | None:
+def _lacking(operator: Operator, target: Target) -> str | None:
     """Name the operator in the form that the platform lacks, if it does."""
     code, dtype = operator.code, operator.outputs[0].dtype
-    if not platform.has_floats and FLOAT in (dtype, operator.inputs[0].dtype):
+    platform = PLATFORMS[target.platform]
+    if not target.float_operators and FLOAT in (dtype, operator.inputs[0].dtype):
         return "float operators"
     if platform.lacks(code, dtype) and platform.lacks(code, FLOAT):
         return code

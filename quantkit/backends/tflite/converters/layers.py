@@ -410,7 +410,7 @@ def _prelu(call: NodeCall) -> Value:
     error = np.abs(rounding.fake_quantize(slopes) - slopes).max() * -encoding.low
     is_biased = rounds_with_bias(encoding, call.encoding)
     is_exact = error < MOST_SLOPE_ERROR * call.encoding.scale and not is_biased
-    if call.has("PRELU") and (is_exact or not call.platform.has_floats):
+    if call.has("PRELU") and (is_exact or not call.has("QUANTIZE")):
         return _prelu_kernel(x, Value.of(slopes, rounding), call.encoding)
     if encoding.dtype == "uint8" or x.rank < 2 or slopes.size != slopes.shape[1]:
         return _prelu_kernel(x.to(FLOAT), Value.of(slopes), FLOAT)

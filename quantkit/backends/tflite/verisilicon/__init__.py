@@ -1,4 +1,4 @@
-"""Check a uint8 file on VeriSilicon's NPU, the one in an RV1126, with its driver and simulator."""
+"""Check a uint8 file on VeriSilicon's NPU, which an RV1126 has, with its driver and simulator."""
 
 import json
 import logging
