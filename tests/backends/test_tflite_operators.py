@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,7 +26,6 @@ from quantkit.backends.tflite.refusals import broken_rules
 from quantkit.backends.tflite.values import NHWC
 from quantkit.backends.tflite.writer import to_graph
 from quantkit.graph.operators.table import Kind, operators_with
-from quantkit.graph.opsets import newest_runnable
 from quantkit.graph.shapes import trace
 from quantkit.quant.encoding import Encoding, Encodings
 
@@ -38,15 +36,9 @@ TFLITE = cached_target("tflite")
 IMAGES = {"x": "nchw"}
 
 
-def built(cases, name):
-    if (net := cases[name]()).opset > newest_runnable():
-        pytest.skip(f"onnxruntime {onnxruntime.__version__} cannot run opset {net.opset}")
-    return net
-
-
 @pytest.mark.parametrize("name", QUANTIZED | PARTLY_FLOAT)
 def test_a_quantized_operator_is_within_one_step(name):
-    sampled = Sampled(built(CASES, name))
+    sampled = Sampled(CASES[name]())
     for target, bits in (("tflite", 8), ("tflite-uint8", 8), ("tflite-16x8", 16)):
         model = sampled.written(target)
         assert (model.graph.refused, list(broken_rules(model.graph))) == ({}, [])
@@ -59,7 +51,7 @@ def test_a_quantized_operator_is_within_one_step(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_float_operator_gives_the_same_values(name):
-    sampled = Sampled(built(CASES, name), quantized=name == "Resize cubic")
+    sampled = Sampled(CASES[name](), quantized=name == "Resize cubic")
     model = sampled.written(quantized=False)
     assert model.graph.refused == {}
     assert model.sqnr("built-in") > 100
@@ -214,7 +206,7 @@ def test_the_drift_of_a_bilinear_resize_is_noted():
     ],
 )
 def test_the_operators_that_chips_know_are_used(name, codes):
-    assert written(built(QUANTIZED, name), images=IMAGES).codes == codes
+    assert written(QUANTIZED[name](), images=IMAGES).codes == codes
 
 
 def test_a_relu_that_symmetric_integers_do_not_give_is_fused():

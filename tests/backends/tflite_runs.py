@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
+import pytest
 from nets import sqnr
 
 from quantkit.backends.tflite.checks import LiteRT, StepComparison
@@ -11,6 +12,7 @@ from quantkit.backends.tflite.flatbuffer import to_flatbuffer
 from quantkit.backends.tflite.values import inverse
 from quantkit.backends.tflite.writer import to_graph
 from quantkit.graph.editing import Editor
+from quantkit.graph.opsets import newest_runnable
 from quantkit.graph.session import Session
 from quantkit.graph.shapes import trace
 from quantkit.quant.encoding import Encodings
@@ -86,6 +88,8 @@ class Sampled:
     """A network and its tensors for one sample, which all targets share."""
 
     def __init__(self, net, quantized=True):
+        if net.opset > newest_runnable():
+            pytest.skip(f"this onnxruntime cannot run opset {net.opset}")
         if quantized:
             net.opset = max(net.opset, cached_target("tflite-16x8").lowest_opset)
         self.network = net.network()
