@@ -53,8 +53,9 @@ def prepare(
     if recipe.outputs:
         note = "all figures compare with the cut model"
         rewrites.append(Rewrite("cut at --outputs", recipe.outputs, note=note))
+    pins = recipe.static_shapes or (target.static_shapes and shapes.keys() == traced.inputs.keys())
     with located(recipe.model):
-        if recipe.static_shapes or (target.static_shapes and shapes.keys() == traced.inputs.keys()):
+        if pins:
             network = pin_shapes(network, shapes)
             rewrites.append(equivalence.check("pin the input shapes", list(shapes), network))
         equivalence = equivalence.with_other_sizes(network)
@@ -62,10 +63,12 @@ def prepare(
         preparation = Preparation(
             network, opset, equivalence, _passes(recipe, target, keeps_layers)
         )
+    # ONNX can infer a window too many for `ceil_mode`, which a pass may have written as pads.
+    network = pin_shapes(preparation.network, shapes) if pins else preparation.network
     if equivalence.feeds:
-        network = trace_with_ranks(preparation.network, shapes, equivalence.feeds[0])
+        network = trace_with_ranks(network, shapes, equivalence.feeds[0])
     else:
-        network = trace(preparation.network, shapes)
+        network = trace(network, shapes)
     if not target.float_operators:
         decoded = make_plan(network, target, plan_options_for(network, recipe)).decoded
         network = with_output_copies(network, decoded) if decoded else network
