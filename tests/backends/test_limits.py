@@ -11,7 +11,7 @@ from quantkit.backends.paddle import PADDLE_LITE
 from quantkit.backends.paddle.forms import in_paddle_forms
 from quantkit.backends.qnn import QNN
 from quantkit.graph.load import load_network
-from quantkit.graph.shapes import trace
+from quantkit.graph.shapes import declared_shape, trace
 
 TOOLCHAINS = {"qnn": QNN, "openvino": OPENVINO, "paddle-lite": PADDLE_LITE}
 CASES = QUANTIZED | PARTLY_FLOAT | FLOAT
@@ -197,3 +197,18 @@ def test_openvino_keeps_the_constant_of_each_channel_with_a_dynamic_batch(head):
     head(net, net.conv(net.op("Relu", net.conv(net.x, 4, 4, 1)), 4, 4))
     run = net.calibrate(target="openvino", no_report=True)
     assert [c.found for c in quantkit.export(run, "openvino").checks if not c.passed] == []
+
+
+def test_a_pool_whose_last_window_is_all_padding_keeps_its_size():
+    net = Net((1, 4, 5, 5))
+    pool = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+    net.op("MaxPool", net.conv(net.x, 4, 4), **pool)
+    model = load_network(net.calibrate(target="qnn", no_report=True).model_path)
+    assert [declared_shape(value) for value in model.outputs.values()] == [(1, 4, 3, 3)]
+
+
+def test_a_grouped_transposed_convolution_is_refused_only_with_4_bits():
+    net = Net((1, 4, 5, 5))
+    net.conv(net.op("ConvTranspose", net.conv(net.x, 4, 4), net.weights(4, 2, 2, 2), group=2), 4, 4)
+    assert not quantkit.inspect(net.save(), target="qnn").refusals
+    assert "with 4-bit weights" in quantkit.inspect(net.save(), target="qnn-w4a8").refusals[0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from quantkit.graph.network import Network, Node
+from quantkit.graph.operators.table import Trait
 from quantkit.targets.plan import Plan
 from quantkit.targets.target import Target
 
@@ -14,6 +15,14 @@ def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
     for node in network.nodes:
         if node.output in network.live and (reason := _reason(network, node, target)):
             yield f"{target.name} cannot run {node}: {reason}. {ADVICE}"
+    for layer in plan.layers:
+        node, is_3d = layer.node, network.constants[layer.weight].ndim == MOST_AXES
+        is_grouped_transpose = node.op == "ConvTranspose" and node.attributes.get("group", 1) > 1
+        if layer.spec.bits < 8 and node.has(Trait.WINDOW) and (is_3d or is_grouped_transpose):
+            yield (
+                f"{target.name} cannot run {node} with {layer.spec.bits}-bit weights. "
+                "Name it in --keep-float, or give --target qnn."
+            )
 
 
 def _reason(network: Network, node: Node, target: Target) -> str | None:
