@@ -4,13 +4,14 @@ import json
 
 import pytest
 from nets import Net, plain_net
-from tflite_cases import PARTLY_FLOAT, QUANTIZED, between_convs, layer, resize
+from tflite_cases import PARTLY_FLOAT, QUANTIZED, between_convs, case, layer, resize
 from tflite_runs import cached_target, written
 
 import quantkit
 from quantkit import QuantkitError
 from quantkit.backends.tflite.platforms import RK1808_CORE, RV1126_CORE
 from quantkit.backends.tflite.refusals import unwritable
+from quantkit.backends.tflite.verisilicon import npu_comparison
 from quantkit.backends.tflite.verisilicon.program import TRANSLATED, Program
 from quantkit.backends.tflite.verisilicon.simulator import VARIABLE, Simulator, installed_sdk
 
@@ -49,6 +50,7 @@ CASES = {
         "Conv", (5, 4, 7, 7), 5, (1, 4, 16, 16), strides=[4, 4], pads=[3] * 4
     ),
     "Resize to a half and a third": resize([1, 4, 3, 3], (1, 4, 6, 9), mode="linear"),
+    "Pad with a negative value": case("Pad", [1, 2], -1.5, [2]),
     "Resize by four": resize([1, 4, 24, 14], mode="linear"),
     "Depthwise as large as its image": layer("Conv", (4, 1, 20, 20), 4, (1, 4, 20, 20), group=4),
 }
@@ -62,7 +64,7 @@ NOT_FOR_RV1126 = (
         "Min",
         "Conv dilated",
     ),
-    *("MaxPool dilated", "Pad with a value", "Resize 1-D", "BatchNormalization"),
+    *("MaxPool dilated", "Resize 1-D", "BatchNormalization"),
 )
 
 
@@ -72,6 +74,7 @@ def simulator(tmp_path_factory):
 
 
 def steps_on_npu(simulator, model, core=RV1126_CORE):
+    model.comparison = npu_comparison(model.graph, model.network, model.encodings)
     program = Program.showing(model.graph, model.comparison.tensors)
     return model.steps_of(simulator.run(program, core, [model.inputs]).outputs[0])
 

@@ -183,7 +183,16 @@ def padded(x: Value, before: Sequence[int], after: Sequence[int], fill: float = 
     value, zero = constant([fill], x.format), constant([0], x.format)
     if value.data == zero.data:
         return x.apply("PAD", amounts, shape=shape)
+    if x.tensor.dtype == np.uint8:  # The NPUs for it lack PADV2.
+        inside = np.zeros(np.where(pads.any(axis=1), x.shape, 1))
+        return x.apply("PAD", amounts, shape=shape) + np.pad(inside, pads, constant_values=fill)
     return x.apply("PADV2", amounts, value, shape=shape)
+
+
+def mirrored(x: Value, pads: Array, mode: str) -> Value:
+    """`pads` has the amounts before and after each axis."""
+    shape = list(x.shape + pads.sum(axis=1))
+    return x.apply("MIRROR_PAD", constant(pads[list(x.layout)]), shape=shape, mode=mode)
 
 
 def taken(x: Value, axis: int, indices: Array) -> Value:

@@ -30,6 +30,7 @@ from quantkit.backends.tflite.values import (
     concatenated,
     gathered,
     inverse,
+    mirrored,
     padded,
     pick,
     sliced,
@@ -82,10 +83,7 @@ def _pad(call: NodeCall) -> Value:
         return padded(x.to(call.format) if fill else x, list(pads[0]), list(pads[1]), fill)
     x, pads = padded(x, *pads.clip(None, 0).tolist()), pads.clip(0)
     if mode == "reflect" or (mode == "edge" and pads.max() <= 1):
-        mirror = "REFLECT" if mode == "reflect" else "SYMMETRIC"
-        return x.apply(
-            "MIRROR_PAD", constant(pads.T[list(x.layout)]), shape=call.shape, mode=mirror
-        )
+        return mirrored(x, pads.T, "REFLECT" if mode == "reflect" else "SYMMETRIC")
     for axis, amounts in enumerate(pads.T):
         x = taken(x, axis, np.pad(np.arange(x.shape[axis]), amounts, mode))
     return x
@@ -231,9 +229,7 @@ def _repeated_and_blurred(call: NodeCall) -> Value:
     """Enlarge at half pixels: repeat each pixel, and take the mean over one pixel's width."""
     factors = np.floor_divide(call.shape, call.input().shape)[2:]
     x = _resize_2d("RESIZE_NEAREST_NEIGHBOR", call.input(), call.shape, {})
-    pads = np.repeat([0, 0, *factors // 2], 2).reshape(-1, 2)
-    amounts, shape = constant(pads[list(x.layout)]), list(x.shape + pads.sum(axis=1))
-    x = x.apply("MIRROR_PAD", amounts, shape=shape, mode="SYMMETRIC")
+    x = mirrored(x, np.repeat([0, 0, *factors // 2], 2).reshape(-1, 2), "SYMMETRIC")
     # An even width ends in the middle of a pixel, on both sides.
     rows, columns = (np.convolve(np.ones(n), np.ones(2 - n % 2)) for n in factors)
     return weighted_mean(x, np.outer(rows, columns), call.format)

@@ -36,6 +36,7 @@ from quantkit.backends.tflite.values import (
     NHWC,
     Value,
     broadcast,
+    mirrored,
     padded,
     pick,
     sliced,
@@ -118,15 +119,14 @@ def _largest(x: Value, geometry: Geometry) -> Value:
 
 
 def _padded_for_max(x: Value, geometry: Geometry) -> Value:
-    """The NPUs for uint8 lack PADV2. Mirrored pixels do as well, if they are in the same window."""
-    lowest = geometry.pad(x, float(np.finfo(np.float32).min))
-    pads = np.transpose([geometry.before, geometry.after])
-    are_inside = (pads >= 0).all() and (geometry.kernel >= 2 * pads.T).all()
-    can_mirror = are_inside and (geometry.dilations == 1).all() and (geometry.fine >= pads.T).all()
-    source = lowest.tensor.source
-    if not (can_mirror and x.tensor.dtype == np.uint8 and source and source.code == "PADV2"):
-        return lowest
-    return x.apply("MIRROR_PAD", source.inputs[1], shape=lowest.shape, mode="SYMMETRIC")
+    """In uint8, only zeros are cheap. Mirrored pixels do as well, if their window has them too."""
+    lowest, encoding = float(np.finfo(np.float32).min), x.tensor.encoding
+    pads = np.array([geometry.before, geometry.after])
+    are_inside = (pads >= 0) & (2 * pads <= geometry.kernel) & (pads <= geometry.fine)
+    can_mirror = are_inside.all() and (geometry.dilations == 1).all()
+    if can_mirror and encoding and encoding.dtype == "uint8" and encoding.zero_point:
+        return mirrored(x, np.pad(pads.T, ((2, 0), (0, 0))), "SYMMETRIC")
+    return geometry.pad(x, lowest)
 
 
 def _mean(x: Value, geometry: Geometry) -> Value:

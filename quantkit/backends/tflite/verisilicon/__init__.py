@@ -23,6 +23,8 @@ from quantkit.backends.tflite.verisilicon.simulator import (
 from quantkit.backends.tflite.writer import Graph
 from quantkit.backends.toolchain import ToolchainError
 from quantkit.formatting import count_text, either, listed, tally
+from quantkit.graph.network import Network
+from quantkit.quant.encoding import Encodings
 from quantkit.run.export_file import to_device, to_model
 from quantkit.run.records.common import Check
 
@@ -64,7 +66,7 @@ def _simulated(
     size = sum(operator.outputs[0].size for operator in graph.operators)
     reference = reference.last(max(SIMULATED_VALUES // size, 1))
     samples = [list(to_device(model.inputs, feed).values()) for feed in reference.feeds]
-    comparison, program = StepComparison(graph, chip.network, chip.encodings), Program.of(graph)
+    comparison, program = npu_comparison(graph, chip.network, chip.encodings), Program.of(graph)
     inner = Program.showing(graph, comparison.tensors) if comparison.tensors else None
     log.info(
         "Running %s in %s. A large model takes minutes.", count_text(len(samples), "sample"), NAME
@@ -83,6 +85,16 @@ def _simulated(
     total = sum(cycles.total() for cycles in whole.cycles.values())
     model = replace(model, estimates={"npu_cycles": total}, estimated_by=f"{NAME}, for {core}")
     return Exported(model, checks, [_time_note(whole.cycles), _shader_note(program, whole.cycles)])
+
+
+def npu_comparison(graph: Graph, network: Network, encodings: Encodings) -> StepComparison:
+    """The driver makes one table of `x * Sigmoid(x)`, and never computes the Sigmoid's result."""
+    rounded = dict(encodings.tensors)
+    for gate in (node for node in network.nodes if node.op == "Sigmoid"):
+        product = network.sole_reader(gate.output)
+        if product and product.op == "Mul" and gate.inputs[0] in product.inputs:
+            rounded.pop(gate.output, None)
+    return StepComparison(graph, network, replace(encodings, tensors=rounded))
 
 
 def _rows(program: Program, cycles: Cycles) -> list[dict[str, object]]:

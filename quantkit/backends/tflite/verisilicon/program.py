@@ -252,13 +252,8 @@ def _blocks(operator: Operator, operands: Sequence[Value]) -> Value:
 
 
 def _pad(operator: Operator, operands: Sequence[Value]) -> Value:
-    x, amounts, *given = operands
-    fill = given[0].to(np.dtype(np.float32)).tensor.data if given else None
-    pads = _integers(amounts.tensor)
-    numbers = [
-        0 if fill is None else fill.item(),
-        PAD_MODES[operator.options.get("mode", "CONSTANT")],
-    ]
+    x, pads = operands[0], _integers(operands[1].tensor)
+    numbers = [PAD_MODES[operator.options.get("mode", "CONSTANT")]]
     numbers += [*_innermost_first(x, pads[::2]), *_innermost_first(x, pads[1::2])]
     return _like(operator, x, numbers=numbers)
 
@@ -325,7 +320,7 @@ _OPERATIONS = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _Row("Conv2d", _convolution)),
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _Row("Pool2d", _pool)),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _Row("Resize", _resize)),
-    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD"), _Row("PadV2", _pad)),
+    **dict.fromkeys(("PAD", "MIRROR_PAD"), _Row("Pad", _pad)),
     **dict.fromkeys(("QUANTIZE", "DEQUANTIZE"), _Row("DataConvert")),
     "TRANSPOSE_CONV": _Row("DeConv2d", _transposed_convolution),
     "FULLY_CONNECTED": _Row("FullyConnected", _fully_connected),
