@@ -83,6 +83,11 @@ def match_classes(
     )
 
 
+def with_background(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the classes of a mask. With one name, that is class 1, and the rest is class 0."""
+    return ("background", *names) if len(names) == 1 else names
+
+
 def _in_number_order(lines: Sequence[str], count: int) -> Sequence[str]:
     """If a line is numbered for each class, from 0 or from 1, return these lines' names."""
     numbered = sorted(filter(None, map(NUMBERED.fullmatch, lines)), key=lambda line: int(line[1]))

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 from quantkit.files.structured import YAML_NULLS, read_yaml
 from quantkit.graph.network import Network
 from quantkit.graph.shapes import declared_shape
+from quantkit.tasks.classes import with_background
 
 SIDE_FILE = "metadata.yaml"  # Ultralytics writes it beside an ncnn or a Paddle model.
 
@@ -67,11 +68,6 @@ def read_metadata(network: Network, model: Path) -> ModelMetadata:
     if metadata.task == "semantic":
         return metadata.model_copy(update={"names": with_background(metadata.names)})
     return metadata
-
-
-def with_background(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Return the classes of a mask. With one name, that is class 1, and the rest is class 0."""
-    return ("background", *names) if len(names) == 1 else names
 
 
 def _is_detr(network: Network, metadata: ModelMetadata) -> bool:

@@ -18,9 +18,8 @@ from quantkit.data.images import THUMBNAIL_SIDE, Placement, open_image
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.files.paths import FileFinder, plain
-from quantkit.tasks.classes import match_classes
+from quantkit.tasks.classes import match_classes, with_background
 from quantkit.tasks.labels import find_label_images
-from quantkit.tasks.metadata import with_background
 from quantkit.tasks.postprocessing import Postprocessing, ValueTable, positions_in
 from quantkit.tasks.results import Answer
 from quantkit.tasks.task import (
