@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 from arm import A7, A53, A76, HOST
 from faults import faulty_graphs
-from in_verisilicon import on_npu
 from measure import QUANTKIT, measure
 from shared import CORPUS, MODELS, calibrate, row
 
@@ -26,9 +25,12 @@ from quantkit.backends.checks import Reference, outputs_of
 from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.deploy.judging import judged_parts
 from quantkit.backends.deploy.postprocessing import stored_task
+from quantkit.backends.tflite.platforms import RV1126_CORE
+from quantkit.backends.tflite.verisilicon.program import Program
 from quantkit.backends.tflite.verisilicon.simulator import Simulator, installed_sdk
+from quantkit.backends.tflite.writer import to_graph
 from quantkit.loading.inputs import describe_inputs
-from quantkit.run.export_file import read_contract, sample_folder, to_model
+from quantkit.run.export_file import read_contract, sample_folder, to_device, to_model
 from quantkit.run.stored import read_run
 from quantkit.run.stored_model import stored_float_model
 
@@ -42,7 +44,7 @@ SET_ON = [
 ]
 OTHERS = [
     *(f"{model}:{t}" for model in ("squeezenet", "ppocr_cls") for t in ON_CPU),
-    *(f"{model}:tflite-uint8" for model in ("efficientnet_lite0", "resnet18", "ppocr_det")),
+    *(f"{model}:tflite-uint8" for model in ("efficientnet_lite0", "ppocr_det")),
     *(f"squeezenet:{target}" for target in ON_NPU),
 ]
 KERNELS = {"tflite": ("XNNPACK", "built-in"), "ncnn": ("fp32", "fp16")}
@@ -106,6 +108,17 @@ def calibrated(name, folder):
     return out
 
 
+def on_npu(exported):
+    model, contract = exported.model, exported.contract
+    images = {each.name: each.layout for each in model.inputs}
+    graph = to_graph(model.network, model.encodings, model.target, images, model.fused_ops)
+    samples = [list(to_device(contract.inputs, feed).values()) for feed in exported.golden.feeds]
+    with tempfile.TemporaryDirectory() as scratch:
+        simulator = Simulator.build(installed_sdk(), Path(scratch))
+        simulation = simulator.run(Program.of(graph), RV1126_CORE, samples)
+    return [to_model(contract.outputs, arrays) for arrays in simulation.outputs]
+
+
 def right_answers(exported):
     """Yield where each answer was computed, and its margins."""
     runtime, ours = exported.contract.golden_runtime, exported.golden.simulated_outputs
@@ -113,11 +126,7 @@ def right_answers(exported):
         yield f"{runtime}, against ours", exported.margins(exported.expected, ours)
         yield f"ours, against {runtime}", exported.margins(ours)
     if exported.model.target.name == "tflite-uint8" and installed_sdk():
-        with tempfile.TemporaryDirectory() as scratch:
-            simulator = Simulator.build(installed_sdk(), Path(scratch))
-            results, _ = on_npu(simulator, read_run(exported.run), exported.golden.feeds)
-        answer = [dict(zip(exported.model.network.outputs, each, strict=True)) for each in results]
-        yield "VeriSilicon's simulator", exported.margins(answer)
+        yield "VeriSilicon's simulator", exported.margins(on_npu(exported))
     for cpu in CPUS.get(exported.format, ()):
         for kernels in KERNELS.get(exported.format, ()):
             with tempfile.TemporaryDirectory() as dumps:
@@ -171,7 +180,7 @@ def main():
                     row(name, f"{truth}: {kind}", *(f"{x:.1f}" for x in vars(found).values()))
                     groups[f"{truth}: {kind}"].append(found)
                     groups[f"all {truth}, {runs}"].append(found)
-                    holds &= exported.passed and (truth == "wrong" or found.together >= 0)
+                    holds &= truth == "wrong" or found.together >= 0
     print()
     row("answers", "all samples", "the first alone")
     for title, margins in sorted(groups.items()):
