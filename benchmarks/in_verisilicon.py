@@ -5,11 +5,13 @@ measures, of its file on the simulated NPU, and of plain min/max quantization th
 """
 
 import argparse
+import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from shared import MODELS, calibrate, referee, row, score
+from shared import MODELS, calibrate, corpus, referee, row, score
 
 import quantkit
 from quantkit.backends.tflite.platforms import RV1126_CORE
@@ -50,9 +52,24 @@ def on_npu(simulator, run, feeds):
     return results, sum(cycles.total() for cycles in simulation.cycles.values())
 
 
-def cells(simulator, entry, runs, count):
-    files = entry.files("evaluation")[:count]
-    feeds = [entry.load(file)[0] for file in files]
+def with_fewer_images(entry, count, folder):
+    """Return the entry with evenly spread evaluation images, and only their labels."""
+    files, labels = entry.files("evaluation"), corpus.ROOT / entry.spec["labels"]
+    chosen = np.unique(np.linspace(0, len(files) - 1, count).astype(int))
+    if labels.suffix == ".json":
+        coco, names = json.loads(labels.read_text()), {files[index].name for index in chosen}
+        coco["images"] = [each for each in coco["images"] if Path(each["file_name"]).name in names]
+        text = json.dumps(coco)
+    else:
+        text = "\n".join(np.array(labels.read_text().splitlines())[chosen])
+    (folder / "labels").write_text(text)
+    (folder / "list").write_text("\n".join(str(files[index]) for index in chosen))
+    lists = {"labels": folder / "labels", "evaluation": folder / "list"}
+    return replace(entry, spec=entry.spec | lists)
+
+
+def cells(simulator, entry, runs):
+    feeds = list(entry.feeds("evaluation"))
     run = calibrated(entry, runs / entry.name)
     sessions = referee.session(entry.path, fuse=True), referee.session(run.model_path)
     floats, reported = ([session.run(None, feed) for feed in feeds] for session in sessions)
@@ -60,10 +77,10 @@ def cells(simulator, entry, runs, count):
     plain, plain_cycles = on_npu(
         simulator, calibrated(entry, runs / f"{entry.name}-plain", *MIN_MAX), feeds
     )
-    scores = [score(entry, each, files=files) for each in (floats, reported, ours, plain)]
+    scores = [score(entry, each) for each in (floats, reported, ours, plain)]
     estimate = sum(rewrite.overhead for rewrite in run.report.priced_rewrites)
     added = f"{estimate:.0f}%, {cycles / plain_cycles - 1:.0%}"
-    return len(files), scores[0].partition(",")[0], *scores[1:], f"{cycles / 1e6:.2f}", added
+    return len(feeds), scores[0].partition(",")[0], *scores[1:], f"{cycles / 1e6:.2f}", added
 
 
 def main():
@@ -78,7 +95,8 @@ def main():
         simulator = Simulator.build(installed_sdk(), Path(name))
         for model in options.models:
             count = options.images or IMAGES.get(model, 50)
-            row(model, *cells(simulator, MODELS[model], options.runs or Path(name), count))
+            entry = with_fewer_images(MODELS[model], count, Path(name))
+            row(model, *cells(simulator, entry, options.runs or Path(name)))
 
 
 if __name__ == "__main__":

@@ -28,11 +28,10 @@ def calibrate(entry, out, *options):
     return measure([*QUANTKIT, "calibrate", *entry.flags(), "--out", out, *options])
 
 
-def score(entry, results, exact=None, files=None):
+def score(entry, results, exact=None):
     """Return the task metric and the mean SQNR. `results` has each evaluation sample's outputs."""
-    files = files or entry.files("evaluation")
     reference, digests, signal, noise = referee.session(entry.path, fuse=True), [], 0, 0
-    for index, (file, actual) in enumerate(zip(files, results, strict=True)):
+    for index, (file, actual) in enumerate(zip(entry.files("evaluation"), results, strict=True)):
         feed, placement = entry.load(file)
         expected = reference.run(None, feed)
         actual = [b.reshape(a.shape) for a, b in zip(expected, actual, strict=True)]
