@@ -8,10 +8,10 @@ import onnx
 
 from quantkit.arrays import Array, Feed, Shape, fits
 from quantkit.errors import QuantkitError, suggestion
-from quantkit.graph.network import Network, Node, Tensor, outputs_of, reads_of
+from quantkit.graph.network import Network, Node, Tensor, declared_shape, outputs_of, reads_of
 from quantkit.graph.operators.table import Trait
 from quantkit.graph.session import Session
-from quantkit.graph.shapes import declared_shape, trace
+from quantkit.graph.shapes import trace
 
 Function = Callable[[Array], Array]
 

@@ -14,11 +14,11 @@ from typing_extensions import Self
 from quantkit.arrays import Array, Difference, Feed, detached
 from quantkit.errors import QuantkitError
 from quantkit.graph.choices import as_inputs, choices_before, criteria, following
-from quantkit.graph.network import Network
+from quantkit.graph.network import Network, declared_shape
 from quantkit.graph.operators.table import operator
 from quantkit.graph.queries import feeding_layers
 from quantkit.graph.session import Session
-from quantkit.graph.shapes import declared_shape, trace
+from quantkit.graph.shapes import trace
 
 # Reordered float32 arithmetic has a much higher SQNR than this, and 8 bits a much lower.
 UNCHANGED_DB = 70.0

@@ -385,3 +385,9 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
         local_names.update(name for inner in graph.node for name in inner.output)
         for inner in graph.node:
             yield from (name for name in _reads(inner) if name not in local_names)
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
+    """Return the declared shape, with None for dynamic axes. Some exporters write -1 or 0."""
+    shape = Tensor.of(value.type).shape
+    return None if shape is None else tuple(n if n and n > 0 else None for n in shape)

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from quantkit.arrays import Array, Feed, Shape, numeric
 from quantkit.errors import QuantkitError
 from quantkit.formatting import shape_text, size_text
-from quantkit.graph.network import Network, Node, Tensor
+from quantkit.graph.network import Network, Node, Tensor, declared_shape
 from quantkit.graph.operators.table import Trait, operators_with
 from quantkit.graph.session import Session
 
@@ -33,12 +33,6 @@ INFERRED_AS = {
     "MeanVarianceNormalization": "Identity",
 }
 FIX = "Check --input-shape and the shape of the samples."
-
-
-def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
-    """Return the declared shape, with None for dynamic axes. Some exporters write -1 or 0."""
-    shape = Tensor.of(value.type).shape
-    return None if shape is None else tuple(n if n and n > 0 else None for n in shape)
 
 
 def trace(network: Network, shapes: Mapping[str, Shape], max_bytes: float = math.inf) -> Network:

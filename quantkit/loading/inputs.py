@@ -10,8 +10,7 @@ from quantkit.data.inputs import Input, image_layouts
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.formatting import count_text, hyphenated, shape_text
-from quantkit.graph.network import Network, Tensor
-from quantkit.graph.shapes import declared_shape
+from quantkit.graph.network import Network, Tensor, declared_shape
 from quantkit.recipe import Preprocessing, Recipe
 from quantkit.recipe.registry import PRESETS
 from quantkit.tasks.metadata import DETR_HEAD, ModelMetadata

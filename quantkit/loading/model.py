@@ -19,9 +19,9 @@ from quantkit.files.paths import files_digest
 from quantkit.graph.cut import cut
 from quantkit.graph.equivalence import EquivalenceCheck, compared_tensors
 from quantkit.graph.load import is_quantized, with_positive_resize_axes
-from quantkit.graph.network import Network
+from quantkit.graph.network import Network, declared_shape
 from quantkit.graph.session import Session, find_provider
-from quantkit.graph.shapes import declared_shape, trace
+from quantkit.graph.shapes import trace
 from quantkit.loading.inputs import (
     describe_inputs,
     log_what_was_taken,

@@ -14,9 +14,8 @@ from quantkit.data.sample import check_only_pixels_are_normalized, check_preproc
 from quantkit.engine.samples import Samples
 from quantkit.errors import located
 from quantkit.graph.cut import without_dead_code
-from quantkit.graph.network import Network, Node
+from quantkit.graph.network import Network, Node, declared_shape
 from quantkit.graph.session import Session
-from quantkit.graph.shapes import declared_shape
 from quantkit.loading.inputs import describe_inputs
 from quantkit.loading.samples import DataSplit
 from quantkit.recipe import Recipe

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from quantkit.files.structured import YAML_NULLS, read_yaml
-from quantkit.graph.network import Network
-from quantkit.graph.shapes import declared_shape
+from quantkit.graph.network import Network, declared_shape
 from quantkit.tasks.classes import with_background
 
 SIDE_FILE = "metadata.yaml"  # Ultralytics writes it beside an ncnn or a Paddle model.

@@ -11,7 +11,8 @@ from quantkit.backends.paddle import PADDLE_LITE
 from quantkit.backends.paddle.forms import in_paddle_forms
 from quantkit.backends.qnn import QNN
 from quantkit.graph.load import load_network
-from quantkit.graph.shapes import declared_shape, trace
+from quantkit.graph.network import declared_shape
+from quantkit.graph.shapes import trace
 
 TOOLCHAINS = {"qnn": QNN, "openvino": OPENVINO, "paddle-lite": PADDLE_LITE}
 CASES = QUANTIZED | PARTLY_FLOAT | FLOAT

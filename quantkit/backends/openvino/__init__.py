@@ -15,11 +15,10 @@ from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.toolchain import Toolchain, load_outputs, save_feeds
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.load import load_network
-from quantkit.graph.network import Network
+from quantkit.graph.network import Network, declared_shape
 from quantkit.graph.operators.table import Kind
 from quantkit.graph.provenance import BEFORE_QUANTIZE
 from quantkit.graph.queries import kind_of
-from quantkit.graph.shapes import declared_shape
 from quantkit.run.folder import QUANTIZED_MODEL
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -22,9 +22,9 @@ from quantkit.files.folders import temporary_folder
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import pin_shapes, without_dead_code
 from quantkit.graph.load import load_network
-from quantkit.graph.network import Network
+from quantkit.graph.network import Network, declared_shape
 from quantkit.graph.operators.table import Trait
-from quantkit.graph.shapes import ShapeInference, declared_shape
+from quantkit.graph.shapes import ShapeInference
 from quantkit.loading.model_files import Importer, InputShapes
 from quantkit.targets.plan import Plan
 from quantkit.targets.target import Target

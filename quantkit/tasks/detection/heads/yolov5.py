@@ -12,9 +12,9 @@ import onnx
 from quantkit.arrays import Array, Feed, Shape, numeric
 from quantkit.errors import QuantkitError
 from quantkit.graph.cut import without_dead_code
-from quantkit.graph.network import Network
+from quantkit.graph.network import Network, declared_shape
 from quantkit.graph.session import Session
-from quantkit.graph.shapes import declared_shape, trace
+from quantkit.graph.shapes import trace
 from quantkit.tasks.detection.boxes import SCORE_THRESHOLD, Detections, best_candidates, to_corners
 from quantkit.tasks.detection.heads.head import (
     BACKGROUND_SCORE,
