@@ -44,7 +44,7 @@ SET_ON = [
 ]
 OTHERS = [
     *(f"{model}:{t}" for model in ("squeezenet", "ppocr_cls") for t in ON_CPU),
-    *(f"{model}:tflite-uint8" for model in ("efficientnet_lite0", "ppocr_det")),
+    "efficientnet_lite0:tflite-uint8",
     *(f"squeezenet:{target}" for target in ON_NPU),
 ]
 KERNELS = {"tflite": ("XNNPACK", "built-in"), "ncnn": ("fp32", "fp16")}
@@ -125,7 +125,9 @@ def right_answers(exported):
     if runtime:  # An export on a machine that lacks it expects our simulator's outputs.
         yield f"{runtime}, against ours", exported.margins(exported.expected, ours)
         yield f"ours, against {runtime}", exported.margins(ours)
-    if exported.model.target.name == "tflite-uint8" and installed_sdk():
+    # With an end in float, the NPU's own answer may be wrong, as the checks of export then say.
+    is_uint8 = exported.model.target.name == "tflite-uint8" and not exported.model.float_nodes
+    if is_uint8 and installed_sdk():
         yield "VeriSilicon's simulator", exported.margins(on_npu(exported))
     for cpu in CPUS.get(exported.format, ()):
         for kernels in KERNELS.get(exported.format, ()):
