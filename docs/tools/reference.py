@@ -16,6 +16,8 @@ from quantkit.cli import app
 from quantkit.cli.flags import GROUPS
 from quantkit.recipe.registry import PRESETS
 from quantkit.run.stored import SamplesFile
+from quantkit.targets.forms import FORMS
+from quantkit.targets.passes import TARGET_PASSES
 from quantkit.targets.target import BUILT_IN, load_target
 
 PAGES = sorted((Path(__file__).parents[1] / "reference").glob("*.md"))
@@ -147,6 +149,16 @@ def targets() -> str:
     return table(["target", "for", "activations", "weights", "`--format`"], rows)
 
 
+def passes() -> str:
+    rows = [[f"`{name}`", listed.title] for name, listed in TARGET_PASSES.items()]
+    return table(["pass", "what it does"], rows)
+
+
+def forms() -> str:
+    rows = [[f"`{name}`", f"{form.op} {form.condition}"] for name, form in FORMS.items()]
+    return table(["form", "stands for"], rows)
+
+
 def presets() -> str:
     rows = []
     for name, preset in PRESETS.items():
@@ -224,7 +236,7 @@ def keys(record: Any) -> str:
     return ", ".join(entries)
 
 
-PARTS = {part.__name__: part for part in (commands, python, targets, presets, json)}
+PARTS = {part.__name__: part for part in (commands, python, targets, passes, forms, presets, json)}
 
 
 def updated(page: Path) -> str:

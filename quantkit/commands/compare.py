@@ -22,7 +22,7 @@ from quantkit.graph.network import Network
 from quantkit.graph.provenance import with_parts_joined
 from quantkit.graph.session import Session
 from quantkit.graph.shapes import trace
-from quantkit.loading.inputs import describe_inputs, log_what_was_taken, with_size_and_resize
+from quantkit.loading.inputs import describe_inputs, log_what_was_taken, with_ultralytics_options
 from quantkit.loading.model import preflight
 from quantkit.loading.model_files import InputShapes, model_path, read_model, shown_name
 from quantkit.loading.normalization import with_normalization
@@ -103,7 +103,7 @@ def _read_samples(
 
     Dumps belong to the first sample of the whole list, so it is not sampled for them.
     """
-    recipe = with_size_and_resize(given, metadata or ModelMetadata(), network)
+    recipe = with_ultralytics_options(given, metadata or ModelMetadata(), network)
     options = {"holdout": 0}
     if with_dumps and not recipe.feedback:
         options["max_samples"] = SAMPLES.maximum

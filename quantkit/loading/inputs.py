@@ -67,7 +67,7 @@ def input_shapes(network: Network, recipe: Recipe) -> dict[str, Shape]:
     return shapes
 
 
-def with_size_and_resize(recipe: Recipe, metadata: ModelMetadata, network: Network) -> Recipe:
+def with_ultralytics_options(recipe: Recipe, metadata: ModelMetadata, network: Network) -> Recipe:
     """Add the input shape of a dynamic Ultralytics export, and how its images are fed."""
     if not metadata.task or len(network.inputs) != 1:
         return recipe

@@ -26,7 +26,7 @@ from quantkit.loading.inputs import (
     describe_inputs,
     log_what_was_taken,
     with_page_order,
-    with_size_and_resize,
+    with_ultralytics_options,
 )
 from quantkit.loading.model_files import model_path, read_model, source_files
 from quantkit.loading.normalization import PreprocessingSources, with_normalization
@@ -71,7 +71,7 @@ def load_with_samples(
         raise QuantkitError(f"{path} is already quantized. Give the float model instead.")
     given, metadata = recipe, read_metadata(network, path)
     defaults = ModelMetadata() if is_stored else metadata
-    recipe = with_size_and_resize(recipe, defaults, network)
+    recipe = with_ultralytics_options(recipe, defaults, network)
     samples = read_samples(network, describe_inputs(network, recipe), datasets, recipe, scratch)
     recipe = with_page_order(recipe, samples.calibration.items[0])
     log_what_was_taken(given, recipe if defaults.task else given, defaults)

@@ -29,8 +29,9 @@ from quantkit.quant.onnxruntime_forms import (
 )
 from quantkit.run import folder
 from quantkit.run.records.common import Decode, Port
+from quantkit.targets.forms import forms_of
 from quantkit.targets.plan import Plan
-from quantkit.targets.target import Target, forms_of
+from quantkit.targets.target import Target
 
 Files = dict[str, Pieces]
 

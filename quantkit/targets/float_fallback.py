@@ -10,8 +10,9 @@ from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.network import DisjointSets, Network, Node
 from quantkit.graph.operators.table import FloatReason, Kind, operator
 from quantkit.graph.queries import after_layers, feeding_layers, find_norms, kind_of, operands
+from quantkit.targets.forms import forms_of
 from quantkit.targets.plan import Exempt, FusedOp, PlanOptions
-from quantkit.targets.target import Target, forms_of
+from quantkit.targets.target import Target
 
 # An attention mask adds -10000 or less at the positions that a Softmax must ignore.
 MIN_MASK_MAGNITUDE = 1e4

@@ -24,9 +24,10 @@ from quantkit.targets.decode import (
     with_logit_limits,
 )
 from quantkit.targets.float_fallback import mark_floats
+from quantkit.targets.forms import forms_of
 from quantkit.targets.plan import FusedOp, Plan, PlanOptions
 from quantkit.targets.sharing import float_states, group_encodings, with_whole_states
-from quantkit.targets.target import Target, forms_of
+from quantkit.targets.target import Target
 
 # An operator that is in float for one of these reasons is not a part of the decoding.
 _NOT_DECODING = (

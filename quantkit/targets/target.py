@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -18,6 +18,7 @@ from quantkit.quant.encoding import PACKED_BITS, Granularity, QuantSpec
 from quantkit.recipe.files import as_keywords
 from quantkit.recipe.registry import BACKENDS, STRUCTURAL_STEPS
 from quantkit.recipe.values import check_no_booleans, one_of, spelling
+from quantkit.targets.forms import FORMS
 from quantkit.targets.passes import TARGET_PASSES
 
 if TYPE_CHECKING:
@@ -34,67 +35,6 @@ PER_CHANNEL_OPSET = 13
 # The first opset in which DequantizeLinear reads integers of 4 and 16 bits, and its IR version.
 INT4_INT16_OPSET, INT4_INT16_IR = 21, 10
 INTEGERS = re.compile(r"(?P<unsigned>u?)int(?P<bits>[2-9]|1[0-6])(?P<symmetric>-symmetric)?")
-
-
-@dataclass(frozen=True)
-class Form:
-    """A form of an operator, which a target can list as `unsupported` or `refused`."""
-
-    op: str
-    fits: Callable[["Node"], object]
-
-
-def _is_3d(node: "Node") -> bool:
-    return 3 in {len(node.attributes.get(key, ())) for key in ("kernel_shape", "strides")}
-
-
-def _is_dilated(node: "Node") -> bool:
-    return bool(max(node.attributes.get("dilations", [1])) > 1)
-
-
-FORMS = {
-    "DilatedAveragePool": Form("AveragePool", lambda node: "dilations" in node.attributes),
-    # Its last windows reach past the pads, and runtimes differ in what they count there.
-    "OverhangingAveragePool": Form(
-        "AveragePool",
-        lambda node: node.attributes.get("ceil_mode") and node.attributes.get("count_include_pad"),
-    ),
-    "CenterCropPadOnAxes": Form("CenterCropPad", lambda node: "axes" in node.attributes),
-    "PadOnAxes": Form("Pad", lambda node: node.input(3)),
-    "CubicResize": Form("Resize", lambda node: node.attributes.get("mode") == "cubic"),
-    "CeilModeAveragePool": Form("AveragePool", lambda node: node.attributes.get("ceil_mode")),
-    "CeilModeMaxPool": Form("MaxPool", lambda node: node.attributes.get("ceil_mode")),
-    "Conv3d": Form("Conv", _is_3d),
-    "DilatedMaxPool": Form("MaxPool", _is_dilated),
-    "WrapPad": Form("Pad", lambda node: node.attributes.get("mode") == "wrap"),
-    "CroppingResize": Form(
-        "Resize",
-        lambda node: node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize",
-    ),
-    "MaxRoiAlign": Form("RoiAlign", lambda node: node.attributes.get("mode") == "max"),
-    "ReducingScatterND": Form(
-        "ScatterND", lambda node: node.attributes.get("reduction", "none") != "none"
-    ),
-    "ResizeOnAxes": Form("Resize", lambda node: "axes" in node.attributes),
-    "MaxPool3d": Form("MaxPool", _is_3d),
-    "ShapedConvTranspose": Form("ConvTranspose", lambda node: "output_shape" in node.attributes),
-    "DilatedConvTranspose": Form("ConvTranspose", _is_dilated),
-    "DilatedConv3d": Form(
-        "Conv", lambda node: _is_dilated(node) and len(node.attributes["dilations"]) == 3
-    ),
-    "MaxPoolWithIndices": Form("MaxPool", lambda node: len(node.outputs) > 1),
-    "LastArgMax": Form("ArgMax", lambda node: node.attributes.get("select_last_index")),
-    "LastArgMin": Form("ArgMin", lambda node: node.attributes.get("select_last_index")),
-    "ReverseCumSum": Form("CumSum", lambda node: node.attributes.get("reverse")),
-    "ExclusiveCumSum": Form("CumSum", lambda node: node.attributes.get("exclusive")),
-    "CubicGridSample": Form("GridSample", lambda node: "cubic" in node.attributes.get("mode", "")),
-    "FloatMod": Form("Mod", lambda node: node.attributes.get("fmod")),
-    "L1Normalization": Form("LpNormalization", lambda node: node.attributes.get("p") == 1),
-}
-
-
-def forms_of(node: "Node") -> list[str]:
-    return [name for name, form in FORMS.items() if node.op == form.op and form.fits(node)]
 
 
 def _parsed(integers: str) -> re.Match[str]:
@@ -228,6 +168,9 @@ class Target(BaseModel):
     @property
     def specs(self) -> tuple[QuantSpec, ...]:
         return self.activation_spec, self.weight_spec, self.first_and_last_spec
+
+    def refusal(self, node: "Node", reason: str) -> str:
+        return f"{self.name} cannot run {node}: {reason}. Cut the model before it with --outputs."
 
     def _weight_spec(self, integers: Integers) -> QuantSpec:
         spec = self._spec(integers, self.weight_scales)

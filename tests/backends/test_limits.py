@@ -166,7 +166,7 @@ def test_paddles_forms_compute_the_same():
         ("qnn-a16", "LRN", "only for 8 bits"),
         ("openvino", "Det", "Det 'det0_node'"),
         ("paddle-lite", "GRU", "GRU 'gru1_node'"),
-        ("paddle-lite", "Conv3d", "Conv 'conv0_node', which is 3-D"),
+        ("paddle-lite", "Conv3d", "Conv 'conv0_node': it is 3-D"),
     ],
 )
 def test_what_has_no_rewrite_is_refused_by_its_name(target, name, message):

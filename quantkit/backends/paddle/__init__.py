@@ -139,8 +139,7 @@ def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
     for node in network.nodes:
         shape = network.tensors[node.output].shape or ()
         if node.has(Trait.WINDOW) and len(shape) > 4:
-            advice = "Cut the model before it with --outputs."
-            yield f"{target.name} cannot run {node}, which is 3-D. {advice}"
+            yield target.refusal(node, "it is 3-D")
 
 
 BACKEND = Backend(

@@ -23,12 +23,13 @@ from quantkit.graph.operators.decompositions import clip, root_mean_square
 from quantkit.graph.passes.cleanup import fold_constants
 from quantkit.graph.passes.prepare import Pass, Preparation
 from quantkit.targets.passes import load_pass
-from quantkit.targets.passes.images import spell_out_resize
+from quantkit.targets.passes.resizes import spell_out_resize
 
 # A run may have dynamic shapes, so these cannot be among the target's passes.
 AT_FIXED_SHAPES = (
     "plain_resizes",
     "pools_without_ceil_mode",
+    "negative_pads_as_slices",
     "pads_of_zeros",
     "einsums_as_matmuls",
 )
@@ -110,14 +111,9 @@ def _max_pool(new: Replacement, sizes: tuple[int, ...]) -> ir.Value:
 
 def _pad(new: Replacement, sizes: tuple[int, ...]) -> ir.Value | None:
     pads, mode = new.constant(1), new.attribute("mode")
-    if pads is None:
+    if pads is None or mode == "constant":
         return None
-    pads = pads.reshape(2, -1)
-    if pads.min() < 0:
-        cuts = pads.clip(max=0)
-        kept = new.op("Slice", new.x, -cuts[0], sizes + cuts[1], np.arange(len(sizes)))
-        return new.again(kept, pads.clip(0).ravel(), new.input(2))
-    return None if mode == "constant" else _repeat_borders(new, sizes, pads, mode)
+    return _repeat_borders(new, sizes, pads.reshape(2, -1), mode)
 
 
 def _repeat_borders(

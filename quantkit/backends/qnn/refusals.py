@@ -8,13 +8,12 @@ from quantkit.targets.plan import Plan
 from quantkit.targets.target import Target
 
 MOST_AXES = 5
-ADVICE = "Cut the model before it with --outputs."
 
 
 def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
     for node in network.nodes:
         if node.output in network.live and (reason := _reason(network, node, target)):
-            yield f"{target.name} cannot run {node}: {reason}. {ADVICE}"
+            yield target.refusal(node, reason)
     for layer in plan.layers:
         node, is_3d = layer.node, network.constants[layer.weight].ndim == MOST_AXES
         is_grouped_transpose = node.op == "ConvTranspose" and node.attributes.get("group", 1) > 1

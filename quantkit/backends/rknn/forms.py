@@ -15,7 +15,7 @@ from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.decompositions import mish, reduce_l2
 from quantkit.graph.operators.windows import Window, taps_by_blocks
 from quantkit.quant.encoding import Encoding, Encodings, QuantizedArray, QuantSpec
-from quantkit.targets.passes.windows import MAX_KERNEL, MAX_STRIDE, block_side
+from quantkit.targets.passes.large_windows import MAX_KERNEL, MAX_STRIDE, block_side
 from quantkit.targets.plan import FusedOp
 
 PROBE = np.linspace(-3, 3, 13)

@@ -8,7 +8,7 @@ from quantkit.formatting import tally
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import FloatReason
 from quantkit.report.findings import NO_FLOAT_ARITHMETIC
-from quantkit.targets.passes.windows import MAX_DILATION, MAX_STRIDE, is_divisible
+from quantkit.targets.passes.large_windows import MAX_DILATION, MAX_STRIDE, is_divisible
 from quantkit.targets.plan import FusedOp, Plan
 from quantkit.targets.target import Target
 
@@ -28,7 +28,7 @@ def refusals(network: Network, plan: Plan, target: Target) -> Iterator[str]:
         node = fused.nodes[0]
         reason = _too_large(node) or (None if target.float_operators else _needs_the_cpu(fused))
         if reason:
-            yield f"{target.name} cannot run {node}: {reason}. {REPLACE}"
+            yield target.refusal(node, reason)
 
 
 def _floats(on_chip: list[FusedOp], target: Target) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Passes for the operators that move values, in forms that an NPU lacks."""
+"""Passes for the operators that repeat or pick values, in forms that an NPU lacks."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.editing import Editor, Replacement, is_op, output_name
-from quantkit.graph.older_opsets import END, swap_with_last
+from quantkit.graph.editing import (
+    Editor,
+    Replacement,
+    is_op,
+    output_name,
+)
+from quantkit.graph.older_opsets import swap_with_last
 from quantkit.graph.queries import feeding_layers
-from quantkit.targets.passes.windows import MAX_STRIDE
+from quantkit.targets.passes.large_windows import MAX_STRIDE
 
 
 def tiles_as_concats(editor: Editor) -> Iterator[str]:
@@ -21,18 +26,6 @@ def tiles_as_concats(editor: Editor) -> Iterator[str]:
         for axis in np.flatnonzero(repeats > 1):
             y = new.op("Concat", *[y] * repeats[axis], axis=int(axis))
         new.finish(y)
-        yield name
-
-
-def negative_pads_as_slices(editor: Editor) -> Iterator[str]:
-    for node in editor.nodes("Pad"):
-        new, name = Replacement(editor, node), output_name(node)
-        pads = new.constant(1)
-        if pads is None or pads.min(initial=0) >= 0 or new.input(3):
-            continue
-        before, after = np.minimum(pads, 0).reshape(2, -1)
-        y = new.op("Slice", new.x, -before, np.where(after, after, END))
-        new.finish(new.again(y, pads.clip(0), new.input(2)) if pads.max() > 0 else y)
         yield name
 
 

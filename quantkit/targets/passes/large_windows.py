@@ -1,4 +1,4 @@
-"""Passes for pools and convolutions whose windows are too large for an NPU."""
+"""Passes for pools and convolutions whose windows are too large for Rockchip's NPUs."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from quantkit.arrays import Array
 from quantkit.graph.editing import Editor, Replacement, is_op, is_plain_layer, output_name
 from quantkit.graph.older_opsets.sampling import pads_of
 
-# The limits of Rockchip's NPUs.
 MAX_STRIDE = 7  # also the largest side of a pool
 MAX_KERNEL = 15  # The toolkit splits a larger kernel into parts, and runs those in fp16.
 MAX_DILATION = 31
