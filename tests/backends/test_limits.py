@@ -91,6 +91,8 @@ HARD_FORMS = (
     dense_layers,
     unequal_parts,
     best_values,
+    lambda net, x: net.op("AveragePool", x, auto_pad="SAME_UPPER", count_include_pad=1, **POOL),
+    lambda net, x: net.op("Pad", x, [0, 0, -1, 1, 0, 0, 1, -2], 1.5),
 )
 
 

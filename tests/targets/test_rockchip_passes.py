@@ -56,6 +56,8 @@ def test_rare_operators_are_replaced(net):
     [
         ("cubic", ("", DOUBLE), {"mode": "cubic"}),
         ("cubic", ("", np.ones(4)), {"mode": "cubic"}),
+        ("cubic", ("", [1, 1, 1.1, 1.1]), {"mode": "cubic"}),
+        ("fractional", ("", [1, 1, 1.1, 1.5]), {"mode": "linear"}),  # The height keeps its size.
         ("cubic", ("", "", [5, 11]), {"mode": "cubic", "axes": [3, 2], "exclude_outside": 1}),
         (
             "aligned",
@@ -76,6 +78,23 @@ def test_ceil_mode_becomes_padding(op):
         counts = {"count_include_pad": 1 - pad} if op == "AveragePool" else {}
         [node] = rewritten(single(op, ceil_mode=1, **window, **counts), "pools_without_ceil_mode")
         assert "ceil_mode" not in node.attributes
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, {"pads": [1] * 4, "ceil_mode": 1}],
+)
+def test_the_pads_that_a_pool_counts_become_a_pad(padding):
+    for kernel, stride in ((2, 1), (2, 2), (3, 2), (4, 3)):
+        window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, **padding}
+        net = single("AveragePool", count_include_pad=1, **window)
+        nodes = rewritten(net, "average_pools_without_pads")
+        assert [node.op for node in nodes] == ["Pad", "AveragePool"]
+
+
+def test_a_transpose_of_one_value_is_a_reshape():
+    [node] = rewritten(single("Transpose", shape=(1,) * 6), "fewer_axes")
+    assert node.op == "Reshape"
 
 
 def test_an_average_pool_counts_its_pads():

@@ -29,6 +29,7 @@ from quantkit.targets.passes.resizes import spell_out_resize
 AT_FIXED_SHAPES = (
     "plain_resizes",
     "pools_without_ceil_mode",
+    "average_pools_without_pads",
     "negative_pads_as_slices",
     "pads_of_zeros",
     "einsums_as_matmuls",

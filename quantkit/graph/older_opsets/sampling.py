@@ -136,8 +136,10 @@ def _resized_identity(new: Replacement, size: int, index: int, goal: float) -> A
     identity = np.eye(size).reshape(1, size, 1, size)
     # Before opset 13, these inputs cannot be left out.
     unused = np.zeros(0, np.float32) if new.network.opset < 13 else None
+    # onnxruntime only copies where no size changes, whatever the scales are. The probe must agree.
+    rows = 1 if known_shape(new) == new.tensor(new.node.outputs[0]).shape else 2
     parameters: list[Any] = (
-        [[1.0, 1.0, 1.0, goal]] if index == SCALES else [unused, [1, size, 1, goal]]
+        [[1.0, 1.0, rows, goal]] if index == SCALES else [unused, [1, size, 1, goal]]
     )
     attributes = {name: new.attribute(name) for name in new.node.attributes if name != "axes"}
     resized = probe.op("Resize", identity, unused, *parameters, **attributes)

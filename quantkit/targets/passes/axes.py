@@ -65,6 +65,8 @@ def _transpose(new: Replacement, sizes: Sequence[int]) -> ir.Value | None:
     """Axes of size 1 are dropped, and neighbours that stay neighbours become one."""
     if len(sizes) <= TRANSPOSE_AXES:
         return None
+    if math.prod(sizes) == 1:
+        return new.x
     order = [axis for axis in new.attribute("perm", range(len(sizes))[::-1]) if sizes[axis] > 1]
     places = np.argsort(np.argsort(order))
     firsts = np.array(order)[np.diff(places, prepend=-2) != 1]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.arrays import Array
 from quantkit.graph.cut import run_node
 from quantkit.graph.editing import Editor, Replacement, output_name
 from quantkit.graph.older_opsets.sampling import ceil_mode_overhang, pads_of
@@ -57,10 +58,30 @@ def average_pools_with_pads(editor: Editor) -> Iterator[str]:
 
 
 def average_pools_without_pads(editor: Editor) -> Iterator[str]:
-    """Take the padding that an AveragePool counts out of it, and into a Pad."""
+    """Take the padding that an AveragePool counts out of it, and into a Pad.
+
+    What `ceil_mode` adds is not counted, so it stays in the pool.
+    """
     for node in editor.nodes("AveragePool"):
         new, name = Replacement(editor, node), output_name(node)
-        if new.attribute("count_include_pad") and pads_of(new).any():
-            padded = new.op("Pad", new.x, np.pad(pads_of(new), ((0, 0), (2, 0))).ravel())
-            new.finish(new.again(padded, pads=None))
-            yield name
+        pads, window = _explicit_pads(new), dict[str, Any](pads=None, auto_pad=None)
+        if not (new.attribute("count_include_pad") and pads.any()):
+            continue
+        if new.attribute("ceil_mode") and new.tensor(new.x).sizes and pads_of(new).any():
+            overhang = ceil_mode_overhang(new).ravel().tolist()
+            window |= {"pads": overhang, "ceil_mode": None, "count_include_pad": None}
+        padded = new.op("Pad", new.x, np.pad(pads, ((0, 0), (2, 0))).ravel())
+        new.finish(new.again(padded, **window))
+        yield name
+
+
+def _explicit_pads(new: Replacement) -> Array:
+    """Return the pool's pads, also those of `auto_pad` if the image's size is fixed."""
+    mode, sizes = new.attribute("auto_pad", ""), (new.tensor(new.x).shape or ())[2:]
+    if not (mode.startswith("SAME") and sizes and all(sizes)):
+        return pads_of(new)
+    window = np.subtract(new.attribute("kernel_shape"), 1) * new.attribute("dilations", 1) + 1
+    last_step = (np.array(sizes) - 1) % new.attribute("strides", 1) + 1
+    total = np.maximum(window - last_step, 0)
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return np.stack([before, total - before])
