@@ -93,6 +93,8 @@ HARD_FORMS = (
     best_values,
     lambda net, x: net.op("AveragePool", x, auto_pad="SAME_UPPER", count_include_pad=1, **POOL),
     lambda net, x: net.op("Pad", x, [0, 0, -1, 1, 0, 0, 1, -2], 1.5),
+    lambda net, x: net.op("AveragePool", x, pads=[0, 1, 1, 0], **POOL),
+    lambda net, x: net.op("AveragePool", x, pads=[1] * 4, count_include_pad=1, ceil_mode=1, **POOL),
 )
 
 
