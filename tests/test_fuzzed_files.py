@@ -22,7 +22,8 @@ from quantkit.recipe.files import read_recipe, recipe_text
 from quantkit.targets.target import Target, load_target
 from quantkit.tasks.classification import read_classes
 from quantkit.tasks.detection.labels.reading import read_objects
-from quantkit.tasks.segmentation import IGNORED, find_masks, read_mask
+from quantkit.tasks.mask_files import IGNORED, find_masks
+from quantkit.tasks.segmentation import read_mask
 
 fuzzed = settings(max_examples=60, suppress_health_check=list(HealthCheck))
 

@@ -37,8 +37,9 @@ from quantkit.tasks.detection.pose import Pose
 from quantkit.tasks.detection.task import TRUTH_SCORE, Detection
 from quantkit.tasks.embedding import Retrieval
 from quantkit.tasks.labels import UnclearListLabelsError, folder_names
+from quantkit.tasks.mask_files import find_masks_beside, mask_place
 from quantkit.tasks.metadata import ModelMetadata
-from quantkit.tasks.segmentation import Segmentation, find_masks_beside, mask_place
+from quantkit.tasks.segmentation import Segmentation
 from quantkit.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)

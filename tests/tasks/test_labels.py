@@ -15,7 +15,7 @@ from quantkit.recipe import Preprocessing
 from quantkit.tasks.classification import read_classes
 from quantkit.tasks.detection.labels.reading import read_objects
 from quantkit.tasks.labels import read_texts
-from quantkit.tasks.segmentation import find_masks
+from quantkit.tasks.mask_files import find_masks
 
 
 def index(dataset):
