@@ -31,6 +31,7 @@ from quantkit.recipe.registry import OBSERVERS, resolve_entry
 from quantkit.targets.plan import Consumer, EncodingGroup, Plan
 
 SURE_LOGIT = 5.0  # a score of 0.99
+UNLIMITED = [-np.inf, np.inf]
 MOST_ALIGNED_BITS = 8  # with more bits, the lookup table is large and the gain is tiny
 
 
@@ -116,7 +117,9 @@ class _RangeChooser:
             # A head may have seen only background, but must still be able to report an object.
             ends.append(min(-min(ends), SURE_LOGIT))
         elif group.consumers:
-            ends += self._auto_ends(group)
+            # The expected tails end at a Clip. Saturation then does its work, which chips rely on.
+            limits = [self._clip_limits(name) for name in group.sources] or [UNLIMITED]
+            ends += list(np.clip(self._auto_ends(group), np.min(limits), np.max(limits)))
             if not all(map(self._is_bounded, group.sources)):
                 ends = [end * spec.headroom for end in ends]
         return spec.encoding(min(ends), max(ends))
@@ -206,6 +209,12 @@ class _RangeChooser:
         for name in names:
             extremes += [self.statistics[name].low, self.statistics[name].high]
         return extremes
+
+    def _clip_limits(self, name: str) -> list[float]:
+        node, constants = self.network.producer.get(name), self.network.constants
+        if not (node and node.op == "Clip"):
+            return UNLIMITED
+        return [float(np.squeeze(constants.get(node.input(i + 1), UNLIMITED[i]))) for i in (0, 1)]
 
     def _is_bounded(self, name: str) -> bool:
         """Whether new samples cannot widen this tensor's range."""

@@ -131,3 +131,13 @@ def test_a_run_with_the_rules_of_release_0_2_is_exported():
     net.op("Softmax", net.op("Flatten", y))
     net.op("Sqrt", net.nodes[-1].output[0])
     assert {"SOFTMAX", "SQRT"} < set(operators(net.calibrate(target="stored.toml")))
+
+
+def test_the_range_of_a_relu6_ends_at_6_so_that_it_needs_no_operator():
+    """Few values reach the top, so more extreme ones would be expected in new samples."""
+    net = Net((1, 8, 4, 4))
+    y = net.op("Clip", net.conv(net.x, 8, 8, 1, gains=2.3), 0.0, 6.0, out="clamped")
+    net.conv(y, 8, 4, 1)
+    run = net.calibrate(target="rv1126", feeds=net.feeds(8), no_report=True)
+    assert run.encodings.tensors["clamped"].scale == pytest.approx(6 / 255)
+    assert "RELU6" not in operators(run)
