@@ -142,14 +142,18 @@ def test_an_export_says_where_each_operator_runs(target, format):
 
 
 @needs_simulator
-def test_a_graph_that_the_driver_gets_wrong_fails_the_export():
-    """The driver makes both the slices and the parts of the Concat views, and loses their data."""
+def test_a_graph_that_the_driver_gets_wrong_fails_the_export(monkeypatch):
+    """The head of an SSD is right only if the driver does not join in place."""
     net = Net((1, 4, 6, 8))
-    y = net.conv(net.x, 4, 4)
-    rows = [net.op("Slice", y, [start], [6], [2], [2]) for start in (0, 1)]
-    parts = [net.op("Reshape", each, [1, 2, 6, 8]) for each in rows]
-    net.conv(net.op("Concat", *parts, axis=1), 4, 4)
-    export = quantkit.export(net.calibrate(target="rv1126"), "rknn")
+    maps = [net.op("Transpose", net.conv(net.x, 4, 4), perm=[0, 2, 3, 1]) for _ in range(2)]
+    rows = [net.op("Reshape", each, [1, 48, 4]) for each in maps]
+    net.op("Tanh", net.op("Concat", *rows, axis=1))
+    run = net.calibrate(target="rv1126")
+    export = quantkit.export(run, "rknn")
+    assert export
+    assert any("CONCAT_OPTIMIZE=0" in note for note in export.notes)
+    monkeypatch.setattr(Program, "reshapes_a_join", False)
+    export = quantkit.export(run, "rknn")
     failed = [check.name for check in export.checks if not check.passed]
     assert failed
     assert all("VeriSilicon" in name for name in failed)

@@ -78,13 +78,19 @@ def _simulated(
     checks = [reference.check_accuracy(outputs, NAME)]
     if shown:
         steps = comparison.steps(shown.result().outputs[0], reference.feeds[0])
-        checks.append(steps_check(NAME, [steps], MOST_STEPS[8]))
+        checks.append(steps_check(NAME, [steps], most_steps(graph)))
 
     profile = json.dumps({"core": core, "operators": _rows(program, whole.cycles)}, indent=1)
     (workspace.folder / PROFILE).write_text(profile + "\n", encoding="utf-8")
     total = sum(cycles.total() for cycles in whole.cycles.values())
     model = replace(model, estimates={"npu_cycles": total}, estimated_by=f"{NAME}, for {core}")
-    return Exported(model, checks, [_time_note(whole.cycles), _shader_note(program, whole.cycles)])
+    notes = [_time_note(whole.cycles), _shader_note(program, whole.cycles)]
+    if program.reshapes_a_join:
+        notes.append(
+            f"The driver of {NAME} goes wrong on a Concat beside a Reshape, so it ran with "
+            "VSI_NN_ENABLE_CONCAT_OPTIMIZE=0. If a board's answer is wrong, set that there too."
+        )
+    return Exported(model, checks, notes)
 
 
 def npu_comparison(graph: Graph, network: Network, encodings: Encodings) -> StepComparison:
@@ -95,6 +101,12 @@ def npu_comparison(graph: Graph, network: Network, encodings: Encodings) -> Step
         if product and product.op == "Mul" and gate.inputs[0] in product.inputs:
             rounded.pop(gate.output, None)
     return StepComparison(graph, network, replace(encodings, tensors=rounded))
+
+
+def most_steps(graph: Graph) -> int:
+    """A Relu6 that saturation does not replace is a coarse table, which rounds off its corner."""
+    clamps = {each.options.get("fusedActivationFunction", each.code) for each in graph.operators}
+    return MOST_STEPS[8] + ("RELU6" in clamps)
 
 
 def _rows(program: Program, cycles: Cycles) -> list[dict[str, object]]:

@@ -58,6 +58,17 @@ class Program:
         outputs = {f"output {number}": Value.plain(port) for number, port in enumerate(ports)}
         return cls(Graph(inputs, outputs, named, {}), results)
 
+    @property
+    def reshapes_a_join(self) -> bool:
+        """Whether a reshape reads a CONCATENATION, or is read by one."""
+        neighbours = (
+            {operator.code, tensor.source.code}
+            for operator in self.graph.operators
+            for tensor in operator.inputs
+            if tensor.source
+        )
+        return {"RESHAPE", "CONCATENATION"} in neighbours
+
     def read(self, file: BinaryIO) -> list[Array]:
         """Read the outputs of one sample, and return the `results`."""
         ports = (value.tensor for value in self.graph.outputs.values())

@@ -99,6 +99,8 @@ class Simulator:
             "VSIMULATOR_CONFIG": core,
             "VSIMULATOR_CONTIGUOUS_SIZE": hex(SPARE_MEMORY * (1 + MEMORY_PER_BYTE * size // 2**28)),
             "VIV_VX_DEBUG_LEVEL": "1",
+            # This build loses data if it joins in place beside a reshape, as in the head of an SSD.
+            "VSI_NN_ENABLE_CONCAT_OPTIMIZE": "0" if program.reshapes_a_join else "1",
         }
 
 
