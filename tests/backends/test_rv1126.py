@@ -113,6 +113,15 @@ def test_what_the_toolkit_cannot_load_is_refused_before_the_calibration(write, w
         net.calibrate(target="rv1126")
 
 
+def test_an_embedding_takes_ids_from_both_ends():
+    net = Net((1, 6), dtype=np.int32)
+    net.dtype = np.float32
+    rows = net.op("Flatten", net.op("Gather", net.weights(20, 8), net.x))
+    net.op("Gemm", rows, net.weights(4, 48), transB=1)
+    feeds = [{"x": net.rng.integers(-20, 20, (1, 6), np.int32)} for _ in range(8)]
+    assert "GATHER" in operators(net.calibrate(feeds=feeds, target="rv1126"))
+
+
 def test_a_float_end_goes_to_the_cpu():
     net = plain_net()
     net.op("Exp", "y")

@@ -9,11 +9,17 @@ from tflite_runs import cached_target, written
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.backends.tflite import writer
 from quantkit.backends.tflite.platforms import RK1808_CORE, RV1126_CORE
 from quantkit.backends.tflite.refusals import unwritable
 from quantkit.backends.tflite.verisilicon import npu_comparison
 from quantkit.backends.tflite.verisilicon.program import TRANSLATED, Program
-from quantkit.backends.tflite.verisilicon.simulator import VARIABLE, Simulator, installed_sdk
+from quantkit.backends.tflite.verisilicon.simulator import (
+    DRIVER,
+    VARIABLE,
+    Simulator,
+    installed_sdk,
+)
 
 needs_simulator = pytest.mark.skipif(not installed_sdk(), reason="needs `make verisilicon`")
 
@@ -107,6 +113,58 @@ def test_operators_that_the_driver_merges_stay_right(simulator, name):
     assert model.sqnr_of(outputs) > 30
 
 
+def detector_head(net, x):
+    levels = [net.op("Transpose", net.conv(x, 4, 6), perm=[0, 2, 3, 1]) for _ in range(2)]
+    rows = [net.op("Reshape", level, [1, -1, 3]) for level in levels]
+    net.op("Sigmoid", net.op("Concat", *rows, axis=1))
+
+
+def groups_after_other_groups(net, x):
+    net.conv(net.conv(net.conv(x, 4, 8), 8, 8, group=4), 8, 8, group=2)
+
+
+def broken_lines_around_a_concat(net, x):
+    both = net.op("Concat", x, net.op("Mish", x), axis=1)
+    net.conv(net.op("Mish", both), 8, 4)
+
+
+def dense_block(net, x):
+    for channels in (4, 8, 12):
+        x = net.op("Concat", x, net.conv(net.op("Relu", x), channels, 4), axis=1)
+    net.conv(x, 16, 4)
+
+
+def concat_of_a_sliced_tensor(net, x):
+    half = net.op("Slice", x, [2], [4], [1])
+    net.conv(net.op("Concat", x, net.conv(half, 2, 4), axis=1), 8, 4)
+
+
+def focus(net, x):
+    parts = [net.op("Slice", x, [row, 0], [6, 7], [2, 3], [2, 2]) for row in (0, 1)]
+    net.conv(net.op("Concat", *parts, axis=1), 8, 4)
+
+
+def slice_of_a_broken_line(net, x):
+    net.op("Tanh", net.op("Slice", net.op("Mish", x), [1], [3], [1]))
+
+
+@needs_simulator
+@pytest.mark.parametrize("target", ["rv1126", "tflite-uint8"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        *(detector_head, groups_after_other_groups, broken_lines_around_a_concat, dense_block),
+        *(concat_of_a_sliced_tensor, focus, slice_of_a_broken_line),
+    ],
+)
+def test_views_of_views_stay_right(simulator, write, target):
+    model = written(between_convs(write)(), target)
+    [outputs] = simulator.run(Program.of(model.graph), RV1126_CORE, [model.inputs]).outputs
+    assert model.sqnr_of(outputs) > 25
+    assert model.steps("built-in") <= 1
+    assert target == "rv1126" or "LEAKY_RELU" not in model.codes
+
+
 @needs_simulator
 @pytest.mark.parametrize("core", [RV1126_CORE, RK1808_CORE])
 def test_a_lost_relu6_is_seen(simulator, core):
@@ -142,18 +200,19 @@ def test_an_export_says_where_each_operator_runs(target, format):
 
 
 @needs_simulator
+def test_cycles_go_to_their_operators_where_the_driver_gives_no_trace(simulator):
+    net = plain_net(opset=20)
+    pooled = [net.op(op, "y", [1]) for op in ("ReduceMean", "ReduceMax")]
+    net.conv(net.op("Concat", *pooled, axis=1), 2, 1, 7)
+    model = written(net, "rv1126")
+    cycles = simulator.run(Program.of(model.graph), RV1126_CORE, [model.inputs]).cycles
+    assert {each.code: list(cycles[each]) for each in cycles}["SUM"][0] == "shader"
+
+
+@needs_simulator
 def test_a_graph_that_the_driver_gets_wrong_fails_the_export(monkeypatch):
-    """The head of an SSD is right only if the driver does not join in place."""
-    net = Net((1, 4, 6, 8))
-    maps = [net.op("Transpose", net.conv(net.x, 4, 4), perm=[0, 2, 3, 1]) for _ in range(2)]
-    rows = [net.op("Reshape", each, [1, 48, 4]) for each in maps]
-    net.op("Tanh", net.op("Concat", *rows, axis=1))
-    run = net.calibrate(target="rv1126")
-    export = quantkit.export(run, "rknn")
-    assert export
-    assert any("CONCAT_OPTIMIZE=0" in note for note in export.notes)
-    monkeypatch.setattr(Program, "reshapes_a_join", False)
-    export = quantkit.export(run, "rknn")
+    monkeypatch.setattr(writer, "separate_views", lambda *_, **__: None)
+    export = quantkit.export(between_convs(detector_head)().calibrate(target="rv1126"), "rknn")
     failed = [check.name for check in export.checks if not check.passed]
     assert failed
     assert all("VeriSilicon" in name for name in failed)
@@ -169,6 +228,17 @@ def test_without_the_simulator_the_export_says_how_to_get_it(monkeypatch, tmp_pa
     monkeypatch.setenv(VARIABLE, str(tmp_path))
     with pytest.raises(QuantkitError, match=f"{VARIABLE}: .* has no folder"):
         quantkit.export(run, "rknn")
+
+
+@needs_simulator
+def test_a_missing_compiler_is_a_note_and_a_broken_folder_is_named(monkeypatch, tmp_path):
+    run = plain_net().calibrate(target="rv1126")
+    (tmp_path / DRIVER).mkdir(parents=True)
+    monkeypatch.setenv(VARIABLE, str(tmp_path))
+    with pytest.raises(QuantkitError, match=f"{tmp_path} may be incomplete. Run `make"):
+        quantkit.export(run, "rknn")
+    monkeypatch.setenv("PATH", "")
+    assert any("not run, as it needs g++" in note for note in quantkit.export(run, "rknn").notes)
 
 
 @pytest.mark.parametrize("op", ["Gelu", "Mish", "Elu", "Softplus", "Abs", "HardSwish"])

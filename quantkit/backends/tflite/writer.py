@@ -25,6 +25,7 @@ from quantkit.backends.tflite.tensors import (
     reshaped_copy,
 )
 from quantkit.backends.tflite.values import NHWC, Layout, Value, pick
+from quantkit.backends.tflite.views import separate_views
 from quantkit.graph.cut import function_of, run_node
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import Kind, operator
@@ -236,7 +237,11 @@ def to_graph(
         if other.count("TRANSPOSE") < best.count("TRANSPOSE"):
             best, chosen = other, {*chosen, shape}
     use_float_kernels(best.operators, platform)
-    return replace(best)  # The copy lists its operators anew.
+    best = replace(best)  # The copy lists its operators anew.
+    outputs = [value.tensor for value in best.outputs.values()]
+    # A file for no platform may go to an Edge TPU, which has no LEAKY_RELU.
+    separate_views(best.operators, outputs, has_leaky_relu=bool(target.platform))
+    return replace(best)
 
 
 def input_value(network: Network, encodings: Encodings, name: str, layout: Layout | None) -> Value:

@@ -128,7 +128,7 @@ def _gather(call: NodeCall) -> Value:
     axis = call.attributes.get("axis", 0) % x.rank
     if call.is_constant(1):
         return taken(x, axis, call.constant(1).ravel() % x.shape[axis]).reshape(call.shape)
-    indices = _from_the_start(call.input(1), x.shape[axis])
+    indices = _from_the_start(call, x.shape[axis])
     flat = indices.reshape([indices.tensor.size]).tensor
     return gathered(x, axis, flat).reshape(call.shape)
 
@@ -136,20 +136,23 @@ def _gather(call: NodeCall) -> Value:
 def _gather_elements(call: NodeCall) -> Value:
     if call.is_constant(1):
         return _any_move(call)
-    x, indices, axis = call.moved(), call.input(1), call.attributes.get("axis", 0)
+    x, axis = call.moved(), call.attributes.get("axis", 0)
     places = np.indices(call.shape)
     places[axis] = 0
     step = int(np.prod(x.shape[axis % x.rank + 1 :]))
     starts = np.ravel_multi_index(tuple(places), x.shape)
-    offsets = _from_the_start(indices, x.shape[axis]) * step + starts
+    offsets = _from_the_start(call, x.shape[axis]) * step + starts
     return _at_indices(x.reshape([x.tensor.size]), offsets)
 
 
-def _from_the_start(indices: Value, size: int) -> Value:
+def _from_the_start(call: NodeCall, size: int) -> Value:
     """ONNX counts a negative index from the end. TFLite fails, or reads outside the tensor."""
+    indices = call.input(1)
     source = indices.tensor.source
     if source and source.code == "TOPK_V2":
         return indices
+    if "MINIMUM" in call.platform.missing:
+        return _at_indices(Value.of(np.arange(2 * size) % size, INDEX), indices + size)
     return indices - indices.combine("MINIMUM", 0).combine("MAXIMUM", -1) * size
 
 

@@ -1,4 +1,4 @@
-"""Needs `pip install ai-edge-litert`. It runs model.tflite, since only an NPU runs Vela's file."""
+"""Needs `pip install ai-edge-litert`. It runs model.tflite on the CPU, not the NPU's own file."""
 
 from pathlib import Path
 from typing import Any

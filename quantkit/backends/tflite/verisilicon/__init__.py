@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -40,6 +41,8 @@ def check_on_npu(
     sdk, unknown = installed_sdk(), {operator.code for operator in graph.operators} - TRANSLATED
     if not sdk:
         return Exported(model, notes=[f"The check in {NAME} was not run. {HOW_TO_INSTALL}"])
+    if not shutil.which("g++"):
+        return Exported(model, notes=[f"The check in {NAME} was not run, as it needs g++."])
     if unknown:
         reason = f"quantkit cannot give it {either(sorted(unknown))}"
         return Exported(model, notes=[f"The check in {NAME} was not run, as {reason}."])
@@ -48,8 +51,7 @@ def check_on_npu(
         return _simulated(simulator, model, graph, chip, reference, workspace)
     except ToolchainError as error:
         (workspace.folder / LOG).write_text(error.log, encoding="utf-8")
-        found = f"it stops ({LOG} says why)"
-        failed = Check(name=f"the file in {NAME}", passed=False, found=found, limit="it runs")
+        failed = Check(name=f"errors in {NAME}", passed=False, found=f"1 (see {LOG})", limit="0")
         return Exported(model, [failed])
 
 
@@ -84,13 +86,7 @@ def _simulated(
     (workspace.folder / PROFILE).write_text(profile + "\n", encoding="utf-8")
     total = sum(cycles.total() for cycles in whole.cycles.values())
     model = replace(model, estimates={"npu_cycles": total}, estimated_by=f"{NAME}, for {core}")
-    notes = [_time_note(whole.cycles), _shader_note(program, whole.cycles)]
-    if program.reshapes_a_join:
-        notes.append(
-            f"The driver of {NAME} goes wrong on a Concat beside a Reshape, so it ran with "
-            "VSI_NN_ENABLE_CONCAT_OPTIMIZE=0. If a board's answer is wrong, set that there too."
-        )
-    return Exported(model, checks, notes)
+    return Exported(model, checks, [_time_note(whole.cycles), _shader_note(program, whole.cycles)])
 
 
 def npu_comparison(graph: Graph, network: Network, encodings: Encodings) -> StepComparison:
@@ -119,7 +115,7 @@ def _rows(program: Program, cycles: Cycles) -> list[dict[str, object]]:
 def _time_note(cycles: Cycles) -> str:
     by_engine = sum(cycles.values(), Counter[str]())
     total = by_engine.total()
-    shares = [f"{count / total:.0%} on the {engine}" for engine, count in by_engine.most_common()]
+    shares = [f"{count / total:.1%} on the {engine}" for engine, count in by_engine.most_common()]
     return (
         f"{NAME} estimates {total:,} cycles{': ' if shares else ''}{', '.join(shares)}. {PROFILE} "
         "has each operator's engine and cycles. No board was used."

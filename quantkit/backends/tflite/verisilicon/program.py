@@ -58,17 +58,6 @@ class Program:
         outputs = {f"output {number}": Value.plain(port) for number, port in enumerate(ports)}
         return cls(Graph(inputs, outputs, named, {}), results)
 
-    @property
-    def reshapes_a_join(self) -> bool:
-        """Whether a reshape reads a CONCATENATION, or is read by one."""
-        neighbours = (
-            {operator.code, tensor.source.code}
-            for operator in self.graph.operators
-            for tensor in operator.inputs
-            if tensor.source
-        )
-        return {"RESHAPE", "CONCATENATION"} in neighbours
-
     def read(self, file: BinaryIO) -> list[Array]:
         """Read the outputs of one sample, and return the `results`."""
         ports = (value.tensor for value in self.graph.outputs.values())
@@ -270,7 +259,10 @@ def _pad(operator: Operator, operands: Sequence[Value]) -> Value:
 
 
 def _slice(operator: Operator, operands: Sequence[Value]) -> Value:
-    x, parameters = _image(operands[0]), operands[1:]
+    x, *parameters = operands
+    # A range of channels is a view there. With transposes around other slices, the driver crashes.
+    if x.shape[:-1] == operator.outputs[0].shape[:-1] and _integers(parameters[2].tensor)[-1] == 1:
+        x = _image(x)
     starts, stops, steps = (_innermost_first(x, _integers(each.tensor)) for each in parameters)
     to_the_start = sum(1 << axis for axis, stop in enumerate(stops) if stop < 0)
     return _like(operator, x, numbers=[to_the_start, *starts, *stops, *steps])

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -67,12 +66,14 @@ class Simulator:
     @classmethod
     def build(cls, sdk: Path, scratch: Path) -> Self:
         """This takes seconds, so the program is not kept, and is never out of date."""
-        if not shutil.which("g++"):
-            raise QuantkitError(f"{NAME} needs the compiler g++. Install it.")
         libraries, executable = sdk / DRIVER / "lib", scratch / SOURCE.stem
         linking = ["-L", libraries, "-Xlinker", f"-rpath-link={libraries}", "-ltim-vx"]
         command = ["g++", "-std=c++17", "-I", sdk / HEADERS, SOURCE, *linking, "-o", executable]
-        run_program(command, scratch, "g++")
+        try:
+            run_program(command, scratch, "g++")
+        except ToolchainError as error:
+            message = f"{error}\n{NAME} in {sdk} may be incomplete. {HOW_TO_INSTALL}"
+            raise QuantkitError(message) from error
         return cls(sdk, executable)
 
     def run(self, program: Program, core: str, samples: Sequence[Sequence[Array]]) -> Simulation:
@@ -99,8 +100,6 @@ class Simulator:
             "VSIMULATOR_CONFIG": core,
             "VSIMULATOR_CONTIGUOUS_SIZE": hex(SPARE_MEMORY * (1 + MEMORY_PER_BYTE * size // 2**28)),
             "VIV_VX_DEBUG_LEVEL": "1",
-            # This build loses data if it joins in place beside a reshape, as in the head of an SSD.
-            "VSI_NN_ENABLE_CONCAT_OPTIMIZE": "0" if program.reshapes_a_join else "1",
         }
 
 
@@ -113,7 +112,13 @@ def _cycles(program: Program, log: str, folder: Path) -> Cycles:
         for node in entry["profile_node_ids"]:
             merged_into[node["node_id"]].append(operator)
     layers = json.loads((folder / "GraphDump/final_graph_topology.json").read_bytes())["Layers"]
-    nodes = [int(name.split("_")[1]) for name in layers]
+    nodes = []
+    for name in layers:
+        _, node, _, number = name.split("_")
+        nodes.append(int(node))
+        # For a few graphs the trace is empty. A node that was not merged has its operator's number.
+        if int(number) > 0 and not merged_into[int(node)]:
+            merged_into[int(node)].append(operations[int(number) - 1])
     cycles: Cycles = defaultdict(Counter)
     main = operations[0]
     for layer, engine, count in OPERATION.findall(log):
