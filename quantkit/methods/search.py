@@ -27,6 +27,8 @@ from quantkit.recipe.registry import PRICED_REWRITES
 UNRELIABLE_BELOW_DB = 6
 # This is lower than the default, because the sensitivity already shows that large values matter.
 FISHER_CLIP_PENALTY = 2.5
+# Reconstruction makes up for a part of what narrower ranges clip, so they win a close comparison.
+REPAIRED_CLIPPING_DB = 0.5
 LEAST_RESTRUCTURING_GAIN_DB = 0.3
 # Unrolling gives fewer float layers, and always costs accuracy. It is kept if the model still has
 # the first score, or if it loses no more than the second.
@@ -288,7 +290,8 @@ def _with_better_ranges(
     weighted = best.model.quantized(best.sensitivity, FISHER_CLIP_PENALTY)
     before = evaluator.score(best.network, best.encodings.of_activations())
     after = evaluator.score(weighted.network, weighted.encodings.of_activations())
-    trial = Trial("ranges", after > before, before, after, TrialNote.FLOAT_WEIGHTS)
+    allowance = REPAIRED_CLIPPING_DB if rules.allows("refit") else 0
+    trial = Trial("ranges", after > before - allowance, before, after, TrialNote.FLOAT_WEIGHTS)
     return replace(standing, best=best).noting(trial), weighted if trial.kept else best
 
 
