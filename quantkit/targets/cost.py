@@ -19,7 +19,6 @@ from quantkit.targets.plan import FusedOp, Plan
 from quantkit.targets.target import Target
 
 DEPTHWISE_COST = 8  # for a multiply-add: a depthwise layer uses one column of the MAC array
-ELEMENT_COST = 24  # to read or write one value
 FLOAT_COST = 4  # times as long as in 8 bits
 # A result of fewer channels than these, and than the alignment, is written more slowly.
 NARROW_CHANNELS, NARROW_COST = 8, 1.4
@@ -53,7 +52,7 @@ class Workload:
         compute = weights * self.output_positions * (DEPTHWISE_COST if self.groups is None else 1)
         traffic = inputs * self.input_positions + outputs * self.output_positions + weights
         is_narrow = self.outputs < min(NARROW_CHANNELS, alignment)
-        work = (compute + ELEMENT_COST * traffic) * np.where(is_narrow, NARROW_COST, 1)
+        work = (compute + target.value_cost * traffic) * np.where(is_narrow, NARROW_COST, 1)
         return work + target.start_cost
 
 
