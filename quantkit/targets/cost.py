@@ -20,8 +20,7 @@ from quantkit.targets.target import Target
 
 DEPTHWISE_COST = 8  # for a multiply-add: a depthwise layer uses one column of the MAC array
 FLOAT_COST = 4  # times as long as in 8 bits
-# A result of fewer channels than these, and than the alignment, is written more slowly.
-NARROW_CHANNELS, NARROW_COST = 8, 1.4
+NARROW_CHANNELS = 8  # Some chips write a result of fewer channels more slowly.
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ class Workload:
         weights = self.taps * outputs * (1 if self.groups is None else inputs / self.groups)
         compute = weights * self.output_positions * (DEPTHWISE_COST if self.groups is None else 1)
         traffic = inputs * self.input_positions + outputs * self.output_positions + weights
-        is_narrow = self.outputs < min(NARROW_CHANNELS, alignment)
-        work = (compute + target.value_cost * traffic) * np.where(is_narrow, NARROW_COST, 1)
+        slowdown = np.where(self.outputs < NARROW_CHANNELS, target.narrow_slowdown, 1)
+        work = (compute + target.value_cost * traffic) * slowdown
         return work + target.start_cost
 
 

@@ -85,6 +85,7 @@ class Target(BaseModel):
     promotions: tuple[Literal["float", "int8", "int16"], ...] = ("float", "int8", "int16")
     channel_alignment: int = Field(8, ge=1)
     value_cost: int = Field(8, ge=0)
+    narrow_slowdown: float = Field(1, ge=1, le=100)
     start_cost: int = Field(2**15, ge=0)
     forbidden_steps: tuple[Annotated[str, one_of(STRUCTURAL_STEPS)], ...] = ()
     static_shapes: bool = False
