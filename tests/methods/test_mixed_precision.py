@@ -106,7 +106,7 @@ def test_a_limit_that_cannot_be_met_writes_the_best_and_exits_1():
 def test_the_search_takes_a_few_reconstructions_for_any_number_of_layers(monkeypatch):
     calls, reconstruct = [], fitting.reconstruct
     monkeypatch.setattr(fitting, "reconstruct", lambda *args: calls.append(1) or reconstruct(*args))
-    run = search(net_with_fragile_layers(40), min_sqnr=26)
+    run = search(net_with_fragile_layers(40), min_sqnr=28)
     assert 2 < len(promoted_layers(run)) < 40
     assert len(calls) <= 8
 
