@@ -197,3 +197,12 @@ def mixed_net(opset=17):
     pooled = net.op("MaxPool", net.op("Add", third, second), kernel_shape=[6, 6], strides=[6, 6])
     net.op("MatMul", net.op("Flatten", pooled), net.weights(16, 32).T, out="y")
     return net
+
+
+def skip_if_pools_are_wrong():
+    """onnxruntime 1.23, the last for Python 3.10, does not count SAME pads from opset 19 on."""
+    net = Net((1, 1, 1, 1), opset=19)
+    net.op("AveragePool", net.x, auto_pad="SAME_UPPER", count_include_pad=1, kernel_shape=[2, 2])
+    [mean] = run_model(net.model(), {"x": np.ones((1, 1, 1, 1), np.float32)})
+    if mean.item() != 0.25:
+        pytest.skip("this onnxruntime computes an AveragePool that counts its pads wrongly")

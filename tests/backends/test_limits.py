@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from nets import Net, run_model, sqnr
+from nets import Net, run_model, skip_if_pools_are_wrong, sqnr
 from tflite_cases import FLOAT, PARTLY_FLOAT, QUANTIZED, case
 
 import quantkit
@@ -142,6 +142,7 @@ def test_qnn_gets_only_forms_that_the_htp_has():
 
 
 def test_openvino_gets_no_padding_that_it_would_fill_wrongly():
+    skip_if_pools_are_wrong()
     for node in prepared("openvino")[1].nodes:
         assert not {"antialias", "axes"} & {*node.attributes}
         assert not (node.op == "Pad" and node.input(2))
@@ -149,6 +150,7 @@ def test_openvino_gets_no_padding_that_it_would_fill_wrongly():
 
 
 def test_paddles_forms_compute_the_same():
+    skip_if_pools_are_wrong()
     _, network = prepared("paddle-lite")
     written, feed = in_paddle_forms(network), hard_net()[0].feeds(1)[0]
     assert min(map(sqnr, run_model(network, feed), run_model(written, feed))) > 100

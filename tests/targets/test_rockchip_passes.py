@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from nets import Net, run_model
+from nets import Net, run_model, skip_if_pools_are_wrong
 
 import quantkit
 from quantkit.graph.editing import Editor
@@ -85,6 +85,7 @@ def test_ceil_mode_becomes_padding(op):
     [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, {"pads": [1] * 4, "ceil_mode": 1}],
 )
 def test_the_pads_that_a_pool_counts_become_a_pad(padding):
+    skip_if_pools_are_wrong()
     for kernel, stride in ((2, 1), (2, 2), (3, 2), (4, 3)):
         window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, **padding}
         net = single("AveragePool", count_include_pad=1, **window)
