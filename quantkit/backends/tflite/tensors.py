@@ -273,8 +273,9 @@ def bilinear_drift(old: Sequence[int], new: Sequence[int], placement: dict[str, 
 
 
 def _conversion(tensor: Tensor, format: Format) -> Tensor:
-    is_uint8 = isinstance(format, Encoding) and tensor.encoding and format.dtype == "uint8"
-    if rounds_with_bias(tensor.format, format) or (is_uint8 and tensor.dtype == np.uint8):
+    old, new = tensor.encoding, format if isinstance(format, Encoding) else None
+    stays_uint8 = old and new and old.dtype == new.dtype == "uint8"
+    if stays_uint8 or rounds_with_bias(old, new):
         # MUL has larger integers, and so a smaller factor. The NPUs for uint8 are also older than
         # QUANTIZE. MUL takes only a few axes.
         shape = tensor.shape if len(tensor.shape) <= MOST_MUL_AXES else (tensor.size,)

@@ -68,6 +68,10 @@ class Weights:
         """Return these weights, with the same elements in another order."""
         return replace(self, values=values)
 
+    def by_blocks(self, block: Array) -> Array:
+        """Return the taps by blocks of pixels. Those that fill up a block have the value 0."""
+        return taps_by_blocks(self.values, block, 0 if self.zero_point is None else self.zero_point)
+
     def tensors(self, data: Format, axis: int = 0) -> list[Tensor]:
         """Return the weight, whose output channels are on `axis`, and the bias."""
         channels, bias = self.values.shape[axis], np.array(0) if self.bias is None else self.bias
@@ -160,8 +164,8 @@ def _conv_of_blocks(x: Value, weights: Weights, geometry: Geometry, format: Form
 
     Vela's own form of a large stride takes many times the cycles, and fails with padding.
     """
-    block, zero = geometry.strides, 0 if weights.zero_point is None else weights.zero_point
-    by_blocks = taps_by_blocks(weights.values, block, zero)
+    block = geometry.strides
+    by_blocks = weights.by_blocks(block)
     taps = np.array(by_blocks.shape[-2:])
     kernel = np.moveaxis(by_blocks, 1, 3).reshape(len(by_blocks), -1, *taps)
     sizes = geometry.coarse + taps - 1
@@ -234,8 +238,8 @@ def _conv_then_depth_to_space(
     x: Value, weights: Weights, geometry: Geometry, format: Format
 ) -> Value:
     """Compute each place in a block of one stride as a channel. The weight must have one scale."""
-    block, zero = geometry.strides, 0 if weights.zero_point is None else weights.zero_point
-    by_blocks = np.flip(taps_by_blocks(weights.values, block, zero), (-2, -1))
+    block = geometry.strides
+    by_blocks = np.flip(weights.by_blocks(block), (-2, -1))
     taps = np.array(by_blocks.shape[-2:])
     kernel = np.moveaxis(by_blocks, (2, 3), (0, 1)).reshape(-1, x.shape[1], *taps)
     bias = None if weights.bias is None else np.tile(weights.bias, block.prod())
