@@ -78,9 +78,13 @@ def nncf():
     import onnx
     from nncf.quantization import advanced_parameters as advanced
 
+    model = onnx.load(source)
+    softmaxes = {node.output[0] for node in model.graph.node if node.op_type == "Softmax"}
+    has_attention = any(n.op_type == "MatMul" and n.input[0] in softmaxes for n in model.graph.node)
     model = nncf.quantize(
-        onnx.load(source),
+        model,
         nncf.Dataset(files, load),
+        model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
         preset=nncf.QuantizationPreset.MIXED,
         subset_size=len(files),
         advanced_parameters=nncf.AdvancedQuantizationParameters(

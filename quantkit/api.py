@@ -14,7 +14,7 @@ import onnx
 from threadpoolctl import threadpool_limits
 
 from quantkit.data.datasets import Datasets
-from quantkit.engine.workers import cluster
+from quantkit.engine.workers.launcher import launching
 from quantkit.errors import QuantkitError
 from quantkit.files.folders import temporary_folder
 from quantkit.files.paths import FilePath
@@ -74,8 +74,8 @@ class Run(StoredRun):
             raise QuantkitError(f"samples cannot be {samples}. Give 1 or more.")
         change = Recipe(keep_float=keep_float, tensors=tensors or {})
         source = Path(dataset) if isinstance(dataset, str | os.PathLike) else dataset
-        with _workspace() as scratch:
-            return NotebookWhatIf(**dict(what_if(self, change, source, samples, scratch)))
+        with _workspace() as scratch, launching(None, scratch) as launcher:
+            return NotebookWhatIf(**dict(what_if(self, change, source, samples, launcher)))
 
 
 def calibrate(
@@ -96,8 +96,8 @@ def calibrate(
 
     scheduler = _pop_dask_client(options)
     settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
-    with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
-        calibrate(_with_model_file(settings, model, scratch), datasets, workers, scratch)
+    with _workspace() as scratch, launching(scheduler or settings.scheduler, scratch) as launcher:
+        calibrate(_with_model_file(settings, model, scratch), datasets, launcher)
     return load(settings.out)
 
 
@@ -121,9 +121,9 @@ def observe_shard(
         model, dataset, options.pop("eval_dataset", None), recipe, options
     )
     path = Path(out or f"statistics-{shard.replace('/', '-of-').replace(' ', '')}.npz")
-    with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
+    with _workspace() as scratch, launching(scheduler or settings.scheduler, scratch) as launcher:
         settings = _with_model_file(settings, model, scratch)
-        observe_shard(settings, datasets, workers, scratch, shard, path)
+        observe_shard(settings, datasets, launcher, shard, path)
     return path
 
 
@@ -253,11 +253,11 @@ def _compare_models(
     if samples is None:
         raise QuantkitError(NO_SAMPLES)
     source = Path(samples) if isinstance(samples, str | os.PathLike) else samples
-    with _workspace() as scratch, cluster(scheduler or settings.scheduler) as workers:
+    with _workspace() as scratch, launching(scheduler or settings.scheduler, scratch) as launcher:
         settings = _with_model_file(settings, first, scratch)
         if isinstance(second, onnx.ModelProto):
             second = model_files.save_model(second, scratch, f"second {model_files.IN_MEMORY}")
-        return compare(settings, second, source, min_sqnr, workers, scratch, is_stored)
+        return compare(settings, second, source, min_sqnr, launcher, is_stored)
 
 
 def _board_answer(

@@ -8,14 +8,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.backends.backend import all_refusals
 from quantkit.commands.new_run import check_in_onnxruntime, report_files, run_files, stored_recipe
 from quantkit.data.datasets import Datasets
 from quantkit.engine.cache import Cache, open_cache
-from quantkit.engine.workers import Executor
+from quantkit.engine.workers.launcher import Launcher
 from quantkit.errors import QuantkitError
 from quantkit.files.folders import prepare_destination
 from quantkit.loading.model import UserModel, load_with_samples
@@ -24,7 +23,7 @@ from quantkit.loading.samples import DataSplit
 from quantkit.loading.statistics import statistics_source
 from quantkit.methods.candidates import Candidate
 from quantkit.methods.efforts import effort_of
-from quantkit.methods.evaluation import is_clearly_worse
+from quantkit.methods.evaluation import Evaluator, is_clearly_worse
 from quantkit.methods.first_candidate import ValidationSplit, first_candidate, split_off_validation
 from quantkit.methods.fitting import Fitter
 from quantkit.methods.preparation import PreparedGraph, plan_options_for, prepare
@@ -45,11 +44,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def calibrate(recipe: Recipe, datasets: Datasets, cluster: Executor | None, scratch: Path) -> None:
+def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
     # 1. Read what the user gave. Bad input is refused here, before the slow work.
-    target = load_target(recipe.target)
+    target, scratch = load_target(recipe.target), launcher.scratch
     _check_options(recipe, target)
-    recipe, model, samples = load_with_samples(recipe, target, datasets, cluster, scratch)
+    recipe, model, samples = load_with_samples(recipe, target, datasets, launcher)
     judging = None if recipe.no_report else _checked_judging(recipe, model, samples)
     source = statistics_source(recipe, model, samples)
     cache = open_cache(recipe, model.network, [samples.calibration, samples.report], scratch)
@@ -63,11 +62,13 @@ def calibrate(recipe: Recipe, datasets: Datasets, cluster: Executor | None, scra
     first = first_candidate(graph, target, recipe, split, observe_fitting, cache)
 
     # 4. Search for a better model: rewrites, equalization, ranges, layer reconstruction.
-    fitter = Fitter(split.fitting, effort_of(recipe), recipe.max_memory, scratch)
+    fitter = Fitter(split.fitting, effort_of(recipe), recipe.max_memory)
     outcome = Outcome(first)
     if recipe.effort != "fast" and first.is_quantized:
-        outcome = _searched(first, _rules(recipe, target, graph), fitter, split, cache)
-        outcome = _unless_worse_by_task(outcome, first, model, recipe, split, cache)
+        evaluator = Evaluator(first.network, first.plan, split.validation)
+        outcome = _searched(first, _rules(recipe, target, graph), fitter, evaluator, split, cache)
+        outcome = _unless_worse_by_task(outcome, first, model, recipe, evaluator, split, cache)
+        del evaluator  # It holds the outputs of some candidates.
 
     # 5. With --mixed-precision, give more bits to the fewest tensors that meet the limits.
     promotion = Promotion((), outcome.best)
@@ -166,11 +167,17 @@ def _rules(recipe: Recipe, target: Target, graph: PreparedGraph) -> Rules:
 
 
 def _searched(
-    first: Candidate, rules: Rules, fitter: Fitter, split: ValidationSplit, cache: Cache
+    first: Candidate,
+    rules: Rules,
+    fitter: Fitter,
+    evaluator: Evaluator,
+    split: ValidationSplit,
+    cache: Cache,
 ) -> Outcome:
     if not split.is_split:
         return Outcome(first, History().plus(Trial("all", note=TrialNote.TOO_FEW_SAMPLES)))
-    return cache.call(search, first, rules, fitter, split.validation)
+    key = "search", first, rules, fitter, split.validation
+    return cache.get(key, partial(search, first, rules, fitter, evaluator))
 
 
 def _unless_worse_by_task(
@@ -178,6 +185,7 @@ def _unless_worse_by_task(
     first: Candidate,
     model: UserModel,
     recipe: Recipe,
+    evaluator: Evaluator,
     split: ValidationSplit,
     cache: Cache,
 ) -> Outcome:
@@ -196,7 +204,7 @@ def _unless_worse_by_task(
         with _without_task_warnings(), suppress(QuantkitError):
             task = task_of(recipe, example)
             if task:
-                return is_clearly_worse(outcome.best, first, task, split.validation, split.fitting)
+                return is_clearly_worse(outcome.best, first, task, evaluator, split.fitting)
         return False
 
     key = "worse by task", outcome.best, first, split, example, recipe.task

@@ -13,7 +13,7 @@ from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.engine.matching import OutputMatcher
 from quantkit.engine.runner import StateLoop
 from quantkit.engine.samples import Samples
-from quantkit.engine.workers import Executor
+from quantkit.engine.workers.launcher import Launcher, Staffing
 from quantkit.errors import SAMPLES, QuantkitError, located
 from quantkit.graph.choices import as_inputs, choices_before
 from quantkit.graph.cut import joined
@@ -52,20 +52,19 @@ def compare(
     second: Path,
     dataset: Dataset,
     min_sqnr_db: float,
-    cluster: Executor | None,
-    scratch: Path,
+    launcher: Launcher,
     is_stored: bool,
 ) -> Comparison:
     """Compare the recipe's model, which is the first of the two, with `second`.
 
     `is_stored` says that the recipe is a finished run's, whose preprocessing must stay as it was.
     """
-    first = model_path(recipe)
+    first, scratch = model_path(recipe), launcher.scratch
     network = _read_with_decode(first, recipe.input_shape)
     metadata = None if is_stored else read_metadata(network, first)
     recipe, items = _read_samples(network, recipe, metadata, dataset, second.is_dir(), scratch)
     network = preflight(network, items, recipe)
-    samples = Samples(items, thread_count(network, recipe), cluster)
+    samples = Samples(items, launcher.start(Staffing(thread_count(network, recipe))))
     samples = samples.in_sequence() if recipe.feedback else samples
     matcher = _matcher(network, recipe, items[0])
     if second.is_dir():

@@ -8,7 +8,7 @@ from quantkit.commands.calibrate import prepare_for_target
 from quantkit.data.datasets import Datasets
 from quantkit.engine.collect import DerivedStatistics, observe_rest
 from quantkit.engine.statistics import read_statistics, write_statistics
-from quantkit.engine.workers import Executor
+from quantkit.engine.workers.launcher import Launcher
 from quantkit.errors import QuantkitError
 from quantkit.files.paths import check_path
 from quantkit.loading.model import load_with_samples
@@ -22,8 +22,7 @@ from quantkit.targets.target import load_target
 def observe_shard(
     recipe: Recipe,
     datasets: Datasets,
-    cluster: Executor | None,
-    scratch: Path,
+    launcher: Launcher,
     shard: str,
     out: Path,
 ) -> None:
@@ -31,9 +30,7 @@ def observe_shard(
     check_path(out)
     index, count = _parse_shard(shard)
     target = load_target(recipe.target)
-    recipe, model, split = load_with_samples(
-        recipe, target, datasets, cluster, scratch, only_observes=True
-    )
+    recipe, model, split = load_with_samples(recipe, target, datasets, launcher, only_observes=True)
     network = prepare_for_target(model, recipe, target).network
     samples = replace(split.calibration, items=split.calibration.items[index - 1 :: count])
     plan = make_plan(network, target, plan_options_for(network, recipe))

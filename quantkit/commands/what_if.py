@@ -2,13 +2,13 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tomli
 
 from quantkit.data.datasets import Dataset, Datasets, for_evaluation
+from quantkit.engine.workers.launcher import Launcher
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import FloatReason
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def what_if(
-    run: StoredRun, change: Recipe, dataset: Dataset | None, samples: int, scratch: Path
+    run: StoredRun, change: Recipe, dataset: Dataset | None, samples: int, launcher: Launcher
 ) -> WhatIf:
     """Measure the run's model without and with the `keep_float` and `tensors` of `change`."""
     report = run.report
@@ -46,7 +46,7 @@ def what_if(
     if not (change.keep_float or change.tensors):
         raise QuantkitError("nothing was changed. Give keep_float or tensors.")
     check_unchanged(run)
-    recipe, model, split = _loaded(run, report, dataset, scratch)
+    recipe, model, split = _loaded(run, report, dataset, launcher)
     few = split.report.first(samples) if recipe.feedback else split.report.split(samples)[0]
     shapes = {name: model.network.tensors[name].shape or () for name in model.network.inputs}
     network = trace_with_ranks(model.network, shapes, model.reference.feeds[0])
@@ -82,7 +82,7 @@ def what_if(
 
 
 def _loaded(
-    run: StoredRun, report: Report, dataset: Dataset | None, scratch: Path
+    run: StoredRun, report: Report, dataset: Dataset | None, launcher: Launcher
 ) -> tuple[Recipe, UserModel, DataSplit]:
     """Open the run's own float graph, with the report's samples or with `dataset`."""
     own: dict[str, Any] = {"model": run.folder / FLOAT_MODEL, "outputs": (), "max_drop": None}
@@ -100,7 +100,7 @@ def _loaded(
         raise QuantkitError("the run's samples were given in Python. Give them again as `dataset`.")
     recipe = run.recipe.model_copy(update=own)
     return load_with_samples(
-        recipe, run.encodings.target, Datasets(dataset), None, scratch, is_stored=True
+        recipe, run.encodings.target, Datasets(dataset), launcher, is_stored=True
     )
 
 

@@ -7,7 +7,7 @@ Reconstruction changes a layer's weights to correct earlier errors. That change 
 the layer: only the rounding of the changed weights is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -81,11 +81,14 @@ class ErrorAttribution:
     def measure(self, samples: Samples, title: str) -> dict[str, TensorNoise]:
         """Return the errors, keyed by the name of the tensor or the weight."""
         choices = choices_before(self._network, [*self._sources, *self._weights])
-        follower = Follower(self._quantized_model, self._network, choices)
-        recording = Recording(follower, samples, title)
-        del follower  # Its session holds a buffer for every tensor, and so does the next one.
-        backward_pass = BackwardPass(self._network, self._plan)
-        return merged(recording.map(partial(self._errors, backward_pass), title))
+        run = Follower(self._quantized_model, self._network, choices).run
+        errors = partial(self._errors, BackwardPass(self._network, self._plan, samples.provider))
+        if not self._network.has_weights_on_disk:
+            return merged(samples.map(partial(_with_outputs, errors, run), title))
+        # This model is too large for two sessions at once. Each is built when it first runs.
+        recording = Recording(run, samples)
+        del run
+        return merged(recording.map(errors, title))
 
     def _before_quantizer(self, name: str) -> str:
         return name + BEFORE_QUANTIZE if name in self._encodings.tensors else name
@@ -146,6 +149,12 @@ class ErrorAttribution:
         energy = np.vdot(terms, terms) if independent else np.square(terms.sum())
         effect = float(energy) / self._result_count
         return effect if np.isfinite(effect) else 0
+
+
+def _with_outputs(
+    errors: Callable[[Feed, Feed], dict[str, TensorNoise]], run: Callable[[Feed], Feed], feed: Feed
+) -> dict[str, TensorNoise]:
+    return errors(feed, run(feed))
 
 
 def _subsampled_difference(expected: Array, actual: Array) -> Difference:

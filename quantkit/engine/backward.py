@@ -22,7 +22,7 @@ from quantkit.graph.operators.gradients import Tensors, Vjp
 from quantkit.graph.operators.layers import LayerVjp, Linear
 from quantkit.graph.operators.table import PROBABILITY, Kind, operator
 from quantkit.graph.queries import is_elementwise, kind_of, only_moves, operands
-from quantkit.graph.session import Session
+from quantkit.graph.session import LazySession
 from quantkit.targets.plan import Plan
 
 # A logit error of this size counts like an error as large as the result itself (0 dB).
@@ -51,9 +51,9 @@ class BackwardPass:
     The magnitudes of those gradients set the weight of each error.
     """
 
-    def __init__(self, network: Network, plan: Plan) -> None:
-        self._network, self.autograd = network, Autograd(network)
-        self._session = Session(network.with_outputs(network.producer))
+    def __init__(self, network: Network, plan: Plan, provider: str = "cpu") -> None:
+        self._network, self.autograd = network, Autograd(network, provider)
+        self._session = LazySession(network.with_outputs(network.producer), provider=provider)
         self._axes, self._probabilities = channel_axes(network), _probabilities(network)
         self._results = dict.fromkeys(plan.results)
         for node in network.nodes:
@@ -80,7 +80,8 @@ class BackwardPass:
         random = np.random.default_rng(seed)
         gradients = {}
         for name, values in results.items():
-            signs = random.integers(0, 2, values.shape, np.int8) * np.float32(2) - 1
+            bits = np.unpackbits(random.integers(0, 256, -(-values.size // 8), np.uint8))
+            signs = bits[: values.size].reshape(values.shape) * np.float32(2) - 1
             node = self._network.producer.get(name)
             if node and node.op == "Softmax":
                 axis = node.attributes.get("axis", -1)
@@ -148,8 +149,9 @@ class Autograd:
     A node's VJP, or vector-Jacobian product, turns its outputs' gradients into its inputs'.
     """
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, provider: str = "cpu") -> None:
+        """The `provider` computes the gradients of the layers, which are most of the arithmetic."""
+        self._network, self._provider = network, provider
         # No VJP refers to this object. A cycle would keep their sessions alive for too long.
         self._vjps = {node: self._vjp(node) for node in network.nodes}
 
@@ -185,7 +187,7 @@ class Autograd:
         if not is_float or not _live_floats(network, node):
             return None
         if Linear.of(network, node):
-            return LayerVjp(network, node)
+            return LayerVjp(network, node, self._provider)
         if gradient := operator(node.op).gradient:
             return gradient
         if is_elementwise(network, node):

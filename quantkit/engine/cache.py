@@ -34,7 +34,7 @@ from quantkit.engine.cache_format import (
     compared_fields,
 )
 from quantkit.engine.samples import Samples
-from quantkit.engine.workers import in_parallel
+from quantkit.engine.workers.threads import in_parallel
 from quantkit.files.paths import files_digest, in_home
 from quantkit.formatting import progress
 from quantkit.graph.network import Network, Node
@@ -160,7 +160,7 @@ def open_cache(recipe: Recipe, model: Network, samples: Sequence[Samples], scrat
         recipe.no_cache
         or location is None
         or os.environ.get("QUANTKIT_NO_CACHE", "") not in ("", "0")
-        or samples[0].cluster  # The libraries of the workers are unknown.
+        or samples[0].workers.is_cluster  # The libraries of the workers are unknown.
         or model.has_weights_on_disk  # A stored result would be read into memory.
         or COPIES_OF_WEIGHTS * model.weight_bytes > min(recipe.cache_size, recipe.max_memory)
     ):
@@ -223,7 +223,7 @@ class SampleKeys:
         ]
         return Encoder({}).digest(
             [
-                compared_fields(replace(samples, items=(), threads=1)),
+                compared_fields(replace(samples, items=())),
                 [_without_function(model_input) for model_input in inputs.values()],
                 [part.is_image for part in parts],
                 items,

@@ -4,13 +4,16 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from quantkit.arrays import Feed, coprime_stride, merged, other_axes
 from quantkit.data.sample import Sample
-from quantkit.engine.samples import Samples
+from quantkit.engine.runner import joined, with_free_batch
+from quantkit.engine.samples import Block, Samples
 from quantkit.engine.statistics import (
     SUBSAMPLE,
     Statistics,
@@ -22,10 +25,15 @@ from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.channels import channel_axes
 from quantkit.graph.cut import function_of
 from quantkit.graph.network import Network, Tensor
-from quantkit.graph.session import Session
+from quantkit.graph.session import LazySession
 from quantkit.targets.plan import Consumer, Plan
 
 CHECKPOINT_SECONDS = 20
+# A worker merges the statistics of this many samples before it sends them, if their inputs fit.
+LARGEST_PART, PART_BYTES = 32, 2**26
+BINNED_AT_ONCE = 8  # samples or batches
+BATCH_SIZE = 4
+REOBSERVED_VALUES = 2**16  # of a tensor, over all samples
 FEWEST_REDUCED = 2**15  # a tensor with this many elements is summarized inside the graph
 # A smaller tensor may not contain the value at which its activation function has its minimum.
 FEWEST_DERIVED = 2**14
@@ -37,7 +45,21 @@ START = "__start_{}"
 
 def observe(network: Network, names: Sequence[str], samples: Samples) -> dict[str, Statistics]:
     """Run the float model on the samples, and return the statistics of the named tensors."""
-    return merged(statistics for _, statistics in _batches(network, names, samples))
+    return merged(statistics for _, statistics in _parts(network, names, samples))
+
+
+def observe_again(
+    network: Network, names: Sequence[str], samples: Samples, is_batchable: bool
+) -> dict[str, Statistics]:
+    """Observe the tensors that a step has changed.
+
+    Unlike the first statistics, these need not be the same for every split of the list. So they
+    may come from batches, and many samples give fewer values each.
+    """
+    subsample = min(max(REOBSERVED_VALUES // len(samples), SUBSAMPLE // 4), SUBSAMPLE)
+    batch_size = BATCH_SIZE if is_batchable and samples.block_size >= BATCH_SIZE else 1
+    parts = _parts(network, names, samples, subsample, batch_size)
+    return merged(statistics for _, statistics in parts)
 
 
 def observe_rest(
@@ -51,9 +73,9 @@ def observe_rest(
     lacking = [sample for sample in samples.items if sample.position not in known.positions]
     rest = replace(samples, items=lacking)
     positions, total, saved_at = set(known.positions), known.statistics, time.monotonic()
-    for batch, statistics in _batches(network, names, rest):
+    for part, statistics in _parts(network, names, rest):
         total = merged([total, statistics])
-        positions.update(sample.position for sample in batch)
+        positions.update(sample.position for sample in part)
         if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
             write_statistics(checkpoint, StatisticsFile(known.origin, frozenset(positions), total))
             saved_at = time.monotonic()
@@ -104,10 +126,16 @@ class Summarizer:
     """
 
     def __init__(
-        self, network: Network, names: Sequence[str], is_uniform: bool, provider: str
+        self,
+        network: Network,
+        names: Sequence[str],
+        is_uniform: bool,
+        provider: str,
+        subsample: int = SUBSAMPLE,
     ) -> None:
         """`is_uniform` says that all samples have the traced shapes. It affects only the speed."""
         self._names, self._axes = names, channel_axes(network)
+        self._subsample = subsample
         self._strides: dict[str, int] = {}  # of the subsample of each large tensor
         exposed = []
         for name in names:
@@ -117,28 +145,31 @@ class Summarizer:
             is_large = is_uniform and tensor.size >= FEWEST_REDUCED
             # A vector of channels has no axis to reduce, and to ONNX that means all axes.
             if is_large and other_axes(tensor.rank or 0, self._axes.get(name)):
-                self._strides[name] = coprime_stride(tensor.size, SUBSAMPLE)
+                self._strides[name] = coprime_stride(tensor.size, subsample)
                 exposed += [LOWS.format(name), HIGHS.format(name), SUBSAMPLED.format(name)]
             else:
                 exposed.append(name)
         summarizing = self._with_reductions(network).with_outputs(exposed or network.outputs)
-        self._session = Session(summarizing, provider=provider)
+        self._session = LazySession(summarizing, provider=provider)
 
-    def __call__(self, feed: Feed) -> dict[str, TensorSummary]:
+    def __call__(self, *feeds: Feed) -> dict[str, TensorSummary]:
+        """Several feeds run as one batch, whose shapes are not the traced ones."""
+        feed = joined(feeds)
         # The offset depends on the data, not on the sample's index, so that every split of the list
         # into shards has the same result.
         some_bytes = [array.ravel()[:: 1 + array.size // 1021].tobytes() for array in feed.values()]
         offset = zlib.crc32(b"".join(some_bytes))
         starts = {START.format(n): np.array([offset % n]) for n in set(self._strides.values())}
         tensors = feed | self._session.run(feed | starts)
-        return {name: self._summary(name, tensors, offset) for name in self._names}
+        return {name: self._summary(name, tensors, offset, len(feeds)) for name in self._names}
 
-    def _summary(self, name: str, tensors: Feed, offset: int) -> TensorSummary:
+    def _summary(self, name: str, tensors: Feed, offset: int, samples: int) -> TensorSummary:
         if name not in self._strides:
-            return TensorSummary.of(tensors[name], self._axes.get(name), offset)
+            axis = self._axes.get(name)
+            return TensorSummary.of(tensors[name], axis, offset, self._subsample, samples)
         return TensorSummary(
-            lows=tensors[LOWS.format(name)].copy(),
-            highs=tensors[HIGHS.format(name)].copy(),
+            lows=tensors[LOWS.format(name)].reshape(1, -1).copy(),
+            highs=tensors[HIGHS.format(name)].reshape(1, -1).copy(),
             subsample=tensors[SUBSAMPLED.format(name)].copy(),
             stride=self._strides[name],
         )
@@ -163,18 +194,30 @@ class Summarizer:
         return replace(new.result(), inputs=inputs)
 
 
-def _batches(
-    network: Network, names: Sequence[str], samples: Samples
+def _parts(
+    network: Network,
+    names: Sequence[str],
+    samples: Samples,
+    subsample: int = SUBSAMPLE,
+    batch_size: int = 1,
 ) -> Iterator[tuple[Sequence[Sample], dict[str, Statistics]]]:
     if not (names and samples):
         return iter(())
-    is_uniform = samples.all_have({name: network.tensors[name].sizes for name in network.inputs})
-    summarizer = Summarizer(network, names, is_uniform, samples.provider)
-    return samples.in_batches(summarizer, _combined, "Observing")
+    sizes = {name: network.tensors[name].sizes for name in network.inputs}
+    is_uniform = batch_size == 1 and samples.all_have(sizes)
+    network = with_free_batch(network) if batch_size > 1 else network
+    summarizer = Summarizer(network, names, is_uniform, samples.provider, subsample)
+    input_bytes = sum(network.tensors[name].nbytes for name in network.inputs)
+    size = min(PART_BYTES // max(input_bytes, 1), len(samples) // 2, LARGEST_PART)
+    return samples.map_parts(partial(_statistics_of, summarizer, batch_size), size, "Observing")
 
 
-def _combined(samples: list[dict[str, TensorSummary]]) -> dict[str, Statistics]:
-    return {
-        name: Statistics.of_summaries([summaries[name] for summaries in samples])
-        for name in samples[0]
-    }
+def _statistics_of(
+    summarizer: Summarizer, batch_size: int, *blocks: Block
+) -> dict[str, Statistics]:
+    summaries = (each for block in blocks for each in block.map_batches(summarizer, batch_size))
+    groups = iter(lambda: list(islice(summaries, BINNED_AT_ONCE)), [])
+    return merged(
+        {name: Statistics.of_summaries([each[name] for each in group]) for name in group[0]}
+        for group in groups
+    )

@@ -2,30 +2,32 @@
 
 A streaming model reads its own previous state, as on the device. A batch joins samples along the
 first axis of each tensor. On small tensors, calling numpy and onnxruntime takes longer than their
-arithmetic, and holds Python's global lock: a batch needs fewer calls, and lets threads run side by
-side.
+arithmetic, and a batch needs fewer calls.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Protocol, TypeVar
 
 import numpy as np
+from typing_extensions import Self
 
 from quantkit.arrays import Array, Feed, digest
-from quantkit.engine.samples import Samples
+from quantkit.engine.samples import Block, Samples
+from quantkit.engine.workers.threads import Kept, Workers
 from quantkit.errors import QuantkitError
 from quantkit.files.low_memory import on_disk
 from quantkit.graph.network import Network, Tensor
-from quantkit.graph.session import Session
+from quantkit.graph.session import LazySession, Session
 
 Result = TypeVar("Result")
-MOST_BYTES_IN_MEMORY = 2**25
+MOST_BYTES_IN_MEMORY = 2**26
 
-# A batch makes the mean tensor about this large. A smaller batch than `SMALLEST` gains too little.
-TENSOR_BYTES = 2**20
-SMALLEST, LARGEST = 3, 16
-FEWEST_BATCHES = 4  # so that several threads have work
+TENSOR_BYTES = 2**20  # A block makes the mean tensor about this large.
+LARGEST_BLOCK = 16
+FEWEST_BLOCKS = 8  # so that several workers have work
 # The bytes for one batch. Between these limits, they are a part of --max-memory.
 LEAST_ROOM, MOST_ROOM, BATCHES_IN_MEMORY = 2**25, 2**27, 8
 TOLERANCE = 1e-3  # as a fraction of a tensor's largest magnitude
@@ -44,7 +46,7 @@ def runner(
 
     With feedback, the samples must be run in order, on one thread.
     """
-    session = Session(network, True, samples.provider) if is_float else Session(network, False)
+    session = LazySession(network, is_float, samples.provider if is_float else "cpu")
     return StateLoop(session.run, feedback, samples) if feedback else session
 
 
@@ -54,7 +56,7 @@ class StateLoop:
     def __init__(
         self, run: Callable[[Feed], Feed], feedback: Mapping[str, str], samples: Samples
     ) -> None:
-        assert samples == samples.in_sequence()
+        assert type(samples.workers) is Workers
         self._run, self._feedback = run, feedback
         self._steps = (sample.step for sample in samples.items)
         self._state: Feed = {}
@@ -66,39 +68,53 @@ class StateLoop:
 
 
 class Recording:
-    """Each sample's inputs and outputs, in temporary files if they are large.
+    """Each sample's outputs. They stay with the workers, in temporary files if they are large.
 
     A session holds a copy of all weights, and buffers for all tensors. With a recording, two models
     can be compared while only one has a session.
     """
 
-    def __init__(self, session: Runner, samples: Samples, title: str) -> None:
-        def stored(tensors: Feed) -> Feed:
-            arrays = {n: a for n, a in tensors.items() if isinstance(a, np.ndarray)}
-            fits = len(samples) * sum(a.nbytes for a in arrays.values()) <= MOST_BYTES_IN_MEMORY
-            # Without a copy, an array would keep all buffers of the session alive.
-            return tensors | {n: a.copy("K") if fits else on_disk(a) for n, a in arrays.items()}
-
+    def __init__(self, run: Callable[..., Feed], samples: Samples, *others: Self) -> None:
+        """`run` gets each sample's inputs, and its outputs in the `others`."""
         self._samples = samples
-        self._pairs = list(samples.map(lambda f: (stored(f), stored(session.run(f))), title))
+        record = partial(_record, run, MOST_BYTES_IN_MEMORY // len(samples))
+        self._blocks: list[Kept[list[Feed]]] = samples.keep(record, *(o._blocks for o in others))
 
-    def map(self, work: Callable[[Feed, Feed], Result], title: str) -> Iterator[Result]:
-        """Apply `work` to the inputs and the recorded outputs of each sample."""
-        return self._samples.map_indices(lambda index: work(*self._pairs[index]), title)
-
-
-def largest_batch(samples: int, bytes_per_sample: int, max_memory: int) -> int:
-    """Return the batch size that the memory and the number of samples allow."""
-    room = min(max(max_memory // BATCHES_IN_MEMORY, LEAST_ROOM), MOST_ROOM)
-    size = min(room // max(bytes_per_sample, 1), samples // FEWEST_BATCHES, LARGEST)
-    return size if size >= SMALLEST else 1
+    def map(self, work: Callable[..., Result], title: str, *others: Self) -> Iterator[Result]:
+        """Apply `work` to each sample's inputs, its recorded outputs, and those of the `others`."""
+        recorded = (each._blocks for each in (self, *others))
+        results = self._samples.map_blocks(lambda b, *rec: b.map(work, *rec), title, *recorded)
+        return chain.from_iterable(results)
 
 
-def batch_size(network: Network, largest: int) -> int:
-    """Return a good batch size. Results depend on it, so it must not depend on the threads."""
+def _record(
+    run: Callable[..., Feed], room_per_sample: int, block: Block, *others: list[Feed]
+) -> list[Feed]:
+    def stored(*feeds: Feed) -> Feed:
+        tensors = run(*feeds)
+        arrays = {n: a for n, a in tensors.items() if isinstance(a, np.ndarray)}
+        fits = sum(array.nbytes for array in arrays.values()) <= room_per_sample
+        # Without a copy, an array would keep all buffers of the session alive.
+        return tensors | {n: a.copy("K") if fits else on_disk(a) for n, a in arrays.items()}
+
+    return block.map(stored, *others)
+
+
+def block_size(network: Network, samples: int) -> int:
+    """Return how many of so many samples a worker takes at once. It is a power of two."""
     total = sum(network.tensors[name].nbytes for name in network.live) or 1
-    size = min(TENSOR_BYTES * len(network.live) // total, largest)
-    return size if size >= SMALLEST else 1
+    size = min(TENSOR_BYTES * len(network.live) // total, samples // FEWEST_BLOCKS, LARGEST_BLOCK)
+    return _power_of_two(size)
+
+
+def batch_size(block: int, bytes_per_sample: int, max_memory: int) -> int:
+    """Return how many samples of a block fit in the memory as one batch."""
+    room = min(max(max_memory // BATCHES_IN_MEMORY, LEAST_ROOM), MOST_ROOM)
+    return _power_of_two(min(room // max(bytes_per_sample, 1), block))
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << max(at_most.bit_length() - 1, 0)
 
 
 def joined(feeds: Sequence[Feed]) -> Feed:
@@ -121,6 +137,14 @@ def with_free_batch(network: Network) -> Network:
             constants[name] = np.append(0 if -1 in rest else -1, rest)  # 0 copies the input's size.
     inputs = {name: Tensor(network.tensors[name].dtype).declared(name) for name in network.inputs}
     return replace(network, constants=constants, inputs=inputs)
+
+
+def is_batchable(network: Network, samples: Samples) -> bool:
+    """Whether these samples can run as batches, and gain by it."""
+    input_sizes = {name: network.tensors[name].sizes for name in network.inputs}
+    if samples.block_size == 1 or not samples.all_have(input_sizes):
+        return False
+    return can_batch(network, samples.items[0].load(), samples.items[-1].load())
 
 
 def can_batch(network: Network, first: Feed, second: Feed) -> bool:

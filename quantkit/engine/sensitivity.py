@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from quantkit.arrays import Array, Feed, by_channel, coprime_stride, merged, other_axes
 from quantkit.engine.backward import BackwardPass
-from quantkit.engine.samples import Samples
+from quantkit.engine.samples import Block, Samples
 from quantkit.engine.statistics import Statistics
 from quantkit.graph.channels import channel_axes
 from quantkit.graph.network import Network
@@ -87,6 +87,9 @@ class ChannelMoments:
         count = self.count + other.count
         return type(self)(count, self.sums + other.sums, self.squares + other.squares)
 
+    def means(self) -> Array:
+        return self.sums / max(self.count, 1)
+
     def variances(self) -> Array:
         return np.asarray(self.squares / self.count - (self.sums / self.count) ** 2).clip(0)
 
@@ -121,11 +124,11 @@ def fisher_sensitivity(
     batch_size: int = 1,
 ) -> Sensitivity:
     """Return the sensitivities of the plan's layers and quantized tensors on these samples."""
-    images = samples.pixel_ranges().keys() & network.inputs  # Their ranges are fixed.
-    backward_pass = BackwardPass(network, plan)
+    images = set(samples.pixel_ranges()) & set(network.inputs)  # Their ranges are fixed.
+    backward_pass = BackwardPass(network, plan, samples.provider)
     recorder = _Recorder(network, plan, statistics)
 
-    def measure(feeds: list[Feed]) -> Sensitivity:
+    def measure(*feeds: Feed) -> Sensitivity:
         sensitivity = Sensitivity(by_position=[{} for _ in feeds])
         tensors, output_gradients = backward_pass.start(*feeds)
         gradients = backward_pass.autograd.backward(tensors, output_gradients, unwanted=images)
@@ -134,14 +137,17 @@ def fisher_sensitivity(
                 recorder.record(sensitivity, name, gradient, tensors)
         return sensitivity
 
-    return sum(samples.map_batches(measure, batch_size, "Measuring sensitivity"), Sensitivity())
+    def of_block(block: Block) -> Sensitivity:
+        return sum(block.map_batches(measure, batch_size), Sensitivity())
+
+    return sum(samples.map_blocks(of_block, "Measuring sensitivity"), Sensitivity())
 
 
 class _Recorder:
     """Reduces each tensor's gradient to the sensitivities that the methods need of that tensor."""
 
     def __init__(self, network: Network, plan: Plan, statistics: Mapping[str, Statistics]) -> None:
-        self._statistics = statistics
+        self._ranges = {name: (each.low, each.high) for name, each in statistics.items()}
         self._axes, self._sources = channel_axes(network), set(plan.sources)
         self._layers = {layer.output: Linear.of(network, layer.node) for layer in plan.layers}
         # For the tensor at which a consumer's error is measured, the one that the consumer reads.
@@ -156,8 +162,8 @@ class _Recorder:
         is_finite = np.isfinite(np.vdot(gradient, gradient))
         squares = np.square(gradient) if is_finite else np.zeros_like(gradient)
         if consumed:
-            values, seen = tensors[consumed], self._statistics[consumed]
-            into.by_value[name] = ValueSensitivity.of(values, squares, seen.low, seen.high)
+            low, high = self._ranges[consumed]
+            into.by_value[name] = ValueSensitivity.of(tensors[consumed], squares, low, high)
         if linear:
             data = tensors[linear.node.inputs[0]]
             into.moments[name] = ChannelMoments.of(data, linear.input_axis)

@@ -48,6 +48,10 @@ class Histogram:
         counts = np.bincount(_bin_indices(values, top), minlength=2 * (BINS + 1))
         return cls(top, counts.reshape(2, -1) * weight)
 
+    @classmethod
+    def empty(cls, largest: float) -> Self:
+        return cls(_top_key(largest), np.zeros((2, BINS + 1), np.int64))
+
     def mapped(self, function: Callable[[Array], Array], low: float, high: float) -> Self:
         """Return the histogram of `function(value)`, which lies between `low` and `high`."""
         results = function(self.centres().ravel()).clip(low, high)
@@ -73,19 +77,29 @@ class Histogram:
 
 
 class TensorSummary(NamedTuple):
-    """Per-channel min/max and a strided subsample of one tensor, for one sample."""
+    """Per-channel min/max and a strided subsample of one tensor, for one sample or one batch."""
 
-    lows: Array  # of each channel
+    lows: Array  # samples x channels
     highs: Array
     subsample: Array
     stride: int
 
     @classmethod
-    def of(cls, values: Array, channel_axis: int | None = None, offset: int = 0) -> Self:
-        others = other_axes(values.ndim, channel_axis)
-        lows, highs = values.min(others, initial=np.inf), values.max(others, initial=-np.inf)
-        stride = coprime_stride(values.size, SUBSAMPLE)
-        return cls(lows, highs, values.ravel()[offset % stride :: stride].copy(), stride)
+    def of(
+        cls,
+        values: Array,
+        channel_axis: int | None = None,
+        offset: int = 0,
+        subsample: int = SUBSAMPLE,
+        samples: int = 1,
+    ) -> Self:
+        """`subsample` is the number of values to take from each sample."""
+        apart = values.reshape(samples, -1, *values.shape[1:]) if samples > 1 else values[None]
+        others = tuple(axis + 1 for axis in other_axes(values.ndim, channel_axis))
+        lows, highs = apart.min(others, initial=np.inf), apart.max(others, initial=-np.inf)
+        stride = coprime_stride(values.size, subsample * samples)
+        picked = values.ravel()[offset % stride :: stride].copy()
+        return cls(lows.reshape(samples, -1), highs.reshape(samples, -1), picked, stride)
 
 
 @dataclass(frozen=True)
@@ -104,20 +118,21 @@ class Statistics:
     @classmethod
     def of_summaries(cls, summaries: Sequence[TensorSummary]) -> Self:
         """Return the merged statistics of the summaries. This is faster than adding one by one."""
-        # samples x 2 x channels
-        extremes = np.array([(each.lows.ravel(), each.highs.ravel()) for each in summaries])
-        lows, highs = extremes[:, 0].min(axis=0), extremes[:, 1].max(axis=0)
-        is_finite = np.isfinite(extremes).all(axis=(1, 2))
-        largest = np.abs(extremes[is_finite]).max(initial=0)
-        sampled = Histogram.of(np.empty(0), largest)
-        finite = [summary for summary, flag in zip(summaries, is_finite, strict=True) if flag]
+        extremes = _extremes(summaries)
+        lows, highs = extremes[0].min(axis=0), extremes[1].max(axis=0)
+        finite = summaries
+        if not np.isfinite(extremes).all():
+            finite = [each for each in summaries if np.isfinite(_extremes([each])).all()]
+            extremes = _extremes(finite) if finite else np.empty(0)
+        largest = np.abs(extremes).max(initial=0)
+        sampled = Histogram.empty(largest)
         for stride in {summary.stride for summary in finite}:
             values = np.concatenate([each.subsample for each in finite if each.stride == stride])
             if np.isnan(values.min(initial=0)):  # onnxruntime's reductions may ignore a NaN.
                 lows[:] = np.nan
             else:
                 sampled += Histogram.of(values, largest, stride)
-        return cls(lows, highs, sampled, Histogram.of(extremes[is_finite].ravel(), largest))
+        return cls(lows, highs, sampled, Histogram.of(extremes.ravel(), largest))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -162,8 +177,9 @@ class Statistics:
         # The other samples are taken to be copies of the subset, in bins that reach the extremes.
         copies = round(whole_count / max(subset_count, 1)) - 1
         sampled = Histogram(self.sampled.top, self.sampled.counts * copies)
-        sampled += Histogram.of(np.empty(0), largest)
-        peaks = Histogram.of(extremes.ravel(), largest)
+        sampled += Histogram.empty(largest)
+        peaks = Histogram(self.peaks.top, self.peaks.counts * copies)
+        peaks += Histogram.of(extremes.ravel(), largest)
         return self + type(self)(extremes[0], extremes[1], sampled, peaks)
 
     def extended_to_channels(self, whole: Self, channels: Array) -> Self:
@@ -252,6 +268,11 @@ def read_statistics(path: Path) -> StatisticsFile:
             f"{path}: is damaged, or was not written by `quantkit observe`."
         ) from error
     raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade to read it.")
+
+
+def _extremes(summaries: Sequence[TensorSummary]) -> Array:
+    """Return the lows and the highs, as 2 x samples x channels."""
+    return np.concatenate([(each.lows, each.highs) for each in summaries], axis=1)
 
 
 def _top_key(largest: float) -> int:

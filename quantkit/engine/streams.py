@@ -1,242 +1,245 @@
-"""The activations of all samples in the float and the quantized model, segment by segment.
+"""The activations of all samples in the float and the quantized model, wave by wave.
 
-A method that fits layers walks the segments in order. For each, it advances the float stream,
-reads both streams at the segment's layer, and advances the quantized stream with what it fitted.
-It reads them only through functions that are applied to each batch.
+A wave has the layers that can be fitted side by side, because none of them depends on another. A
+method walks the waves in order. For each, it advances the float stream, reads both streams at the
+wave's layers, and advances the quantized stream with what it fitted. The streams never leave the
+workers that own their shards: the method reads them through functions that it sends there.
 """
 
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import count
-from pathlib import Path
-from typing import TypeVar
-
-import numpy as np
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
 
 from quantkit.arrays import Array, Feed
 from quantkit.engine.runner import joined
-from quantkit.engine.samples import Samples
-from quantkit.engine.workers import Result, in_parallel
-from quantkit.files.folders import spill
+from quantkit.engine.samples import SHARDS, Block, Samples, call
+from quantkit.engine.workers.threads import Kept, Pending, Result
+from quantkit.files.low_memory import is_on_disk, on_disk
 from quantkit.graph.choices import as_inputs, choice_of, choices_before, following
 from quantkit.graph.network import Network, Node
 from quantkit.graph.provenance import INTEGERS
 from quantkit.graph.queries import feeding_layers
-from quantkit.graph.session import Session
-from quantkit.quant.encoding import Encodings
+from quantkit.graph.session import LazySession
+from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.quant.lowering import lower_segment
 from quantkit.quant.weights import Layer
 from quantkit.targets.plan import FusedOp
 
 # The streams' shares of the memory. The other half is for the sessions and for the method.
 FLOAT_SHARE, QUANTIZED_SHARE = 0.4, 0.1
+WIDEST_WAVE = 8  # layers
 
 Picked = TypeVar("Picked")  # what a method keeps of a layer's float output
+# Gets the indices of a batch's samples, and the layer's output for them.
+Picker = Callable[[range, Array], Picked]
+# Gets, for each batch of a shard, what was picked and the layer's input as integers.
+Reader = Callable[[Sequence[tuple[Picked, Array]]], Result]
 
 
 @dataclass(frozen=True)
-class Segment:
-    """A layer, and the fused ops that follow it up to the next layer."""
+class Wave:
+    """Some layers, and the fused ops that follow them up to the next layers."""
 
-    layer: Layer | None  # None if it stays in float, or before the first layer
+    layers: Sequence[Layer]  # without those that stay in float
     nodes: Sequence[Node]
-    outputs: Sequence[str]  # its tensors that later segments read
-    carried: frozenset[str]  # tensors of this and earlier segments that later segments read
-
-    @cached_property
-    def names_to_store(self) -> frozenset[str]:
-        return _in_both_streams(self.outputs)
-
-    @cached_property
-    def names_to_keep(self) -> frozenset[str]:
-        return _in_both_streams(self.carried)
+    outputs: Sequence[str]  # its tensors that later waves read
+    carried: frozenset[str]  # tensors of this and earlier waves that later waves read
 
 
-def segments(network: Network, fused_ops: Sequence[FusedOp]) -> Iterator[Segment]:
-    """Cut a planned graph into segments that can be run one after another."""
-    layers: list[Layer | None] = []
-    groups: list[list[Node]] = []
+def waves(
+    network: Network, fused_ops: Sequence[FusedOp], memory_shares: Mapping[Layer, float]
+) -> Iterator[Wave]:
+    """Put each fused op into the first wave that has its inputs, and room for its layer."""
+    groups: list[list[FusedOp]] = [[]]
+    used: dict[int, float] = defaultdict(float)  # each wave's share of the memory
+    wave_of: dict[str, int] = {}
     for fused in fused_ops:
-        if fused.layer or not groups:
-            layers.append(None if fused.float_reason else fused.layer)
+        index = max(wave_of.get(name, 0) for node in fused.nodes for name in ("", *node.reads))
+        if fused.layer:
+            index, share = index + 1, max(memory_shares.get(fused.layer, 0), 1 / WIDEST_WAVE)
+            while used[index] and used[index] + share > 1:
+                index += 1
+            used[index] += share
+        if index == len(groups):
             groups.append([])
-        groups[-1] += fused.nodes
+        groups[index].append(fused)
+        wave_of |= {name: index for node in fused.nodes for name in node.outputs}
 
-    last_reader: dict[str, int] = {}
-    for index, nodes in enumerate(groups):
-        for node in nodes:
-            last_reader |= dict.fromkeys(node.reads, index)
-
+    all_nodes = [[node for fused in group for node in fused.nodes] for group in groups]
+    last_reader = {name: i for i, nodes in enumerate(all_nodes) for n in nodes for name in n.reads}
     carried = frozenset(network.inputs)
-    for index, (layer, nodes) in enumerate(zip(layers, groups, strict=True)):
+    for index, (group, nodes) in enumerate(zip(groups, all_nodes, strict=True)):
+        layers = [fused.layer for fused in group if fused.layer and not fused.float_reason]
         written = [name for node in nodes for name in node.outputs]
         carried = frozenset(n for n in (*carried, *written) if last_reader.get(n, index) > index)
-        yield Segment(layer, nodes, [name for name in written if name in carried], carried)
+        yield Wave(layers, nodes, [name for name in written if name in carried], carried)
 
 
 class Streams:
-    """The two streams. Different threads may advance them, if the float stream stays ahead.
+    """The two streams. The float stream may be a wave ahead. No method waits for the workers.
 
     The quantized stream follows the float stream's choices, so that both have the same rows.
     """
 
     def __init__(
-        self,
-        network: Network,
-        encodings: Encodings,
-        samples: Samples,
-        batch_size: int,
-        memory: int,
-        scratch: Path,
+        self, network: Network, encodings: Encodings, samples: Samples, batch_size: int, memory: int
     ) -> None:
-        """Load the samples. Activations that exceed `memory`, in bytes, go to `scratch`."""
-        self._network, self._encodings, self._threads = network, encodings, samples.threads
-        indices = range(len(samples))
-        self._batches = [indices[start : start + batch_size] for start in indices[::batch_size]]
-        self._floats = ActivationStore(len(self._batches), memory * FLOAT_SHARE, scratch)
-        self._quantized = ActivationStore(len(self._batches), memory * QUANTIZED_SHARE, scratch)
+        """Load the samples. Activations that exceed `memory`, in bytes, go to temporary files."""
+        self._network, self._encodings = network, encodings
+        self._workers, self._provider = samples.workers, samples.provider
         self._choices = choices_before(network, feeding_layers(network))
-        self._chosen: list[Feed] = [{} for _ in self._batches]  # by the float stream
-        self._load(samples, batch_size)
+        self._floats: list[Kept[Shard]] = []
+        self._quantized: list[Kept[Shard]] = []
+        self.shard_count = min(samples.block_count, SHARDS)
+        room, of_inputs = memory / self.shard_count, encodings.only(network.inputs).tensors
+        for place in range(self.shard_count):
+            indices = range(place, samples.block_count, SHARDS)
+            starts = [index * samples.block_size for index in indices]
+            load = partial(_float_inputs, starts, batch_size, room * FLOAT_SHARE)
+            self._floats.append(self._workers.keep(place, load, *samples.blocks(indices)))
+            quantize = partial(_quantized_inputs, of_inputs, room * QUANTIZED_SHARE)
+            self._quantized.append(self._workers.keep(place, quantize, self._floats[place]))
 
-    def advance_floats(
-        self, segment: Segment, pick: Callable[[range, Array], Picked] | None = None
-    ) -> dict[int, Picked]:
-        """Run a segment in float, and return what `pick` takes from each batch.
+    def advance_floats(self, wave: Wave, pickers: Mapping[Layer, Picker[Any]]) -> None:
+        """Run a wave in float, and keep what the pickers take from its layers' outputs."""
+        choices, by_output = self._choices_in(wave), {k.output: v for k, v in pickers.items()}
+        exposed = dict.fromkeys([*wave.outputs, *choices, *by_output])
+        if exposed:
+            session = self._session(self._network.segment(wave.nodes, exposed))
+            self._advance(self._floats, _Step(session, _stored_names(wave), choices, by_output))
 
-        `pick` gets the indices of the batch's samples, and the output of the segment's layer. A
-        batch in which that output is empty is left out.
+    def read(self, readers: Mapping[Layer, Reader[Any, Result]]) -> list[Pending[list[Result]]]:
+        """Return, for each shard, the readers' results. Both streams must be at their layers.
+
+        A reader does not get the batches in which its layer's output was empty.
         """
-        choices = self._choices_in(segment)
-        layer_output = segment.layer.output if pick and segment.layer else None
-        exposed = [*segment.outputs, *choices]
-        if layer_output:
-            exposed.append(layer_output)
-        if not exposed:
-            return {}
-        session = Session(self._network.segment(segment.nodes, dict.fromkeys(exposed)))
-        picked: dict[int, Picked] = {}
+        if not readers:
+            return []
+        by_tensors = {(layer.output, layer.data): read for layer, read in readers.items()}
+        work = self._workers.share(partial(_read, by_tensors))
+        shards = enumerate(zip(self._floats, self._quantized, strict=True))
+        return [self._workers.submit(place, call, work, *both) for place, both in shards]
 
-        def advance(batch: int) -> None:
-            outputs = _advance(self._floats, batch, segment, session, given={})
-            self._chosen[batch] |= as_inputs(outputs, choices)
-            if pick and layer_output and outputs[layer_output].size:
-                picked[batch] = pick(self._batches[batch], outputs[layer_output])
-
-        self._map(advance, range(len(self._batches)))
-        return picked
-
-    def map_both(
-        self, layer: Layer, picked: Mapping[int, Picked], work: Callable[[Picked, Array], Result]
-    ) -> list[Result]:
-        """Apply `work` to what was picked from each batch, and to the layer's input as integers.
-
-        The quantized stream must have reached the layer. The results are in the samples' order.
-        """
-
-        def apply(batch: int) -> Result:
-            [integers] = self._quantized.get(batch, [layer.data + INTEGERS]).values()
-            return work(picked[batch], integers)
-
-        return self._map(apply, sorted(picked))
-
-    def advance_quantized(self, segment: Segment, fitted: Encodings) -> None:
-        """Run a segment quantized, with the weights that were just fitted."""
-        if not segment.outputs:
+    def advance_quantized(self, wave: Wave, fitted: Encodings) -> None:
+        """Run a wave quantized, with the weights that were just fitted."""
+        if not wave.outputs:
             return
-        part = self._network.segment(segment.nodes, segment.outputs)
+        part, choices = self._network.segment(wave.nodes, wave.outputs), self._choices_in(wave)
         encodings = self._encodings.only([*part.inputs, *part.constants, *part.producer]) | fitted
-        session = Session(lower_segment(following(part, self._choices_in(segment)), encodings))
+        session = self._session(lower_segment(following(part, choices), encodings))
+        leaders = [self._floats] if choices else []
+        self._advance(self._quantized, _Step(session, _stored_names(wave)), *leaders)
 
-        def advance(batch: int) -> None:
-            _advance(self._quantized, batch, segment, session, given=self._chosen[batch])
+    def _advance(
+        self, shards: list[Kept["Shard"]], step: "_Step", *leaders: Sequence[Kept["Shard"]]
+    ) -> None:
+        """Replace the shards one by one, so that only one of them exists twice at a time."""
+        shared = self._workers.share(step)
+        for place in range(self.shard_count):
+            others = [each[place] for each in leaders]
+            shards[place] = self._workers.keep(place, call, shared, shards[place], *others)
 
-        self._map(advance, range(len(self._batches)))
+    def _session(self, network: Network) -> LazySession:
+        """Without an arena, each tensor can be freed on its own."""
+        return LazySession(network, provider=self._provider, arena=False)
 
-    def _load(self, samples: Samples, batch_size: int) -> None:
-        encodings = self._encodings.only(self._network.inputs).tensors
-
-        def load(feeds: list[Feed]) -> tuple[Feed, Feed]:
-            floats = joined(feeds)
-            quantized = {name: array for name, array in floats.items() if name not in encodings}
-            for name, encoding in encodings.items():
-                quantized[name + INTEGERS] = encoding.quantize(floats[name])
-            return floats, quantized
-
-        loaded = samples.map_batches(load, batch_size, "Loading")
-        for batch, (floats, quantized) in enumerate(loaded):
-            self._floats.put(batch, floats)
-            self._quantized.put(batch, quantized)
-
-    def _choices_in(self, segment: Segment) -> list[str]:
-        return [name for name in map(choice_of, segment.nodes) if name in self._choices]
-
-    def _map(self, work: Callable[[int], Result], batches: Sequence[int]) -> list[Result]:
-        return list(in_parallel(work, batches, self._threads))
+    def _choices_in(self, wave: Wave) -> list[str]:
+        return [name for name in map(choice_of, wave.nodes) if name in self._choices]
 
 
-class ActivationStore:
-    """One stream's tensors by batch: up to `budget` bytes in memory, the rest in `scratch`."""
+@dataclass(frozen=True)
+class Batch:
+    """One stream's tensors for some samples."""
 
-    def __init__(self, batches: int, budget: float, scratch: Path) -> None:
-        self._tensors: list[dict[str, Array | Path]] = [{} for _ in range(batches)]
-        self._free_bytes = budget
-        self._files = (scratch / f"{id(self)}-{number}.npy" for number in count())
-        self._lock = threading.Lock()
-
-    def get(self, batch: int, names: Iterable[str]) -> Feed:
-        entries = {name: self._tensors[batch][name] for name in names}
-        with self._lock:  # Python 3.11 cannot parse two .npy headers at once.
-            return {name: np.load(a) if isinstance(a, Path) else a for name, a in entries.items()}
-
-    def put(self, batch: int, tensors: Mapping[str, Array]) -> None:
-        for name, array in tensors.items():
-            if file := self._reserve(_byte_count(array)):
-                spill(file, array)
-                self._tensors[batch][name] = file
-            else:  # A view would keep the whole memory arena of its onnxruntime session alive.
-                self._tensors[batch][name] = array.copy()
-
-    def keep_only(self, batch: int, names: Collection[str]) -> None:
-        tensors = self._tensors[batch]
-        for name in [name for name in tensors if name not in names]:
-            dropped = tensors.pop(name)
-            if isinstance(dropped, Path):
-                dropped.unlink()
-            else:
-                with self._lock:
-                    self._free_bytes += _byte_count(dropped)
-
-    def _reserve(self, size: int) -> Path | None:
-        """Take this many bytes from the budget. If they do not fit, return a new file instead."""
-        with self._lock:
-            if size > self._free_bytes:
-                return next(self._files)
-            self._free_bytes -= size
-            return None
+    samples: range
+    tensors: Feed
+    chosen: Feed = field(default_factory=dict)  # all choices so far, as inputs of a follower
+    picked: Mapping[str, Any] = field(default_factory=dict)  # by the outputs of the wave's layers
 
 
-def _advance(
-    store: ActivationStore, batch: int, segment: Segment, session: Session, given: Feed
-) -> Feed:
-    """Run one batch of a stream through a segment, and store only what later segments read.
+@dataclass
+class Shard:
+    """Some batches of one stream: up to `room` bytes in memory, and the rest in temporary files.
 
-    `given` holds inputs that do not come from the stream.
+    A step makes a new shard, so that a cluster can repeat the step if it loses the result.
     """
-    others = {name: given[name] for name in session.inputs if name in given}
-    own = [name for name in session.inputs if name not in others]
-    outputs = session.run(store.get(batch, own) | others)
-    store.keep_only(batch, segment.names_to_keep)
-    store.put(batch, {name: outputs[name] for name in outputs if name in segment.names_to_store})
-    return outputs
+
+    room: float
+    batches: list[Batch] = field(default_factory=list)
+    used: int = 0
+
+    def add(self, batch: Batch) -> None:
+        tensors = dict(batch.tensors)
+        for name, array in batch.tensors.items():
+            size = getattr(array, "nbytes", 0)  # A sequence of tensors is a list.
+            if self.used + size > self.room:
+                tensors[name] = on_disk(array)
+            elif not is_on_disk(array):
+                self.used += size
+        self.batches.append(replace(batch, tensors=tensors))
+
+    def __sizeof__(self) -> int:
+        """Dask moves work away from its input only if that input is small."""
+        return self.used
 
 
-def _in_both_streams(names: Collection[str]) -> frozenset[str]:
-    """Return the names that these tensors have in a store, as floats or as integers."""
-    return frozenset([*names, *(name + INTEGERS for name in names)])
+@dataclass(frozen=True)
+class _Step:
+    """Runs a shard through a wave, and stores only what later waves read."""
+
+    session: LazySession
+    stored: Collection[str]
+    choices: Sequence[str] = ()
+    pickers: Mapping[str, Picker[Any]] = field(default_factory=dict)
+
+    def __call__(self, shard: Shard, leader: Shard | None = None) -> Shard:
+        new = Shard(shard.room)
+        for batch, leading in zip(shard.batches, (leader or shard).batches, strict=True):
+            outputs = self.session.run(batch.tensors | leading.chosen)
+            tensors = {n: a for n, a in (batch.tensors | outputs).items() if n in self.stored}
+            picked = {
+                name: pick(batch.samples, outputs[name])
+                for name, pick in self.pickers.items()
+                if outputs[name].size
+            }
+            chosen = batch.chosen | as_inputs(outputs, self.choices)
+            new.add(Batch(batch.samples, tensors, chosen, picked))
+        return new
 
 
-def _byte_count(tensor: Array) -> int:
-    return getattr(tensor, "nbytes", 0)  # A sequence of tensors is a list.
+def _float_inputs(starts: Sequence[int], batch_size: int, room: float, *blocks: Block) -> Shard:
+    shard = Shard(room)
+    for start, block in zip(starts, blocks, strict=True):
+        for feeds in block.map_batches(lambda *feeds: feeds, batch_size):
+            shard.add(Batch(range(start, start + len(feeds)), joined(feeds)))
+            start += len(feeds)
+    return shard
+
+
+def _quantized_inputs(encodings: Mapping[str, Encoding], room: float, floats: Shard) -> Shard:
+    shard = Shard(room)
+    for batch in floats.batches:
+        tensors = {name: array for name, array in batch.tensors.items() if name not in encodings}
+        for name, encoding in encodings.items():
+            tensors[name + INTEGERS] = encoding.quantize(batch.tensors[name])
+        shard.add(Batch(batch.samples, tensors))
+    return shard
+
+
+def _read(
+    readers: Mapping[tuple[str, str], Reader[Any, Result]], floats: Shard, quantized: Shard
+) -> list[Result]:
+    both = list(zip(floats.batches, quantized.batches, strict=True))
+    return [
+        read(
+            [(a.picked[output], b.tensors[data + INTEGERS]) for a, b in both if output in a.picked]
+        )
+        for (output, data), read in readers.items()
+    ]
+
+
+def _stored_names(wave: Wave) -> frozenset[str]:
+    """Return the names that the carried tensors have in a shard, as floats or as integers."""
+    return wave.carried.union(name + INTEGERS for name in wave.carried)

@@ -13,7 +13,8 @@ import secrets
 import threading
 import time
 import weakref
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,10 @@ FILE_BYTES = 2**28  # Arrays share files, because each mapped file stays open.
 ALIGNMENT = 64
 RELEASE_SECONDS = 0.01
 
-M_MMAP_THRESHOLD = -3  # from malloc.h
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -2, -3, -4  # from malloc.h
+REUSING_HEAP = {M_TRIM_THRESHOLD: 2**31 - 1, M_TOP_PAD: 2**24, M_MMAP_MAX: 0}
+# glibc cannot be asked for its settings. It reaches these by itself, with large arrays.
+USUAL_HEAP = {M_TRIM_THRESHOLD: 2**26, M_TOP_PAD: 2**17, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
 LARGE_BLOCK_BYTES = 2**20
 
 
@@ -50,6 +54,7 @@ class _File(mmap.mmap):
 
 _files: weakref.WeakValueDictionary[Path, _File] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
+_reusers: list[None] = []  # one for each command that reuses freed memory
 
 
 def on_disk(array: Array) -> Array:
@@ -82,12 +87,31 @@ def place_of(array: Array) -> tuple[Path, int]:
 
 def trim_heap() -> None:
     """glibc keeps freed memory, apart for each thread, so the peaks of the stages would add up."""
-    _call_glibc("malloc_trim", 0)
+    if not reuses_freed_memory():
+        _call_glibc("malloc_trim", 0)
+
+
+def reuses_freed_memory() -> bool:
+    return bool(_reusers)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Hand no memory back inside the block. Getting new pages can take a third of the time."""
+    _reusers.append(None)
+    _set_heap(REUSING_HEAP)
+    try:
+        yield
+    finally:
+        _reusers.pop()
+        if not reuses_freed_memory():
+            _set_heap(USUAL_HEAP)
+            trim_heap()
 
 
 def unmap_large_blocks() -> None:
     """From now on, free each large block at once. This is slower, but the heap cannot fragment."""
-    _call_glibc("mallopt", M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
+    _set_heap({M_MMAP_THRESHOLD: LARGE_BLOCK_BYTES})
 
 
 def _owner(array: object) -> object:
@@ -120,6 +144,11 @@ def _release_pages(folder: weakref.ref[_Folder]) -> None:
                 file.madvise(mmap.MADV_DONTNEED)
                 del file  # A reference would keep the file while the thread sleeps.
         time.sleep(RELEASE_SECONDS)
+
+
+def _set_heap(settings: Mapping[int, int]) -> None:
+    for setting, value in settings.items():
+        _call_glibc("mallopt", setting, value)
 
 
 def _call_glibc(name: str, *arguments: int) -> None:

@@ -15,7 +15,7 @@ from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network, Node, Tensor, reads_of
 from quantkit.graph.operators.table import Trait
 from quantkit.graph.opsets import converted
-from quantkit.graph.session import Session
+from quantkit.graph.session import LazySession
 
 CHOSEN = "__chosen"  # the suffix of an input that takes another model's choice
 GATHER_ELEMENTS_OPSET = 11
@@ -88,9 +88,9 @@ class Follower:
         self, network: Network, leader: Network, choices: Collection[str], optimize: bool = True
     ) -> None:
         self._choices = list(choices)
-        self._session = Session(following(network, choices), optimize)
+        self._session = LazySession(following(network, choices), optimize)
         chooser = without_dead_code(leader.with_outputs(choices))
-        self._leader = Session(chooser, optimize) if choices else None
+        self._leader = LazySession(chooser, optimize) if choices else None
 
     def run(self, feed: Feed) -> Feed:
         chosen = as_inputs(self._leader.run(feed), self._choices) if self._leader else {}

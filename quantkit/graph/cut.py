@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 import onnx
@@ -138,10 +139,28 @@ def run_node(network: Network, node: Node, values: Mapping[str, Array]) -> Feed:
 
 def function_of(network: Network, nodes: Sequence[Node]) -> Function:
     """Return a chain of element-wise nodes as a function from array to array."""
-    session = Session(network.segment(nodes, [nodes[-1].output]), optimize=False, arena=False)
+    # Without their names, most functions of a model are equal, and so they share a session.
+    old_names = dict.fromkeys(name for node in nodes for name in (*node.reads, *node.outputs))
+    names = {name: f"t{number}" for number, name in enumerate(old_names)}
+    part = network.segment(nodes, [])
+    header = network.header
+    nameless = Network(
+        onnx.ModelProto(ir_version=header.ir_version, opset_import=header.opset_import),
+        [node.renamed(names).changed(name="") for node in nodes],
+        {names[name]: array for name, array in part.constants.items()},
+        {names[n]: Tensor.of(value.type).declared(names[n]) for n, value in part.inputs.items()},
+        {},
+    )
+    model = nameless.with_outputs([names[nodes[-1].output]]).to_proto()
+    return partial(_applied, model.SerializeToString())
 
-    def function(values: Array) -> Array:
-        [results] = session.run({session.inputs[0]: np.asarray(values, np.float32)}).values()
-        return results.reshape(values.shape)
 
-    return function
+def _applied(model: bytes, values: Array) -> Array:
+    session = _session_of(model)
+    [results] = session.run({session.inputs[0]: np.asarray(values, np.float32)}).values()
+    return results.reshape(values.shape)
+
+
+@lru_cache(64)
+def _session_of(model: bytes) -> Session:
+    return Session(Network.of(onnx.load_from_string(model)), optimize=False, arena=False)

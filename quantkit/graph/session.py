@@ -1,8 +1,10 @@
 """A wrapper of onnxruntime's session. No other module creates one."""
 
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import onnxruntime
 
 from quantkit.arrays import Array, Feed, numeric
 from quantkit.errors import QuantkitError
-from quantkit.files.low_memory import on_disk, place_of, trim_heap
+from quantkit.files.low_memory import on_disk, place_of, reuses_freed_memory, trim_heap
 from quantkit.graph.network import Network, reads_of
 from quantkit.graph.storage import with_dequantized_weights, with_external_weights, with_weights_at
 
@@ -33,7 +35,7 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = 1
-        options.enable_cpu_mem_arena = arena
+        options.enable_cpu_mem_arena = arena and not reuses_freed_memory()  # One pool is enough.
         options.enable_mem_pattern = False  # It would allocate all tensors a second time.
         # Integer kernels differ from CPU to CPU; Q and DQ must run as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -44,7 +46,7 @@ class Session:
         provider_name = find_provider(provider)
         if network.has_weights_on_disk:
             trim_heap()
-            network = with_dequantized_weights(network) if optimize else network
+        network = with_dequantized_weights(network) if optimize else network
         give_weights = _weights_from_files if network.has_weights_on_disk else _weights_from_memory
         model, self._weights = give_weights(network, options)  # They must outlive the session.
         try:
@@ -65,8 +67,7 @@ class Session:
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the arguments, so that another process builds the session again."""
-        return Session, self._arguments
+        return LazySession(*self._arguments).__reduce__()
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
         inputs = {name: feed[name] for name in self.inputs}
@@ -80,6 +81,26 @@ class Session:
     def output_types(self) -> dict[str, tuple[str, list[Any]]]:
         """Return each output's type, such as `tensor(float)`, and shape, as onnxruntime infers."""
         return {value.name: (value.type, value.shape) for value in self._session.get_outputs()}
+
+
+class LazySession:
+    """A session that is built when it first runs, and so only in the processes that use it."""
+
+    def __init__(
+        self, network: Network, optimize: bool = True, provider: str = "cpu", arena: bool = True
+    ) -> None:
+        self._arguments = replace(network, tensors={}), optimize, provider, arena
+        self._session: Session | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the arguments, so that another process builds the session again."""
+        return LazySession, self._arguments
+
+    def run(self, feed: Mapping[str, Array]) -> Feed:
+        with self._lock:
+            self._session = self._session or Session(*self._arguments)
+        return self._session.run(feed)
 
 
 @cache

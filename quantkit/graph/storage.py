@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from quantkit.arrays import Array, raw_bytes
 from quantkit.errors import QuantkitError
-from quantkit.files.low_memory import is_on_disk, on_disk
+from quantkit.files.low_memory import on_disk
 from quantkit.graph.network import (
     MAX_PARAMETER_SIZE,
     MOST_INLINE_BYTES,
@@ -72,12 +72,12 @@ def with_weights_on_disk(network: Network) -> Network:
 
 
 def with_dequantized_weights(network: Network) -> Network:
-    """Fold the DequantizeLinear of each weight on disk, into a float weight on disk.
+    """Fold the DequantizeLinear of each constant. The result of one on disk is on disk too.
 
-    onnxruntime's optimizer computes the same values, but holds them in memory twice.
+    onnxruntime's optimizer computes the same values, but is slow, and holds them in memory twice.
     """
     folded = {
-        node.output: on_disk(_dequantized(network, node))
+        node.output: network.stored(_dequantized(network, node))
         for node in network.nodes
         if _is_foldable(network, node)
     }
@@ -216,9 +216,10 @@ def _is_foldable(network: Network, node: Node) -> bool:
     if node.op != "DequantizeLinear" or node.output in network.outputs:
         return False
     integers, scale, zero = (network.constants.get(node.input(index)) for index in range(3))
-    if integers is None or scale is None or zero is None or not is_on_disk(integers):
+    if integers is None or scale is None or zero is None or not integers.ndim:
         return False
-    return integers.dtype in (np.int8, np.uint8) and scale.dtype == np.float32 and scale.ndim < 2
+    is_plain = scale.dtype == np.float32 and scale.ndim < 2 and "block_size" not in node.attributes
+    return is_plain and integers.dtype in (np.int8, np.uint8, np.int32)
 
 
 def _dequantized(network: Network, node: Node) -> Array:

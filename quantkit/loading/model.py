@@ -12,8 +12,9 @@ from quantkit.data.datasets import (
 )
 from quantkit.data.inputs import Input
 from quantkit.data.sample import Sample
+from quantkit.engine.runner import block_size
 from quantkit.engine.samples import Samples
-from quantkit.engine.workers import Executor
+from quantkit.engine.workers.launcher import Launcher
 from quantkit.errors import QuantkitError, located
 from quantkit.files.paths import files_digest
 from quantkit.graph.cut import cut
@@ -31,7 +32,7 @@ from quantkit.loading.inputs import (
 from quantkit.loading.model_files import model_path, read_model, source_files
 from quantkit.loading.normalization import PreprocessingSources, with_normalization
 from quantkit.loading.samples import DataSplit, read_samples
-from quantkit.methods.memory import threads_within_budget
+from quantkit.methods.memory import staffing
 from quantkit.recipe import Recipe
 from quantkit.targets.target import Target
 from quantkit.tasks.metadata import ModelMetadata, read_metadata
@@ -56,8 +57,7 @@ def load_with_samples(
     recipe: Recipe,
     target: Target,
     datasets: Datasets,
-    cluster: Executor | None,
-    scratch: Path,
+    launcher: Launcher,
     is_stored: bool = False,
     only_observes: bool = False,
 ) -> tuple[Recipe, UserModel, DataSplit]:
@@ -72,7 +72,9 @@ def load_with_samples(
     given, metadata = recipe, read_metadata(network, path)
     defaults = ModelMetadata() if is_stored else metadata
     recipe = with_ultralytics_options(recipe, defaults, network)
-    samples = read_samples(network, describe_inputs(network, recipe), datasets, recipe, scratch)
+    samples = read_samples(
+        network, describe_inputs(network, recipe), datasets, recipe, launcher.scratch
+    )
     recipe = with_page_order(recipe, samples.calibration.items[0])
     log_what_was_taken(given, recipe if defaults.task else given, defaults)
 
@@ -85,8 +87,10 @@ def load_with_samples(
         recipe, None if is_stored else metadata, network, samples
     )
     inputs = describe_inputs(network, recipe)
-    threads = threads_within_budget(largest, path, all_samples, recipe, only_observes)
-    samples = samples.run_on(threads, cluster, recipe.provider)
+    workers = launcher.start(staffing(largest, path, all_samples, recipe, only_observes))
+    samples = samples.run_on(
+        workers, recipe.provider, block_size(network, len(samples.calibration))
+    )
     digests = {} if recipe.no_report or only_observes or is_stored else _file_digests(path)
     reference = _reference(network, path, samples.calibration)
     return (
@@ -130,7 +134,8 @@ def _reference(network: Network, path: Path, samples: Samples) -> EquivalenceChe
     with located(path):
         session = Session(network.with_outputs(compared_tensors(network)), optimize=False)
     few, _ = samples.split(REFERENCE_SAMPLES)
-    pairs = list(few.map(lambda feed: (feed, detached(session.run(feed))), "Checking"))
+    here = few.in_sequence()  # The workers may still be starting.
+    pairs = list(here.map(lambda feed: (feed, detached(session.run(feed))), "Checking"))
     return EquivalenceCheck([feed for feed, _ in pairs], [results for _, results in pairs])
 
 

@@ -18,7 +18,7 @@ from quantkit.data.inputs import Input
 from quantkit.data.listing import in_time_order, split_as_listed
 from quantkit.data.sample import InputSource, Sample
 from quantkit.engine.samples import Samples
-from quantkit.engine.workers import Executor
+from quantkit.engine.workers.threads import Workers
 from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.files.folders import spill
 from quantkit.formatting import progress
@@ -52,12 +52,12 @@ class DataSplit:
     report_available: int | None = None
     subset: str | None = None
 
-    def run_on(self, threads: int, cluster: Executor | None, provider: str) -> Self:
-        """Return a copy whose samples run on these threads, this cluster and this provider."""
-        settings: dict[str, Any] = {"threads": threads, "cluster": cluster, "provider": provider}
+    def run_on(self, workers: Workers, provider: str, block_size: int) -> Self:
+        """Return a copy whose samples run on these workers and this provider."""
+        settings: dict[str, Any] = {"workers": workers, "provider": provider}
         return replace(
             self,
-            calibration=replace(self.calibration, **settings),
+            calibration=replace(self.calibration, block_size=block_size, **settings),
             report=replace(self.report, **settings),
         )
 

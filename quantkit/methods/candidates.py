@@ -7,7 +7,7 @@ from functools import cached_property
 from typing_extensions import Self
 
 from quantkit.arrays import Array, Feed
-from quantkit.engine.collect import DerivedStatistics, observe
+from quantkit.engine.collect import DerivedStatistics, observe_again
 from quantkit.engine.samples import Samples
 from quantkit.engine.sensitivity import Sensitivity
 from quantkit.engine.statistics import Statistics
@@ -19,6 +19,7 @@ from quantkit.targets.plan import Exempt, Plan, PlanOptions
 from quantkit.targets.target import Target
 
 MOST_REOBSERVED = 256  # samples
+SCALED_SAMPLES = 48  # They show the distribution of a scaled tensor, whose extremes are known.
 # The gates that can be scaled. Further below zero than this, they pass almost nothing.
 GATE_SHUTS_AT = {"HardSigmoid": 3.0, "Sigmoid": 7.0}
 
@@ -72,6 +73,7 @@ class FloatModel:
     all_statistics: Mapping[str, Statistics]  # also on the validation set, and before equalization
     lineage: Lineage = field(default_factory=Lineage)
     factors: Mapping[str, Array] = field(default_factory=dict)  # equalization factors, by tensor
+    is_batchable: bool = False  # No rewrite makes a graph mix its samples.
 
     @cached_property
     def time_on_chip(self) -> float:
@@ -81,7 +83,7 @@ class FloatModel:
         """Return the model after equalization. Only the scaled tensors are observed again."""
         derived = DerivedStatistics(network, self.plan)
         names = [name for name in derived.measured if name in factors]
-        reobserved = observe(network, names, fitting.first(MOST_REOBSERVED))
+        reobserved = observe_again(network, names, fitting.first(SCALED_SAMPLES), self.is_batchable)
         for name, of_subset in reobserved.items():
             reobserved[name] = of_subset.extended_to(self.statistics[name], factors[name])
         statistics = derived.completed({**self.statistics, **reobserved})

@@ -25,10 +25,10 @@ class EffortBudget:
 EFFORTS = {
     "balanced": EffortBudget(
         validation_samples=16,
-        sensitivity_samples=SampleBudget(2**28, 24, 64),
+        sensitivity_samples=SampleBudget(2**28, 16, 64),
         reconstruction_samples=SampleBudget(2**29, 24, 128),
         reconstruction=ReconstructionConfig(
-            rows=2**14, tries=32, tried_weights=2**17, per_output_hessian_elements=2**18
+            rows=2**13, tries=32, tried_weights=2**17, per_output_hessian_elements=2**18
         ),
     ),
     "max": EffortBudget(

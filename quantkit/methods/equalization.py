@@ -26,8 +26,9 @@ from quantkit.methods.channel_groups import FIXED, ChannelGroups
 from quantkit.methods.noise import WeightSensitivity, layer_kernels, rounding_noise
 from quantkit.quant.encoding import FEW_BITS, UINT8, QuantSpec
 
-ROUNDS = 120
-POWER = 8  # the p of the p-norm; a moderate value leaves headroom for unimportant channels
+ROUNDS, MOMENTUM = 40, 2 / 3
+# The p of the p-norm, a power of two. A moderate value leaves headroom for unimportant channels.
+POWER = 8
 LARGEST_FACTOR = 256.0
 CLIP_MARGIN = 1.1
 # A channel with a small range or sensitivity on the samples may have a larger one on new data. So
@@ -62,16 +63,17 @@ def solve_factors(noises: Sequence["Noise"], lowest: Array, highest: Array) -> A
     """Return the factors between `lowest` and `highest` that minimize the total noise.
 
     Each round multiplies a factor by a power of the ratio of its gain to its cost. So tensors with
-    little and with much noise converge equally fast.
+    little and with much noise converge equally fast. It also repeats a part of the last change.
     """
-    factors = np.ones(len(lowest))
+    factors = change = np.ones(len(lowest))
     for _ in range(ROUNDS):
         gradient = Gradient(len(factors))
         for noise in noises:
             noise.add_gradient(factors, gradient)
         ratios = (gradient.gain + 1e-200) / (gradient.cost + 1e-200)
-        change = (ratios ** (0.7 / (POWER + 2))).clip(0.7, 1.4)
-        factors = (factors * change).clip(lowest, highest)
+        change = (ratios ** (0.7 / (POWER + 2))).clip(0.7, 1.4) * change**MOMENTUM
+        previous, factors = factors, (factors * change).clip(lowest, highest)
+        change = factors / previous
     return factors
 
 
@@ -244,7 +246,7 @@ def _weight_noises(
     for layer, outputs in groups.outputs.items():
         if layer.output not in sensitivity.moments:
             continue
-        powers = (np.abs(layer_kernels(network, layer).astype(float)) ** POWER).sum(axis=-1)
+        powers = _summed_powers(layer_kernels(network, layer))
         of_weight = WeightSensitivity.of(network, layer, sensitivity)
         unit_step = 2.0 ** (8 - layer.spec.bits) / UINT8.steps  # Each bit halves the step.
         weight = Weight(
@@ -257,6 +259,14 @@ def _weight_noises(
         is_per_channel = layer.spec.bits <= FEW_BITS and layer.scale_count > 1
         weights[ChannelWeightNoise if is_per_channel else WeightNoise].append(weight)
     return [noise(each) for noise, each in weights.items()]
+
+
+def _summed_powers(kernels: Array) -> Array:
+    """Squaring is many times faster than numpy's general power."""
+    powers = np.square(kernels, dtype=float)
+    for _ in range(POWER.bit_length() - 3):
+        powers *= powers
+    return np.asarray(np.einsum("goit,goit->goi", powers, powers))
 
 
 def _with_unseen(by_channel: Array) -> Array:

@@ -5,20 +5,21 @@ task's own metric has the last word.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.arrays import Array, Difference, Feed, detached, mean_db
+from quantkit.arrays import Array, Difference, Feed, mean_db, numeric
 from quantkit.engine.backward import LOGIT_SPREAD, softened
 from quantkit.engine.matching import id_outputs
 from quantkit.engine.runner import Recording
 from quantkit.engine.samples import Samples
 from quantkit.graph.choices import as_inputs, choices_before, criteria, following
 from quantkit.graph.cut import without_dead_code
-from quantkit.graph.network import Network
-from quantkit.graph.session import Session
+from quantkit.graph.network import Network, Node
+from quantkit.graph.session import LazySession
 from quantkit.methods.candidates import Candidate
 from quantkit.quant.encoding import Encodings
 from quantkit.quant.lowering import lower
@@ -42,46 +43,94 @@ class Evaluator:
     """
 
     def __init__(self, network: Network, plan: Plan, samples: Samples) -> None:
-        self.samples = samples
-        self._ids = {
+        self.samples, self._network = samples, network
+        ids = {
             name
             for name in id_outputs(network)
             if len(samples) * network.tensors[name].size >= FEWEST_IDS
         }
-        results = _results(network, plan, self._ids)
-        self._choices = choices_before(network, (n for n in results if n not in self._ids))
-        results = [*results, *criteria(network, self._choices.values())]
-        producers = {name: network.producer.get(name) for name in results}
-        self._softmaxes = {
-            n: node for n, node in producers.items() if node and node.op == "Softmax"
-        }
-        # A confident Softmax's quantized output hides errors, so its logits are compared instead.
-        self._compared = {name: name for name in results}
-        self._compared |= {name: node.inputs[0] for name, node in self._softmaxes.items()}
-        exposed = [*results, *self._compared.values(), *self._choices]
-        reference = Session(network.with_outputs(exposed), provider=samples.provider)
-        self._reference = Recording(reference, samples, "Evaluating")
+        results = _results(network, plan, ids)
+        self._choices = choices_before(network, (n for n in results if n not in ids))
+        self._results = []
+        for name in dict.fromkeys([*results, *criteria(network, self._choices.values())]):
+            node = network.producer.get(name)
+            softmax = node if node and node.op == "Softmax" else None
+            self._results.append(_Result(name, name in ids, softmax))
+        self._exposed = [*(each.compared for each in self._results), *network.outputs]
+        self._scored: list[_Scored] = []  # the first and the best, which the task compares
+        self._last_with_float_weights: tuple[object, float] = (None, 0)
+
+    @cached_property
+    def reference(self) -> Recording:
+        """The float model's tensors."""
+        exposed = [*self._exposed, *(each.name for each in self._results), *self._choices]
+        session = LazySession(self._network.with_outputs(exposed), provider=self.samples.provider)
+        return Recording(session.run, self.samples)
 
     def score(self, network: Network, encodings: Encodings) -> float:
         """Return the mean over the results of their SQNR in dB, each pooled over the samples."""
-        quantized = lower(following(network, self._choices), encodings)
-        session = Session(quantized.with_outputs(self._compared.values()))
+        choices, results = self._choices, self._results
+        quantized = lower(following(network, choices), encodings).with_outputs(self._exposed)
+        session = LazySession(quantized)
 
-        def compare(feed: Feed, expected: Feed) -> list[Difference]:
-            actual = session.run(feed | as_inputs(expected, self._choices))
-            return [self._difference(name, expected, actual) for name in self._compared]
+        def run(feed: Feed, expected: Feed) -> Feed:
+            return session.run(feed | as_inputs(expected, choices))
 
-        results = zip(*self._reference.map(compare, "Evaluating"), strict=True)
-        return mean_db(sum(differences, Difference()).sqnr_db for differences in results)
+        def compare(feed: Feed, expected: Feed, actual: Feed) -> list[Difference]:
+            return [each.difference(expected, actual) for each in results]
 
-    def _difference(self, name: str, expected: Feed, actual: Feed) -> Difference:
-        exact, quantized = expected[self._compared[name]], actual[self._compared[name]]
-        if name in self._ids:
+        recording = Recording(run, self.samples, self.reference)
+        by_result = zip(*self.reference.map(compare, "Evaluating", recording), strict=True)
+        score = mean_db(sum(differences, Difference()).sqnr_db for differences in by_result)
+        if encodings.constants and not choices:
+            scored = [*self._scored, _Scored(score, encodings, recording)]
+            self._scored = [scored[0], max(scored, key=lambda each: each.score)]
+        return score
+
+    def score_with_float_weights(self, candidate: Candidate) -> float:
+        """Score only the activations' ranges. Two steps in a row may ask for the same candidate."""
+        ranges = candidate.encodings.tensors
+        if self._last_with_float_weights[0] is not ranges:
+            score = self.score(candidate.network, candidate.encodings.of_activations())
+            self._last_with_float_weights = ranges, score
+        return self._last_with_float_weights[1]
+
+    def outputs_of(self, candidate: Candidate) -> Recording:
+        """Return a candidate's outputs where it makes its own choices, as on the chip."""
+        for scored in self._scored:
+            if scored.encodings is candidate.encodings:
+                return scored.recording
+        session = LazySession(lower(candidate.network, candidate.encodings))
+        return Recording(session.run, self.samples)
+
+
+class _Scored(NamedTuple):
+    score: float
+    encodings: Encodings
+    recording: Recording
+
+
+@dataclass(frozen=True)
+class _Result:
+    """One result of the model, and how its error is measured."""
+
+    name: str
+    holds_ids: bool
+    softmax: Node | None  # that makes it
+
+    @property
+    def compared(self) -> str:
+        """A confident Softmax's quantized output hides errors, so its logits are compared."""
+        return self.softmax.inputs[0] if self.softmax else self.name
+
+    def difference(self, expected: Feed, actual: Feed) -> Difference:
+        exact, quantized = expected[self.compared], actual[self.compared]
+        if self.holds_ids:
             return Difference.between_ids(exact, quantized)
-        if name not in self._softmaxes or exact.shape != quantized.shape:
+        if not self.softmax or exact.shape != quantized.shape:
             return Difference.between(exact, quantized)
-        axis = self._softmaxes[name].attributes.get("axis", -1)
-        return _logit_difference(softened(expected[name], axis), exact, quantized, axis)
+        axis = self.softmax.attributes.get("axis", -1)
+        return _logit_difference(softened(expected[self.name], axis), exact, quantized, axis)
 
 
 def _results(network: Network, plan: Plan, ids: set[str]) -> Sequence[str]:
@@ -108,31 +157,40 @@ def _logit_difference(
 
 
 def is_clearly_worse(
-    result: Candidate, start: Candidate, task: Task, validation: Samples, fitting: Samples
+    result: Candidate, start: Candidate, task: Task, evaluator: Evaluator, fitting: Samples
 ) -> bool:
-    """Compare both with the float model's answers. Each makes its own choices, as on the chip.
+    """Compare both with the float model's answers.
 
     Only if the validation set shows a loss are more samples run, to tell it from chance.
     """
-    if not _excess_losses(result, start, task, validation)[0] > 0:
+    validation = evaluator.samples
+    if not _excess_losses(result, start, task, evaluator, np.ones((1, len(validation))))[0] > 0:
         return False
     others = fitting.items[::-1]  # The steps use the last ones least.
     more = replace(validation, items=[*validation.items, *others][:MOST_TASK_SAMPLES])
-    least_excess, _ = interval(_excess_losses(result, start, task, more)[1:])
+    on_more, resamples = Evaluator(start.network, start.plan, more), bootstrap_repeats(len(more))
+    least_excess, _ = interval(_excess_losses(result, start, task, on_more, resamples[1:]))
     return least_excess is not None and least_excess > 0
 
 
-def _excess_losses(result: Candidate, start: Candidate, task: Task, samples: Samples) -> Array:
-    """Return by how much the loss exceeds a clear one: on the samples, and on each resample."""
-    repeats = bootstrap_repeats(len(samples))
-    truths = [task.as_truth(answer) for answer in _answers(start.network, task, samples)]
+def _excess_losses(
+    result: Candidate, start: Candidate, task: Task, evaluator: Evaluator, repeats: Array
+) -> Array:
+    """Return by how much the loss exceeds a clear one, for each row of the samples' counts."""
+    samples, outputs = evaluator.samples.items, list(start.network.outputs)
+
+    def predict(feed: Feed, tensors: Feed) -> Any:
+        return task.predict(numeric({name: tensors[name] for name in outputs}))
+
+    def answers(recording: Recording) -> list[Any]:
+        return list(map(task.for_sample, recording.map(predict, "Checking the task"), samples))
+
+    truths = list(map(task.as_truth, answers(evaluator.reference)))
+    placements = [sample.placement() for sample in samples]
 
     def metrics(candidate: Candidate) -> Mapping[str, Array]:
-        answers = _answers(lower(candidate.network, candidate.encodings), task, samples)
-        scores = [
-            task.score_sample(answer, truth, sample.placement())
-            for answer, truth, sample in zip(answers, truths, samples.items, strict=True)
-        ]
+        own = answers(evaluator.outputs_of(candidate))
+        scores = list(map(task.score_sample, own, truths, placements))
         with np.errstate(invalid="ignore"):  # Samples without any object have no value.
             return task.metrics(scores, repeats)
 
@@ -141,11 +199,3 @@ def _excess_losses(result: Candidate, start: Candidate, task: Task, samples: Sam
     before, after = of_start[name], of_result[name]
     sign = -1 if task.is_error(name) else 1
     return np.asarray(sign * (before - after) - CLEAR_SHARE * np.abs(before))
-
-
-def _answers(network: Network, task: Task, samples: Samples) -> Sequence[Any]:
-    session = Session(network)
-    answers = samples.map(
-        lambda feed: task.predict(detached(session.run(feed))), "Checking the task"
-    )
-    return [task.for_sample(*pair) for pair in zip(answers, samples.items, strict=True)]

@@ -11,13 +11,15 @@ import numpy as np
 from quantkit.arrays import merged
 from quantkit.engine.cache import Cache
 from quantkit.engine.collect import DerivedStatistics, observe
-from quantkit.engine.samples import Samples
+from quantkit.engine.runner import is_batchable
+from quantkit.engine.samples import LoadedBlocks, Samples
 from quantkit.engine.statistics import Statistics
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import FloatReason, Kind, operator
 from quantkit.graph.queries import feeding_layers, kind_of, operands
 from quantkit.methods.candidates import Candidate, FloatModel
 from quantkit.methods.efforts import effort_of, searches
+from quantkit.methods.memory import LOADED_SHARE
 from quantkit.methods.preparation import PreparedGraph, plan_options_for
 from quantkit.methods.ranges import RangeOptions, choose_encodings
 from quantkit.methods.trials import FEWEST_SAMPLES_TO_SELECT
@@ -61,7 +63,10 @@ def split_off_validation(samples: Samples, network: Network, recipe: Recipe) -> 
     count = min(len(samples) // 8, effort_of(recipe).validation_samples)
     if 0 < output_values < FEW_OUTPUT_VALUES or recipe.mixed_precision:
         count *= 2
-    validation, fitting = samples.split(max(count, FEWEST_SAMPLES_TO_SELECT // 2))
+    input_bytes = sum(network.tensors[name].nbytes for name in network.inputs)
+    room = int(LOADED_SHARE * recipe.max_memory) // max(input_bytes, 1)
+    parts = samples.split(max(count, FEWEST_SAMPLES_TO_SELECT // 2))
+    validation, fitting = (replace(part, loaded=LoadedBlocks(room)) for part in parts)
     return ValidationSplit(samples, fitting.shuffled(), validation)
 
 
@@ -101,6 +106,8 @@ def first_candidate(
     statistics = derived.completed(of_fitting) if split.is_split else of_all
     examples = graph.equivalence.feeds
     model = FloatModel(network, examples, target, options, plan, ranges, statistics, of_all)
+    if searches(recipe):
+        model = replace(model, is_batchable=is_batchable(network, split.fitting))
     return Candidate(model, cache.call(choose_encodings, network, plan, of_all, ranges), of_all)
 
 

@@ -1,12 +1,11 @@
 """Fit a candidate to the calibration samples, within the work that `--effort` allows."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from quantkit.engine.collect import observe
-from quantkit.engine.runner import batch_size, can_batch, largest_batch, with_free_batch
+from quantkit.engine.runner import batch_size, with_free_batch
 from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.engine.sensitivity import Sensitivity, fisher_sensitivity
 from quantkit.graph.network import Network
@@ -19,6 +18,7 @@ from quantkit.targets.planner import make_plan
 
 # The output positions, over all samples, that a typical convolution needs in order not to overfit.
 FEWEST_POSITIONS = 3500
+MULTIPLY_ADDS_PER_ELEMENT = 256  # In a backward pass, they take as long as one tensor element.
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,15 @@ class Fitter:
     samples: Samples
     effort: EffortBudget
     memory: int  # in bytes
-    scratch: Path  # takes the activations that exceed `memory`
 
     def channel_sensitivity(self, model: FloatModel) -> Sensitivity:
         """Measure on the few samples that are enough for whole channels."""
         return self._sensitivity(model, self.samples.first(EQUALIZATION_SAMPLES))
 
     def sensitivity(self, model: FloatModel) -> Sensitivity:
-        return self._sensitivity(model, self._within(self.effort.sensitivity_samples, model))
+        arithmetic = Footprint.of(model.network).multiply_adds // MULTIPLY_ADDS_PER_ELEMENT
+        samples = self._within(self.effort.sensitivity_samples, model, arithmetic)
+        return self._sensitivity(model, samples)
 
     def sensitivity_of(self, candidate: Candidate) -> Sensitivity:
         """Measure only if no earlier step has."""
@@ -47,7 +48,7 @@ class Fitter:
         budget = sample_budget(model.network, model.plan, self.effort.reconstruction_samples)
         samples = self._within(budget, model)
         both_streams = 2 * Footprint.of(model.network).tensors_at_once
-        size = self._batch_size(model.network, len(samples), both_streams)
+        size = self._batch_size(model, both_streams)
         sensitivity = self.sensitivity_of(start)
         encodings = reconstruct(
             with_free_batch(model.network) if size > 1 else model.network,
@@ -58,28 +59,22 @@ class Fitter:
             size,
             self.effort.reconstruction,
             self.memory,
-            self.scratch,
         )
         return replace(start, encodings=encodings, sensitivity=sensitivity, is_reconstructed=True)
 
     def _sensitivity(self, model: FloatModel, samples: Samples) -> Sensitivity:
-        size = self._batch_size(model.network, len(samples), Footprint.of(model.network).tensors)
+        size = self._batch_size(model, Footprint.of(model.network).tensors)
         network = with_free_batch(model.network) if size > 1 else model.network
         return fisher_sensitivity(network, model.plan, model.statistics, samples, size)
 
-    def _within(self, budget: SampleBudget, model: FloatModel) -> Samples:
+    def _within(self, budget: SampleBudget, model: FloatModel, more_elements: int = 0) -> Samples:
         """Return as many samples and augmented copies as the budget allows."""
         sizes = (model.network.tensors[name].size for name in model.plan.sources)
-        return budget.of(self.samples.augmented(self.effort.augmentations), sizes)
+        return budget.of(self.samples.augmented(self.effort.augmentations), [*sizes, more_elements])
 
-    def _batch_size(self, network: Network, count: int, bytes_per_sample: int) -> int:
-        """Return the batch size at which `count` samples run fastest."""
-        size = batch_size(network, largest_batch(count, bytes_per_sample, self.memory))
-        input_sizes = {name: network.tensors[name].sizes for name in network.inputs}
-        if size == 1 or not self.samples.all_have(input_sizes):
-            return 1
-        first, last = self.samples.items[0], self.samples.items[-1]
-        return size if can_batch(network, first.load(), last.load()) else 1
+    def _batch_size(self, model: FloatModel, bytes_per_sample: int) -> int:
+        size = batch_size(self.samples.block_size, bytes_per_sample, self.memory)
+        return size if model.is_batchable else 1
 
 
 def requantized(start: Candidate, options: PlanOptions, fitter: Fitter) -> Candidate:

@@ -16,8 +16,10 @@ from typing_extensions import Self
 
 from quantkit.data.images import open_image
 from quantkit.data.sample import Sample
-from quantkit.engine.runner import largest_batch
-from quantkit.engine.workers import core_count
+from quantkit.engine.runner import FEWEST_BLOCKS, LARGEST_BLOCK, batch_size
+from quantkit.engine.samples import MOST_SHARDED
+from quantkit.engine.workers.launcher import Staffing
+from quantkit.engine.workers.threads import core_count
 from quantkit.errors import QuantkitError
 from quantkit.files.low_memory import unmap_large_blocks
 from quantkit.formatting import size_text
@@ -26,7 +28,7 @@ from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import Kind
 from quantkit.graph.queries import kind_of, weight_axis
 from quantkit.methods.efforts import EffortBudget, effort_of, searches
-from quantkit.methods.reconstruction.layer_fit import layer_budget
+from quantkit.methods.reconstruction.layer_fit import ROWS_PER_COLUMN, layer_budget
 from quantkit.recipe import Recipe
 
 MB = 10**6
@@ -35,6 +37,7 @@ TOLERATED_SHARE, TOLERATED_BYTES = 0.25, 300 * MB
 FRAGMENTATION = 2  # With its default settings, the heap may grow to this multiple of the estimate.
 PIXEL_BYTES = 14  # Pillow takes 4, and holds an image as decoded, upright, converted and resized.
 IMAGES_LOOKED_AT = 32
+LOADED_SHARE = 1 / 32  # of --max-memory: for the decoded samples of each half of the split
 
 # Copies of one sample's tensors at worst: float, quantized, gradients, and allocator overhead.
 TENSOR_COPIES = 5
@@ -44,6 +47,11 @@ FLOAT_BYTES = 4
 PROGRAM_BYTES, SEARCH_PROGRAM_BYTES, REPORT_PROGRAM_BYTES = 180 * MB, 25 * MB, 35 * MB
 NODE_BYTES, SEARCH_NODE_BYTES = 100_000, 250_000  # graphs, sessions and statistics
 SAMPLE_BYTES = 1000  # an entry in the list of samples
+
+WORKER_PROGRAM_BYTES = 130 * MB
+THREAD_WORTH = 0.4  # Beside others, a thread does at least this part of a process's work.
+# A job is long if it runs this many nodes. The search takes as long as so many passes.
+LONG_JOB_NODES, SEARCH_PASSES, BYTES_LIKE_A_NODE = 100_000, 10, 10**6
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +97,10 @@ class Footprint:
             layers=tuple(filter(None, layers)),
         )
 
+    @property
+    def multiply_adds(self) -> int:
+        return sum(layer.outputs * layer.columns * layer.positions for layer in self.layers)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -96,6 +108,7 @@ class Stage:
 
     shared: float
     per_thread: float = 0
+    sessions: float = 0  # Threads share them, but each process has its own.
 
 
 @dataclass(frozen=True)
@@ -113,8 +126,16 @@ class MemoryEstimate:
     has_dynamic_axes: bool = False
 
     def peak(self, threads: int) -> float:
-        stages = (stage.shared + threads * stage.per_thread for stage in self._stages())
+        stages = (s.shared + s.sessions + threads * s.per_thread for s in self._stages())
         return self._held() + max(stages)
+
+    def peak_of_processes(self, processes: int) -> float:
+        """The sum over all processes. None hands memory back, so each stays at its own peak."""
+        sizes, stages = self.footprint, list(self._stages())
+        each: float = WORKER_PROGRAM_BYTES + sizes.nodes * NODE_BYTES + sizes.weights
+        each += max(stage.sessions + stage.per_thread for stage in stages)
+        caller = max(stage.shared + stage.sessions for stage in stages)
+        return self._held() + caller + processes * each
 
     def _held(self) -> float:
         """What stays in memory from stage to stage."""
@@ -129,6 +150,8 @@ class MemoryEstimate:
             total += sizes.weights * (5 if self.effort else 2.25)
         if self.effort:
             total += SEARCH_PROGRAM_BYTES
+            loaded = min(self.samples, MOST_SHARDED) * sizes.inputs_and_outputs
+            total += min(loaded, 2 * LOADED_SHARE * self.budget)
             # The sensitivity of each position, for two float models.
             budget = self.effort.sensitivity_samples
             affordable = 2 * FLOAT_BYTES * budget.elements // max(sizes.tensors, 1)
@@ -147,23 +170,24 @@ class MemoryEstimate:
         if self.has_dynamic_axes:  # The equivalence check also runs a larger input.
             yield Stage(session + temporaries + 2.5 * forward)
         # Observing frees a tensor only after its statistics are taken.
-        yield Stage(session + temporaries, forward + sizes.tensors / 2)
+        yield Stage(temporaries, forward + sizes.tensors / 2, session)
         if self.effort:
             # In memory, the dequantized weights of a candidate are a third copy.
             candidate = sizes.weights * (1 if self.has_weights_on_disk else 3)
             backward_batch = backward * self._batch_size(sizes.tensors)
-            yield Stage(candidate + temporaries, backward_batch + sizes.largest_weight)
+            yield Stage(temporaries, backward_batch + sizes.largest_weight, candidate)
             both_streams = 2 * forward * self._batch_size(2 * sizes.tensors_at_once)
             yield Stage(self._streams(self.effort) + self._layer_fit(self.effort), both_streams)
         if self.has_report:
             # The float and the quantized model; then each layer with quantized and float weights.
-            yield Stage(1.5 * session + temporaries, 2 * forward + sizes.largest_weight)
+            yield Stage(temporaries, 2 * forward + sizes.largest_weight, 1.5 * session)
             both = sizes.weights * (2 if self.has_weights_on_disk else 5)
             recording = 2 * sizes.tensors + forward
-            yield Stage(both + temporaries, max(recording, backward + sizes.largest_tensor))
+            yield Stage(temporaries, max(recording, backward + sizes.largest_tensor), both)
 
     def _batch_size(self, bytes_per_sample: int) -> int:
-        return largest_batch(self.samples, bytes_per_sample, self.budget)
+        block = min(self.samples // FEWEST_BLOCKS, LARGEST_BLOCK)
+        return batch_size(block, bytes_per_sample, self.budget)
 
     def _streams(self, effort: EffortBudget) -> float:
         """The float and the 8-bit activations that reconstruction keeps in memory."""
@@ -178,20 +202,20 @@ class MemoryEstimate:
         for layer in self.footprint.layers:
             columns, outputs = layer.columns, layer.outputs
             available = layer.positions * effort.reconstruction_samples.max_samples
-            rows = min(max(effort.reconstruction.rows, 16 * columns), available)
+            rows = min(max(effort.reconstruction.rows, ROWS_PER_COLUMN * columns), available)
             matrices = FLOAT_BYTES * columns * (7 * layer.groups * columns + 14 * outputs)
             most = max(most, matrices + rows * (2 * layer.groups * columns + 24 * outputs))
         return min(most, layer_budget(self.budget))
 
 
-def threads_within_budget(
+def staffing(
     traced: Network,
     file: Path,
     samples: Sequence[Sample],
     recipe: Recipe,
     only_observes: bool = False,
-) -> int:
-    """Return as many of the requested threads as fit in memory. Warn if not even one does."""
+) -> Staffing:
+    """Return as many of the requested workers as fit in memory. Warn if not even one does."""
     estimate = MemoryEstimate(
         Footprint.of(traced),
         effort_of(recipe) if searches(recipe) and not only_observes else None,
@@ -204,11 +228,25 @@ def threads_within_budget(
         has_dynamic_axes=any(map(is_dynamic, traced.inputs.values())),
     )
     threads = fitting_threads(estimate, recipe.threads or core_count())
-    if estimate.peak(threads) * FRAGMENTATION > allowed_bytes(estimate.budget):
-        unmap_large_blocks()
-    if estimate.peak(threads) > allowed_bytes(estimate.budget):
+    peak, allowed = estimate.peak(threads), allowed_bytes(estimate.budget)
+    if peak > allowed:
         log.warning("%s", _warning(estimate, threads))
-    return threads
+    processes = bisect_right(range(1, threads + 1), allowed, key=estimate.peak_of_processes)
+    # A GPU is best shared by threads, and so are weights in files.
+    can_be_copied = recipe.provider == "cpu" and not traced.has_weights_on_disk
+    if can_be_copied and processes > max(threads * THREAD_WORTH, 1) and _is_long(estimate):
+        return Staffing(processes, as_processes=True, has_spare_memory=True)
+    if peak * FRAGMENTATION > allowed:
+        unmap_large_blocks()
+    return Staffing(threads, has_spare_memory=peak * FRAGMENTATION**2 <= allowed)
+
+
+def _is_long(estimate: MemoryEstimate) -> bool:
+    """Whether the job has enough work in Python to repay the start of processes."""
+    passes, sizes = estimate.samples, estimate.footprint
+    if estimate.effort:
+        passes += SEARCH_PASSES * min(passes, estimate.effort.reconstruction_samples.max_samples)
+    return passes * (sizes.nodes + sizes.tensors / BYTES_LIKE_A_NODE) >= LONG_JOB_NODES
 
 
 def thread_count(traced: Network, recipe: Recipe) -> int:

@@ -7,13 +7,14 @@ A step takes the standing so far, and returns the new one. It starts as the resu
 from dataclasses import replace
 
 from quantkit.engine.samples import Samples
+from quantkit.engine.sensitivity import Sensitivity
 from quantkit.graph.equivalence import EquivalenceCheck, Rewrite
 from quantkit.methods.candidates import Candidate, FloatModel, Rewritten
 from quantkit.methods.channel_groups import find_channel_groups
 from quantkit.methods.equalization import equalize
 from quantkit.methods.evaluation import Evaluator
 from quantkit.methods.fitting import Fitter
-from quantkit.methods.rewrites.pricing import Pricing, restructure
+from quantkit.methods.rewrites.pricing import Pricing, Restructuring, restructure
 from quantkit.methods.rewrites.qkv import find_fused_projections, split_projections
 from quantkit.methods.rewrites.quarot import rotate_streams
 from quantkit.methods.rewrites.residuals import residual_sums, with_float_sums
@@ -30,14 +31,16 @@ FISHER_CLIP_PENALTY = 2.5
 # Reconstruction makes up for a part of what narrower ranges clip, so they win a close comparison.
 REPAIRED_CLIPPING_DB = 0.5
 LEAST_RESTRUCTURING_GAIN_DB = 0.3
+# With float weights, a model scores about what reconstruction will give it. Below the first score,
+# it will not come close to float. A gain of the second needs no reconstruction to confirm it.
+FAR_DB, CLEAR_GAIN_DB = 17, 3
 # Unrolling gives fewer float layers, and always costs accuracy. It is kept if the model still has
 # the first score, or if it loses no more than the second.
 GOOD_ENOUGH_DB, MOST_LOST_DB = 20, 3
 
 
-def search(start: Candidate, rules: Rules, fitter: Fitter, validation: Samples) -> Outcome:
+def search(start: Candidate, rules: Rules, fitter: Fitter, evaluator: Evaluator) -> Outcome:
     """Return the best candidate. No step is fitted to the validation set, which scores them."""
-    evaluator = Evaluator(start.network, start.plan, validation)
     standing = _improved(start, rules, fitter, evaluator)
     standing = try_unrolling(standing, rules, fitter, evaluator)
     standing = try_variants(standing, rules, fitter, evaluator)
@@ -50,6 +53,8 @@ def _improved(start: Candidate, rules: Rules, fitter: Fitter, evaluator: Evaluat
     standing = try_rotation(standing, rules, fitter.samples, evaluator)
     standing = try_qkv_split(standing, rules, fitter.samples, evaluator)
     standing = try_equalization(standing, rules, fitter, evaluator)
+    if restructured := clearly_better_structure(standing, rules, fitter, evaluator):
+        return restructured
     standing = try_reconstruction(standing, rules, fitter, evaluator)
     return try_restructuring(standing, rules, fitter, evaluator)
 
@@ -140,35 +145,55 @@ def try_reconstruction(
     return standing
 
 
+def clearly_better_structure(
+    standing: Standing, rules: Rules, fitter: Fitter, evaluator: Evaluator
+) -> Standing | None:
+    """If the priced rewrites clearly help, reconstruct only the model that has them."""
+    if not (_priced_kinds(rules) and rules.allows("refit")) or standing.score >= FAR_DB:
+        return None
+    before = evaluator.score_with_float_weights(standing.best)
+    if before >= FAR_DB:
+        return None
+    old = standing.best.model
+    if standing.runner_up and standing.runner_up.factors:  # The new one is equalized in any case.
+        old = standing.runner_up
+    restructuring = _priced(standing, old, fitter.channel_sensitivity(old), rules)
+    if not restructuring:
+        return None
+    check = _checked(restructuring, rules)
+    if not check.kept:
+        return None
+    model, rival = _start_of(restructuring, rules, fitter, evaluator)
+    after = evaluator.score_with_float_weights(rival)
+    if after < before + CLEAR_GAIN_DB:
+        return None
+    trial = Trial("restructure", True, before, after, TrialNote.FLOAT_WEIGHTS)
+    prices = restructuring.prices(after - before, standing.overhead(model) - standing.overhead(old))
+    # It inherits the score that its reconstruction has to beat.
+    new = replace(standing, best=rival, unequalized=model, runner_up=None)
+    new = try_reconstruction(new.noting(check, trial, *prices), rules, fitter, evaluator)
+    return new if new.score > standing.score else None
+
+
 def try_restructuring(
     standing: Standing, rules: Rules, fitter: Fitter, evaluator: Evaluator
 ) -> Standing:
     """Spend `--max-overhead` on the priced rewrites, and fit the result like the original."""
     if not rules.allows("restructure"):
         return standing.left_out("restructure", rules)
-    kinds = [name for name in PRICED_REWRITES if rules.allows(name)]
-    if not kinds or (standing.is_close and not fitter.effort.restructures_close_models):
+    is_wanted = not standing.is_close or fitter.effort.restructures_close_models
+    if not (is_wanted and _priced_kinds(rules)):
         return standing
     old = standing.best.model
-    sensitivity = fitter.sensitivity_of(standing.best)
-    pricing = Pricing(old, sensitivity, rules.frozen, can_equalize=rules.allows("equalize"))
-    restructuring = restructure(
-        standing.unequalized, kinds, pricing, standing.original_time, rules.max_overhead
-    )
+    restructuring = _priced(standing, old, fitter.sensitivity_of(standing.best), rules)
     if not restructuring:
         return standing
-    check = rules.equivalence.check(
-        "restructure", restructuring.places, restructuring.model.network
-    )
+    check = _checked(restructuring, rules)
     standing = standing.noting(check)
     if not check.kept:
         return standing
-    model = observed(restructuring.model, fitter.samples, evaluator.samples)
-    equalized = None
-    if rules.allows("equalize"):  # Scaled gates and branches need it, so it is not put to the test.
-        equalized, _ = _equalized(model, rules.equivalence, fitter)
-    rival = Standing.of((equalized or model).quantized(), evaluator)
-    rival = try_reconstruction(rival, rules, fitter, evaluator)
+    model, start = _start_of(restructuring, rules, fitter, evaluator)
+    rival = try_reconstruction(Standing.of(start, evaluator), rules, fitter, evaluator)
     new = standing.offered("restructure", rival.best, rival.score, LEAST_RESTRUCTURING_GAIN_DB)
     if new.best is not rival.best:
         return new.undone("restructure")
@@ -250,6 +275,34 @@ def _offer_rewrite(
     return replace(new, unequalized=candidate.model).noting(price)
 
 
+def _priced_kinds(rules: Rules) -> list[str]:
+    return [name for name in PRICED_REWRITES if rules.allows("restructure") and rules.allows(name)]
+
+
+def _priced(
+    standing: Standing, model: FloatModel, sensitivity: Sensitivity, rules: Rules
+) -> Restructuring | None:
+    """Return the rewrites that remove the most of this model's noise."""
+    pricing = Pricing(model, sensitivity, rules.frozen, can_equalize=rules.allows("equalize"))
+    kinds, time = _priced_kinds(rules), standing.original_time
+    return restructure(standing.unequalized, kinds, pricing, time, rules.max_overhead)
+
+
+def _checked(restructuring: Restructuring, rules: Rules) -> Rewrite:
+    return rules.equivalence.check("restructure", restructuring.places, restructuring.model.network)
+
+
+def _start_of(
+    restructuring: Restructuring, rules: Rules, fitter: Fitter, evaluator: Evaluator
+) -> tuple[FloatModel, Candidate]:
+    """Return the restructured model, and its first candidate, which is equalized."""
+    model = observed(restructuring.model, fitter.samples, evaluator.samples)
+    equalized = None
+    if rules.allows("equalize"):  # Scaled gates and branches need it, so it is not put to the test.
+        equalized, _ = _equalized(model, rules.equivalence, fitter)
+    return model, (equalized or model).quantized()
+
+
 def _offer_runner_up(
     standing: Standing, clip_penalty: float | None, fitter: Fitter, evaluator: Evaluator
 ) -> Standing:
@@ -288,8 +341,7 @@ def _with_better_ranges(
         return standing.noting(Trial("ranges", note=TrialNote.NEEDS_AUTO_OBSERVER)), best
     best = replace(best, sensitivity=fitter.sensitivity_of(best))
     weighted = best.model.quantized(best.sensitivity, FISHER_CLIP_PENALTY)
-    before = evaluator.score(best.network, best.encodings.of_activations())
-    after = evaluator.score(weighted.network, weighted.encodings.of_activations())
+    before, after = map(evaluator.score_with_float_weights, (best, weighted))
     allowance = REPAIRED_CLIPPING_DB if rules.allows("refit") else 0
     trial = Trial("ranges", after > before - allowance, before, after, TrialNote.FLOAT_WEIGHTS)
     return replace(standing, best=best).noting(trial), weighted if trial.kept else best

@@ -54,12 +54,15 @@ class WeightScales:
     def of(
         cls, layer: Layer, data: Encoding, lows: Array, highs: Array, bias: Array | None
     ) -> Self:
-        """Fit the scales to these ranges, and raise them where the bias would overflow int32."""
+        """Fit the scales to these ranges, and raise them where the bias would overflow int32.
+
+        To try several sets of ranges at once, give them an axis in front.
+        """
         scale, zero_point = layer.spec.fit(lows, highs)
         if bias is not None and not layer.spec.float_bias:
             largest = np.abs(bias).reshape(layer.scale_count, -1).max(axis=1, initial=0)
             scale = np.maximum(scale, largest.astype(float) / (data.scale * LARGEST_QUANTIZED_BIAS))
-        scale = scale.clip(scale.max() / layer.spec.max_scale_ratio)
+        scale = scale.clip(scale.max(axis=-1, keepdims=True) / layer.spec.max_scale_ratio)
         return cls(layer, data, layer.spec.allowed_scale(scale).astype(np.float32), zero_point)
 
     def rounded(self, slices: Array) -> Array:

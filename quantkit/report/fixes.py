@@ -89,9 +89,10 @@ class GainMeasurement:
         reference = runner(self.original, self.feedback, self.samples, is_float=True)
         before = runner(lower(old.network, old.encodings), self.feedback, self.samples)
         after = runner(lower(new.network, new.encodings), self.feedback, self.samples)
+        matcher = self.matcher
 
         def compare(feed: Feed) -> _BeforeAndAfter:
-            errors = partial(self.matcher.sums, reference.run(feed))
+            errors = partial(matcher.sums, reference.run(feed))
             return _BeforeAndAfter(errors(before.run(feed)), errors(after.run(feed)))
 
         results = list(self.samples.map(compare, "Trying a fix"))

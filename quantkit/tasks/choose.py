@@ -127,6 +127,10 @@ class _OwnMetric(Task):
         # A report knows the built-in tasks by their names, so a function must not take one.
         self.name = f"{self._metric}()" if self._metric in TASKS else self._metric
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers only predict, so the user's function stays in the user's process."""
+        return {**vars(self), "_function": None}
+
     def predict(self, outputs: Feed) -> Feed:
         return outputs
 

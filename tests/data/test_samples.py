@@ -16,6 +16,7 @@ from quantkit.data.inputs import Input
 from quantkit.data.listing import read_entries
 from quantkit.data.sample import check_preprocessing
 from quantkit.engine.samples import Samples
+from quantkit.engine.workers.threads import Threads
 from quantkit.recipe import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -218,7 +219,7 @@ def test_the_users_function_replaces_preprocessing():
 
 def test_samples_are_streamed_in_order():
     started = []
-    samples = Samples(index([np.full((1, 3, 4, 6), i) for i in range(40)]), threads=2)
+    samples = Samples(index([np.full((1, 3, 4, 6), i) for i in range(40)]), Threads(2))
     for done, value in enumerate(samples.map(lambda f: started.append(1) or f["x"].max(), "")):
         assert value == done
         assert len(started) <= done + 4

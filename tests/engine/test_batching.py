@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from nets import Net, plain_net
 
-from quantkit.engine.runner import batch_size, can_batch, joined, largest_batch, with_free_batch
+from quantkit.engine import runner
+from quantkit.engine.runner import batch_size, block_size, can_batch, joined, with_free_batch
 from quantkit.graph.session import Session
-from quantkit.methods import fitting
 
 GIB = 2**30
 
@@ -48,11 +48,11 @@ def test_equal_samples_prove_nothing():
 
 
 def test_only_small_tensors_and_enough_memory_give_a_batch():
-    assert batch_size(plain_net((1, 3, 16, 16)).network(), 8) == 8
-    assert batch_size(plain_net((1, 3, 600, 600)).network(), 8) == 1
-    assert largest_batch(128, 2**20, 4 * GIB) == 16
-    assert largest_batch(128, 2**23, GIB // 8) == 4
-    assert largest_batch(8, 2**20, 4 * GIB) == 1
+    small, large = (plain_net((1, 3, side, side)).network() for side in (16, 600))
+    assert [block_size(small, count) for count in (8, 40, 100, 1000)] == [1, 4, 8, 16]
+    assert block_size(large, 1000) == 1
+    assert batch_size(16, 2**20, 4 * GIB) == 16
+    assert batch_size(16, 2**23, GIB // 8) == 4
 
 
 def test_batches_change_neither_the_accuracy_nor_the_bytes_with_the_threads(monkeypatch):
@@ -67,9 +67,9 @@ def test_batches_change_neither_the_accuracy_nor_the_bytes_with_the_threads(monk
         proofs.append(can_batch(*arguments))
         return proofs[-1]
 
-    monkeypatch.setattr(fitting, "can_batch", proven)
+    monkeypatch.setattr(runner, "can_batch", proven)
     batched = result(threads=3)
     assert set(proofs) == {True}
     assert result(threads=1) == batched
-    monkeypatch.setattr(fitting, "can_batch", lambda *arguments: False)
+    monkeypatch.setattr(runner, "can_batch", lambda *arguments: False)
     assert result()[1] == pytest.approx(batched[1], abs=0.5)

@@ -82,7 +82,7 @@ def test_a_long_vector_of_channels_has_a_range_for_each(opset):
     net = Net((4,), opset=opset)
     name = net.op("MatMul", net.x, net.weights(4, 40_000))
     summary = Summarizer(net.network(), [name], True, "cpu")(net.feeds()[0])[name]
-    assert summary.lows.shape == (40_000,)
+    assert summary.lows.shape == (1, 40_000)
 
 
 def test_an_activations_statistics_follow_from_its_inputs():

@@ -10,6 +10,7 @@ from PIL import Image
 
 import quantkit
 from quantkit.data.datasets import Datasets
+from quantkit.engine.workers.launcher import launching
 from quantkit.loading.inputs import describe_inputs
 from quantkit.loading.model import load_with_samples
 from quantkit.loading.samples import read_samples
@@ -107,6 +108,12 @@ def test_label_files_may_be_numbered_as_the_dataset_or_as_the_model():
     assert task.metrics[0].float_value == pytest.approx(100)
 
 
+def loaded(recipe):
+    with launching(None, Path()) as launcher:
+        datasets, alone = Datasets(recipe.dataset), recipe.model_copy(update={"threads": 1})
+        return load_with_samples(alone, load_target("uint8"), datasets, launcher)
+
+
 def test_kpt_shape_tells_how_a_model_without_metadata_packs_its_keypoints():
     """Six channels may be two keypoints with scores, or three without."""
     net, rows = Net((1, 3, 32, 32)), np.zeros((1, 2, 12))
@@ -115,9 +122,7 @@ def test_kpt_shape_tells_how_a_model_without_metadata_packs_its_keypoints():
     write_images(count=1)
     Path("d.yaml").write_text("train: img\nnc: 1\nkpt_shape: [3, 2]")
     recipe = quantkit.Recipe(model=net.save(), dataset="d.yaml", task="yolov8-pose", **FAST)
-    recipe, model, samples = load_with_samples(
-        recipe, load_target("uint8"), Datasets(recipe.dataset), None, Path()
-    )
+    recipe, model, samples = loaded(recipe)
     task = load_judging(recipe, model, samples).task
     [objects] = task.as_truth(task.predict(model.reference.expected[0]))
     assert objects.keypoints[0, :, :2].tolist() == [[4, 4], [1, 8], [12, 1]]
@@ -127,9 +132,7 @@ def test_unused_labels_get_a_warning(caplog):
     write_images(count=1)
     Path("d.yaml").write_text("train: img")
     recipe = quantkit.Recipe(model=plain_net().save(), dataset="d.yaml", **FAST)
-    recipe, model, samples = load_with_samples(
-        recipe, load_target("uint8"), Datasets(recipe.dataset), None, Path()
-    )
+    recipe, model, samples = loaded(recipe)
     assert load_judging(recipe, model, samples).task is None
     assert "the labels of d.yaml are not used. Give --task" in caplog.text
 

@@ -36,7 +36,7 @@ def test_an_output_is_fitted_where_its_activation_passes_it(power_of_two):
     patches = np.random.default_rng(0).integers(0, 256, (1, 1, 2000), np.uint8)
     x = DATA.dequantize(patches)
     targets = np.concatenate([1.2 * x - 0.3, 0 * x - 5], axis=1)  # The second is never active.
-    rows = Rows(patches, targets, np.ones((1, 1, 2000)), np.zeros(2000), np.zeros(2000, bool))
+    rows = Rows(patches, targets, np.ones(2000), np.zeros(2000), np.zeros(2000, bool))
     old = WeightScales(layer_with(power_of_two=power_of_two), DATA, np.ones(2), np.zeros(2))
     matrices, bias = np.ones((1, 2, 1), np.float32), np.float32([-0.3, -4])
     new, bias = fit_to_activation(lambda y: y.clip(0), [rows], matrices, old, bias)

@@ -1,19 +1,17 @@
-import pickle
-from pathlib import Path
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from nets import Net, plain_net
 from scipy import ndimage
 
 from quantkit.engine.samples import SampleBudget
-from quantkit.engine.streams import ActivationStore
-from quantkit.graph.session import Session
+from quantkit.engine.streams import Batch, Shard, waves
+from quantkit.files.low_memory import is_on_disk, on_disk
+from quantkit.graph.session import LazySession
 from quantkit.methods.fitting import sample_budget
-from quantkit.methods.reconstruction.blocks import Cholesky, product, symmetric_product
+from quantkit.methods.reconstruction.blocks import Cholesky, blocks, lower_product, mirror, product
 from quantkit.methods.reconstruction.gptq import gptq, gptq_with_refinement
-from quantkit.methods.reconstruction.regression import Moments, regress
+from quantkit.methods.reconstruction.moments import CentredLayer
+from quantkit.methods.reconstruction.regression import regress
 from quantkit.methods.reconstruction.rows import Rows
 from quantkit.quant.encoding import QuantSpec
 from quantkit.targets.plan import PlanOptions
@@ -94,32 +92,52 @@ def test_the_cholesky_factor_and_its_solves_are_the_same_on_any_threads(problems
         assert np.array_equal(solved, three.solve(right, 3, transposed))
 
 
-def test_a_cluster_builds_the_hessians_of_wide_layers_with_the_same_bytes(monkeypatch):
-    net, columns = Net((1, 20, 512)), []
-    net.op("MatMul", net.op("MatMul", net.x, net.weights(512, 16)), net.weights(16, 4))
+@pytest.mark.parametrize(("columns", "outputs"), [(6, 1), (6, 2), (6, 9), (300, 3)])
+@pytest.mark.parametrize("by_slopes", [False, True])
+def test_the_moments_are_those_of_all_rows_however_they_are_cut(columns, outputs, by_slopes):
+    rng, data, count = np.random.default_rng(0), QuantSpec().encoding(-1, 3), 900
+    patches = rng.integers(0, 256, (2, columns, count), np.uint8)
+    matrices = rng.standard_normal((2, outputs, columns), np.float32)
+    bias, residuals = np.ones(2 * outputs, np.float32), rng.random((2, outputs, count), np.float32)
+    inputs, weights = data.dequantize(patches), rng.uniform(0.2, 3, count)
+    targets = matrices @ inputs + 1 + residuals
+    rows = Rows(patches, targets, weights, np.arange(count), np.zeros(count, bool))
+    # A straight line has the same slope everywhere, so it must not change the result.
+    activation = np.negative if by_slopes else None
+    layer = CentredLayer.of(matrices, bias, data, np.ones(2 * columns), activation)
+    moments = layer.moments(layer.sums(rows[part]) for part in blocks(0, count, 400))
+    both = np.cov(np.concatenate([inputs[1], residuals[1]]), aweights=weights, bias=True)
+    assert moments.hessian[-1] == pytest.approx(both[:columns, :columns], abs=2e-3)
+    assert moments.cross.value[-1, :, -1] == pytest.approx(both[:columns, -1], abs=1e-4)
+    assert moments.input_means[-1, 0] == pytest.approx(np.average(inputs[1], 1, weights), abs=1e-4)
+    # Each residual has a mean of 0.5. The halves have unequal weights, but see the same mean.
+    assert np.abs(moments.residual_means.noise).max() < 0.04
 
-    def elsewhere(work, items):
-        for item in items:
-            if isinstance(item, Rows):
-                columns.append(item.patches.shape[1])
-                work, item = pickle.loads(pickle.dumps((work, item)))
-            yield work(item)
 
-    alone = net.calibrate(effort="balanced").model_path.read_bytes()
-    monkeypatch.setattr("quantkit.engine.workers._map_on_cluster", lambda _, *job: elsewhere(*job))
-    pytest.importorskip("distributed")
-    client = SimpleNamespace(wait_for_workers=lambda *_, **__: None)
-    assert net.calibrate(effort="balanced", scheduler=client).model_path.read_bytes() == alone
-    assert columns == [512, 512]
+def test_layers_that_do_not_depend_on_each_other_are_one_wave():
+    net = Net()
+    stem = net.op("Relu", net.conv(net.x, 3, 4))
+    branches = [net.conv(stem, 4, 4) for _ in range(3)]
+    net.conv(net.op("Concat", *branches, net.conv(branches[0], 4, 4), axis=1), 16, 2)
+    network = net.network()
+    plan = make_plan(network, load_target("uint8"), PlanOptions())
+
+    def widths(share):
+        shares = dict.fromkeys(plan.layers, share)
+        return [len(wave.layers) for wave in waves(network, plan.fused_ops, shares)]
+
+    assert widths(0) == [0, 1, 3, 1, 1]
+    assert widths(0.4) == [0, 1, 2, 2, 1]
 
 
 def moments_of_a_sum(values, is_minor=True):
     """Return the moments of a layer that adds two inputs, which are quantized to [0, 1]."""
     data, count = QuantSpec().encoding(0, 1), values.shape[-1]
     matrices = np.ones((1, 1, 2), np.float32)
-    by_row = np.ones((1, 1, count)), np.arange(count), np.full(count, is_minor)
+    by_row = np.ones(count), np.arange(count), np.full(count, is_minor)
     rows = Rows(data.quantize(values), matrices @ values, *by_row)
-    return Moments.of(rows, matrices, None, data), data.scale
+    layer = CentredLayer.of(matrices, None, data)
+    return layer.moments(layer.chunk_sums(rows, 1)), data.scale
 
 
 def test_a_few_heavily_clipped_rows_change_the_fit_only_if_they_are_sensitive():
@@ -150,8 +168,8 @@ def test_a_wide_layer_with_one_row_per_sample_is_not_overfitted():
     )
     feeds, others = net.feeds(8), net.feeds(64, seed=5)
     run = net.calibrate(feeds=feeds, eval_dataset=others, effort="balanced")
-    trial = run.report.steps[-1]
-    assert (trial.step, trial.after_db > trial.before_db - 1.5) == ("refit", True)
+    [trial] = [trial for trial in run.report.steps if trial.step == "refit"]
+    assert trial.after_db > trial.before_db - 1.5
 
 
 def chain(depth, shape=(1, 3, 8, 8)):
@@ -165,33 +183,31 @@ def chain(depth, shape=(1, 3, 8, 8)):
 def test_each_layer_is_run_a_fixed_number_of_times(monkeypatch):
     sizes = []
 
-    def counted(model):
+    def counted(model, **options):
         sizes.append(sum(node.op == "Conv" for node in model.nodes))
-        return Session(model)
+        return LazySession(model, **options)
 
-    monkeypatch.setattr("quantkit.engine.streams.Session", counted)
+    monkeypatch.setattr("quantkit.engine.streams.LazySession", counted)
     chain(12).calibrate(effort="balanced")
     assert 12 < sum(sizes) <= 2 * 12
 
 
 def test_spilling_to_disk_changes_nothing(monkeypatch):
-    net, saved, save = chain(3, (1, 3, 64, 64)), [], np.save
+    net, saved = chain(3, (1, 3, 64, 64)), []
     feeds = net.feeds(16)
     unlimited = net.calibrate(feeds=feeds, effort="balanced").model_path.read_bytes()
-    monkeypatch.setattr(np, "save", lambda file, array: saved.append(file) or save(file, array))
+    monkeypatch.setattr("quantkit.engine.streams.on_disk", lambda a: saved.append(1) or on_disk(a))
     tight = net.calibrate(feeds=feeds, effort="balanced", max_memory="1MiB")
     assert len(saved) > len(feeds)
     assert tight.model_path.read_bytes() == unlimited
 
 
-def test_the_activation_store_holds_no_more_than_its_budget():
-    store, array = ActivationStore(3, 250, Path()), np.arange(100, dtype=np.uint8)
+def test_a_shard_holds_no_more_than_its_room():
+    shard, array = Shard(250), np.arange(100, dtype=np.uint8)
     for sample in range(3):
-        store.put(sample, {"a": array + sample})
-    assert len(list(Path().iterdir())) == 1
-    assert [store.get(sample, ["a"])["a"][0] for sample in range(3)] == [0, 1, 2]
-    store.keep_only(2, [])
-    assert not list(Path().iterdir())
+        shard.add(Batch(range(sample, sample + 1), {"a": array + sample}))
+    arrays = [batch.tensors["a"] for batch in shard.batches]
+    assert [(a[0], is_on_disk(a)) for a in arrays] == [(0, False), (1, False), (2, True)]
 
 
 def test_a_layer_too_wide_for_the_memory_is_rounded_to_nearest(caplog):
@@ -213,7 +229,11 @@ def test_small_feature_maps_get_more_samples(side, samples):
 
 @pytest.mark.parametrize("size", [5, 256, 700])
 def test_products_in_blocks_are_right_and_the_same_on_any_threads(size):
-    left, right = (np.random.default_rng(0).normal(size=s) for s in ((2, size, 9), (2, 9, 4)))
-    np.testing.assert_allclose(product(left, right, 1), left @ right, atol=1e-12)
-    np.testing.assert_allclose(symmetric_product(left, 1), left @ left.swapaxes(1, 2), atol=1e-12)
-    np.testing.assert_array_equal(symmetric_product(left, 3), symmetric_product(left, 1))
+    rng = np.random.default_rng(0)
+    left, right = (rng.standard_normal(s, np.float32) for s in ((2, size, 90), (2, 90, 40)))
+    np.testing.assert_allclose(product(left, right, 1), left @ right, atol=1e-4)
+    square = lower_product(left, 1)
+    np.testing.assert_array_equal(lower_product(left, 3), square)
+    for rows in blocks(0, size, 256):
+        mirror(square, rows)
+    np.testing.assert_allclose(square, left @ left.swapaxes(1, 2), atol=1e-4)

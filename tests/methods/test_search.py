@@ -45,9 +45,9 @@ def test_harmful_steps_are_dropped_and_the_fast_result_is_kept(monkeypatch):
 def test_no_step_is_fitted_to_the_validation_set(monkeypatch):
     seen = []
 
-    def watched(start, rules, fitter, validation):
-        seen.extend({sample.name for sample in part.items} for part in (fitter.samples, validation))
-        return search(start, rules, fitter, validation)
+    def watched(start, rules, fitter, evaluator):
+        seen.extend({sample.name for sample in each.samples.items} for each in (fitter, evaluator))
+        return search(start, rules, fitter, evaluator)
 
     monkeypatch.setattr("quantkit.commands.calibrate.search", watched)
     plain_net().calibrate(feeds=plain_net().feeds(48), effort="balanced")

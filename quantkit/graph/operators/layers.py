@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from quantkit.graph.network import Network, Node, Tensor
 from quantkit.graph.operators.gradients import Tensors
 from quantkit.graph.operators.table import Kind
 from quantkit.graph.operators.windows import Slices, Window
+from quantkit.graph.products import matmul
 from quantkit.graph.queries import kind_of, weight_axis
 from quantkit.graph.session import Session
 
@@ -104,15 +105,17 @@ class Linear:
             patches[:, ~inside] = zero
         return np.reshape(patches, (self.groups, -1, len(positions)))
 
-    def vjp(self, weight: Array, gradient: Array, data_shape: tuple[int, ...]) -> Array:
+    def vjp(
+        self, weight: Array, gradient: Array, data_shape: tuple[int, ...], provider: str = "cpu"
+    ) -> Array:
         """Return the gradient of the input, given that of the output (vector-Jacobian product)."""
         if not gradient.size:
             return np.zeros(data_shape, np.float32)
         taps = self.kernels(weight).transpose(3, 0, 2, 1)
         taps = np.ascontiguousarray(taps) if len(taps) > 1 else taps
         if not self.is_convolution:
-            return np.moveaxis(np.asarray(gradient @ taps[0, 0].T), -1, self.input_axis)
-        product = np.multiply if taps.shape[-1] == 1 else np.matmul
+            return np.moveaxis(matmul(gradient, taps[0, 0].T, provider), -1, self.input_axis)
+        product = np.multiply if taps.shape[-1] == 1 else partial(matmul, provider=provider)
         if self._is_pointwise(data_shape, gradient.shape):
             part = gradient.reshape(len(gradient), self.groups, taps.shape[-1], -1)
             return np.asarray(product(taps[0], part)).reshape(data_shape)
@@ -149,8 +152,9 @@ class LayerVjp:
     a smaller Conv of its own (polyphase decomposition).
     """
 
-    def __init__(self, network: Network, node: Node) -> None:
+    def __init__(self, network: Network, node: Node, provider: str = "cpu") -> None:
         self._network, self._weight = network, network.constants[node.inputs[1]]
+        self._provider = provider
         self._linear = Linear(node, self._weight.shape)
         has_window = node.op == "Conv" and max(self._weight.shape[2:]) > 1
         # A session would hold the weight in memory once more.
@@ -166,7 +170,7 @@ class LayerVjp:
         uses_session = self._uses_session and gradient.size and is_small
         phases = self._phases_for(data_shape[2:], gradient.shape[2:]) if uses_session else None
         if not phases:
-            return self._linear.vjp(self._weight, gradient, data_shape)
+            return self._linear.vjp(self._weight, gradient, data_shape, self._provider)
         session, positions = phases
         input_gradient = np.zeros(data_shape, np.float32)
         for name, part in session.run({GRADIENT: np.asarray(gradient, np.float32)}).items():
@@ -213,4 +217,5 @@ class LayerVjp:
             )
             steps = (slice(a, None, b) for a, b in zip(phase, window.strides, strict=True))
             positions[name] = (slice(None), slice(None), *steps)
-        return Phases(Session(new.result().with_outputs(positions), arena=False), positions)
+        convolutions = new.result().with_outputs(positions)
+        return Phases(Session(convolutions, provider=self._provider, arena=False), positions)

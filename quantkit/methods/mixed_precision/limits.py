@@ -83,7 +83,7 @@ class LimitEvaluator:
             return matcher.sums(*pair), [task.predict(outputs) for outputs in pair] if task else []
 
         all_sums = []
-        for index, (sample_sums, answers) in enumerate(samples.spread(compare, "Evaluating")):
+        for index, (sample_sums, answers) in enumerate(samples.map(compare, "Evaluating")):
             all_sums.append(sample_sums)
             if scoring:
                 scoring.add(samples.items[index], *answers)

@@ -3,7 +3,8 @@
     reconstruct.py  walks the layers, with a float and a quantized stream of the samples
     layer_fit.py    the steps for one layer; channel importance, bias correction, activation fit
     rows.py         the positions that the fit sees; Fisher weights, the activations' slopes
-    regression.py   the Hessian, and the ridge regression with its damping and shrinkage
+    moments.py      the sums over the rows: the Hessian, and the covariance with the residuals
+    regression.py   the ridge regression with its damping and shrinkage
     gptq.py         the rounding with error feedback, and the search for the weight's range
     blocks.py       linear algebra that gives the same bytes on any number of threads
 

@@ -12,7 +12,8 @@ import numpy as np
 from typing_extensions import Self
 
 from quantkit.arrays import Array
-from quantkit.engine.workers import in_parallel
+from quantkit.engine.workers.threads import in_parallel
+from quantkit.graph.products import matmul
 
 ROWS_PER_TASK = 256  # of a product
 CHOLESKY_BLOCK = 128
@@ -34,31 +35,39 @@ def add_to_diagonal(matrices: Array, values: Array) -> None:
     matrices[..., indices, indices] += values
 
 
-def product(left: Array, right: Array, threads: int) -> Array:
+def product(left: Array, right: Array, threads: int, provider: str = "cpu") -> Array:
     """Return `left @ right`."""
+    if left.shape[1] <= ROWS_PER_TASK:
+        return matmul(left, right, provider)
     result = np.empty((*left.shape[:2], right.shape[2]), np.result_type(left, right))
 
     def fill(rows: slice) -> None:
-        np.matmul(left[:, rows], right, out=result[:, rows])
+        result[:, rows] = matmul(left[:, rows], right, provider)
 
     for_each(fill, blocks(0, left.shape[1], ROWS_PER_TASK), threads)
     return result
 
 
-def symmetric_product(matrix: Array, threads: int) -> Array:
-    """Return `matrix @ matrix.T`, with half the multiplications."""
+def lower_product(matrix: Array, threads: int, provider: str = "cpu") -> Array:
+    """Return `matrix @ matrix.T`, without the blocks above the diagonal. `mirror` fills those."""
     size = matrix.shape[1]
-    result = np.empty((len(matrix), size, size), matrix.dtype)
+    if size <= ROWS_PER_TASK:
+        return np.asarray(matrix @ matrix.swapaxes(1, 2))
+    result = np.zeros((len(matrix), size, size), matrix.dtype)
 
-    def fill(rows: slice) -> None:
-        part, before = matrix[:, rows], slice(rows.start)
-        result[:, rows, rows] = part @ part.swapaxes(1, 2)
-        below_diagonal = part @ matrix[:, before].swapaxes(1, 2)
-        result[:, rows, before] = below_diagonal
-        result[:, before, rows] = below_diagonal.swapaxes(1, 2)
+    def fill(columns: slice) -> None:
+        below = slice(columns.start, None)
+        right = matrix[:, columns].swapaxes(1, 2)
+        result[:, below, columns] = matmul(matrix[:, below], right, provider)
 
-    for_each(fill, blocks(0, size, ROWS_PER_TASK)[::-1], threads)  # The longest task is first.
+    for_each(fill, blocks(0, size, ROWS_PER_TASK), threads)
     return result
+
+
+def mirror(matrices: Array, rows: slice) -> None:
+    """Copy the blocks of these rows from below the diagonal to above it."""
+    for columns in blocks(0, rows.start, ROWS_PER_TASK):
+        matrices[..., columns, rows] = matrices[..., rows, columns].swapaxes(-1, -2)
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ class Cholesky:
         def remainder(rows: slice, block: slice) -> Array:
             """Return this part of the matrix, less what the finished columns explain."""
             done = slice(block.start)
-            known = matrix[:, rows, done] @ matrix[:, block, done].swapaxes(1, 2)
+            known = matmul(matrix[:, rows, done], matrix[:, block, done].swapaxes(1, 2))
             return np.asarray(matrix[:, rows, block] - known, float)
 
         def fill(block: slice, rows: slice) -> None:
@@ -103,7 +112,7 @@ class Cholesky:
         def substitute(columns: slice) -> None:
             for block, inverse in steps:
                 done = slice(block.stop, None) if transposed else slice(block.start)
-                known = triangle[:, block, done] @ result[:, done, columns]
+                known = matmul(triangle[:, block, done], result[:, done, columns])
                 result[:, block, columns] = inverse @ (right[:, block, columns] - known)
 
         for_each(substitute, blocks(0, right.shape[2], RIGHT_SIDES_PER_TASK), threads)

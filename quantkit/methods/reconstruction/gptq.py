@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.arrays import Array
-from quantkit.methods.reconstruction.blocks import add_to_diagonal, blocks
+from quantkit.graph.products import matmul
+from quantkit.methods.reconstruction.blocks import blocks
 from quantkit.methods.reconstruction.regression import Solution
 from quantkit.quant.encoding import Encoding, QuantSpec
 from quantkit.quant.observers import RANGE_FRACTIONS, Range, RangeEnds, best_range
@@ -20,7 +21,7 @@ from quantkit.quant.weights import Layer, WeightScales
 
 BLOCK = 64  # columns; the errors of earlier blocks are fed back in one product
 SWEEPS = 2  # of the coordinate descent
-ACTIVE_SET_ROUNDS = 3
+MOST_HELD = 16  # weights of one output that others compensate for; the rest are only clipped
 
 MANY_TRIES = 8  # with more tries than this, the search reaches further
 MAX_TRIES_PER_CHANNEL = 12
@@ -47,7 +48,7 @@ def gptq(exact: Array, factor: Array, steps: int) -> Rounding:
         start = block.start
         # These rows of the unit lower triangular L, where the Hessian is L.T @ diag(pivots^2) @ L.
         feedback = (factor[:, : block.stop, block] / pivots[..., block]).swapaxes(1, 2)
-        adjusted[:, block] += feedback[..., :start] @ errors[:, :start]
+        adjusted[:, block] += matmul(feedback[..., :start], errors[:, :start])
         within_block = np.ascontiguousarray(feedback[..., start:])
         # This loop runs once for each column of the model, so it avoids the slow `clip`.
         for i, j in enumerate(range(start, block.stop)):
@@ -60,6 +61,7 @@ def gptq(exact: Array, factor: Array, steps: int) -> Rounding:
 
 def gptq_with_refinement(exact: Array, factor: Array, steps: int) -> Rounding:
     """For small problems: move the weights into the range, run GPTQ, then coordinate descent."""
+    factor = np.ascontiguousarray(factor)
     hessian = factor @ factor.swapaxes(1, 2)
     diagonal = _diagonal(hessian)
     integers = gptq(_into_range(exact, hessian, steps), factor, steps).integers
@@ -76,20 +78,23 @@ def gptq_with_refinement(exact: Array, factor: Array, steps: int) -> Rounding:
 def _into_range(exact: Array, hessian: Array, steps: int) -> Array:
     """Hold out-of-range weights at the range ends, and solve for the others to compensate.
 
-    This is an active-set method: a large penalty on the diagonal holds a weight at its end.
+    The weight that is furthest outside goes first, as in Optimal Brain Surgeon (Hassibi and Stork
+    1993). Each move is in a direction that leaves the weights which are held already unchanged.
     """
-    result = exact.copy()
-    for _ in range(ACTIVE_SET_ROUNDS):
-        is_outside = (result < -0.5) | (result > steps + 0.5)
-        problem, output = np.nonzero(is_outside.any(axis=1))
-        current = result[problem, :, output]  # one row for each output that has such a weight
-        system = hessian[problem].astype(float)
-        is_held = (current <= 0) | (current >= steps)
-        penalty = is_held * 1e6 * _diagonal(system)
-        pull_to_ends = penalty * current.clip(0, steps)
-        right_side = system @ exact[problem, :, output, None] + pull_to_ends[..., None]
-        add_to_diagonal(system, penalty)
-        result[problem, :, output] = np.linalg.solve(system, right_side)[..., 0]
+    result, inverse = exact.copy(), np.linalg.inv(hessian.astype(float))
+    problem, output = np.nonzero(((exact < -0.5) | (exact > steps + 0.5)).any(axis=1))
+    current = exact[problem, :, output].astype(float)  # a row for each output with such a weight
+    moves = np.empty((len(current), 0, exact.shape[1]))
+    while len(current) and moves.shape[1] < min(MOST_HELD, exact.shape[1]):
+        excess, each = current - current.clip(0, steps), np.arange(len(current))
+        held = np.abs(excess).argmax(axis=1)
+        move = inverse[problem, held] - np.einsum("nk,nkc->nc", moves[each, :, held], moves)
+        move /= np.sqrt(move[each, held, None])
+        current -= move * (excess[each, held] / move[each, held])[:, None]
+        result[problem, :, output] = current
+        left = ((current < -0.5) | (current > steps + 0.5)).any(axis=1)
+        moves = np.concatenate([moves[left], move[left, None]], axis=1)
+        problem, output, current = problem[left], output[left], current[left]
     return result.clip(0, steps)
 
 
@@ -107,12 +112,9 @@ def search_weight_ranges(
     """
     problems, _, outputs = solution.weights.shape
     lows, highs = _starting_ranges(solution, importance, layer)
-    tried = [
-        WeightScales.of(layer, data, lows * fraction, highs * fraction, bias)
-        for fraction in _range_fractions(layer, tries)
-    ]
-    scales = np.array([each.scale for each in tried])  # tries x scales
-    zero_points = np.array([each.zero_point for each in tried])
+    fractions = np.asarray(_range_fractions(layer, tries))[:, None]
+    tried = WeightScales.of(layer, data, lows * fractions, highs * fractions, bias)
+    scales, zero_points = tried.scale, tried.zero_point  # tries x scales
     integers, errors = _round_all_tries(solution, scales, zero_points, layer.spec)
 
     weighted = (errors * importance[:, None]).swapaxes(0, 1).reshape(*scales.shape, -1)
@@ -121,7 +123,7 @@ def search_weight_ranges(
 
     each_scale = np.arange(layer.scale_count)
     best_scales = replace(
-        tried[0], scale=scales[best, each_scale], zero_point=zero_points[best, each_scale]
+        tried, scale=scales[best, each_scale], zero_point=zero_points[best, each_scale]
     )
     best_by_output = best.repeat(importance.size // layer.scale_count).reshape(problems, outputs)
     chosen = integers[np.arange(problems)[:, None], :, best_by_output, np.arange(outputs)]

@@ -1,7 +1,8 @@
 """Fit one layer's integer weights and bias to the output of the float layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,22 +10,22 @@ from typing_extensions import Self
 
 from quantkit.arrays import Array
 from quantkit.engine.sensitivity import Sensitivity
-from quantkit.engine.workers import Executor
+from quantkit.engine.streams import Reader
 from quantkit.graph.cut import Function, function_of
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.layers import Linear
-from quantkit.methods.reconstruction.blocks import blocks
+from quantkit.methods.reconstruction.blocks import ROWS_PER_TASK, blocks
 from quantkit.methods.reconstruction.gptq import search_weight_ranges
-from quantkit.methods.reconstruction.regression import CHUNK, Moments, Solution, regress
-from quantkit.methods.reconstruction.rows import Rows, slopes, weighted_by_slopes
+from quantkit.methods.reconstruction.moments import CHUNK, CentredLayer, Moments, Sums
+from quantkit.methods.reconstruction.regression import Solution, regress
+from quantkit.methods.reconstruction.rows import Rows, Targets, gathered_rows, slopes
 from quantkit.quant.encoding import FEW_BITS, Encoding, Encodings
 from quantkit.quant.weights import Layer, WeightScales
 
-ROWS_PER_COLUMN = 16
+ROWS_PER_COLUMN = 4
 # With few bits, the range matters far more. So it gets this many tries at least, and more work.
 FEW_BITS_TRIES, FEW_BITS_WORK = 4, 16
-# With fewer columns, sending the rows to a cluster takes longer than multiplying them here.
-FEWEST_COLUMNS_TO_SEND = 512
+FEWEST_SUMMED_ROWS = 128  # A shard with fewer cannot tell its outliers, so it sends its rows.
 LEAST_IMPORTANCE = 0.002  # of a channel, relative to the mean
 
 GAUSS_NEWTON_ROUNDS = 2
@@ -55,47 +56,51 @@ class LayerWork:
     tries: int
     hessian_threads: int
     affords_hessian_per_output: bool
+    memory_share: float
 
     @classmethod
     def of(
         cls,
+        network: Network,
         layer: Layer,
-        matrices: Array,
         data: Encoding,
         config: ReconstructionConfig,
         memory: float,
     ) -> Self:
-        groups, outputs, columns = matrices.shape
+        weight = network.constants[layer.weight]
+        groups, outputs, inputs, taps = Linear(layer.node, weight.shape).kernels(weight).shape
+        columns = inputs * taps
         is_depthwise = outputs == 1
 
         # The memory holds some copies of the Hessian and the weights, then rows, then threads.
-        hessian_bytes, weight_bytes = 4 * groups * columns**2, 4 * matrices.size
+        hessian_bytes, weight_bytes = 4 * groups * columns**2, 4 * weight.size
         row_bytes = groups * (2 * columns * np.dtype(data.dtype).itemsize + 24 * outputs)
         spare = memory - (5 * hessian_bytes + 14 * weight_bytes)
-        wanted = config.rows // 4 if is_depthwise else max(config.rows, ROWS_PER_COLUMN * columns)
+        wanted = config.rows // 2 if is_depthwise else max(config.rows, ROWS_PER_COLUMN * columns)
         rows = min(wanted, int(spare // row_bytes))
         spare -= rows * row_bytes
         threads = max(int(spare // (hessian_bytes + 8 * CHUNK)), 1)
 
         if layer.spec.bits <= FEW_BITS:
-            tries = max(FEW_BITS_WORK * config.tried_weights // matrices.size, FEW_BITS_TRIES)
+            tries = max(FEW_BITS_WORK * config.tried_weights // weight.size, FEW_BITS_TRIES)
         else:
-            tries = max(config.tried_weights // matrices.size, 1)
+            tries = max(config.tried_weights // weight.size, 1)
 
-        is_small = matrices.size * columns <= config.per_output_hessian_elements
-        return cls(rows, min(tries, config.tries), threads, is_depthwise or is_small)
+        is_small = weight.size * columns <= config.per_output_hessian_elements
+        share = 1 - spare / memory
+        return cls(rows, min(tries, config.tries), threads, is_depthwise or is_small, share)
 
 
 @dataclass(frozen=True)
 class LayerFit:
-    """A float layer, and the work that its fit may take."""
+    """A float layer, with all that its fit needs but the rows. It can be sent to a worker."""
 
     layer: Layer
     linear: Linear
-    matrices: Array  # groups x outputs x columns: the float weights
+    centred: CentredLayer
     bias: Array | None
-    data: Encoding  # of the layer's input
-    activation: Function | None  # the function that follows the layer, if a step needs it
+    importance: Array  # of each output channel
+    late_activation: Function | None  # what follows the layer, if it is fitted to that at the end
     work: LayerWork
 
     @classmethod
@@ -104,38 +109,59 @@ class LayerFit:
         network: Network,
         layer: Layer,
         activation: Sequence[Node],
-        encodings: Encodings,
-        config: ReconstructionConfig,
-        memory: float,
+        data: Encoding,
+        sensitivity: Sensitivity,
+        work: LayerWork,
+        provider: str,
     ) -> Self:
         weight = network.constants[layer.weight]
         bias = network.constants[layer.bias] if layer.bias else None
-        linear, data = Linear(layer.node, weight.shape), encodings.tensors[layer.data]
-        matrices = linear.matrices(weight)
-        work = LayerWork.of(layer, matrices, data, config, memory)
-        is_needed = work.affords_hessian_per_output or layer.spec.bits <= FEW_BITS
-        function = function_of(network, activation) if activation and is_needed else None
-        return cls(layer, linear, matrices, bias, data, function, work)
+        linear = Linear(layer.node, weight.shape)
+        matrices, seen = linear.matrices(weight), sensitivity.moments.get(layer.output)
+        function = function_of(network, activation) if activation else None
+        weighting = function if work.affords_hessian_per_output else None
+        means = seen.means() if seen else None
+        centred = CentredLayer.of(matrices, bias, data, means, weighting, provider)
+        importance = _channel_importance(sensitivity, layer, matrices[..., 0].size)
+        late = function if layer.spec.bits <= FEW_BITS and layer.bias else None
+        return cls(layer, linear, centred, bias, importance, late, work)
 
-    def solve(
-        self,
-        parts: Sequence[Rows],
-        sensitivity: Sensitivity,
-        threads: int,
-        cluster: Executor | None,
-    ) -> Encodings:
+    @property
+    def is_wide(self) -> bool:
+        """Whether threads can share the work of its solve."""
+        return bool(self.centred.matrices.shape[2] > ROWS_PER_TASK)
+
+    def is_summed_in_shards(self, rows_per_shard: int) -> bool:
+        """Whether the workers send their sums. For a wide layer, the rows are fewer bytes."""
+        _, outputs, columns = self.centred.matrices.shape
+        hessians = outputs if self.centred.activation else 1
+        sums = 4 * columns * (hessians * columns + outputs)
+        rows = rows_per_shard * (columns + 4 * outputs)
+        is_worth_it = sums <= rows and rows_per_shard >= FEWEST_SUMMED_ROWS
+        return is_worth_it and not self.late_activation
+
+    def reader(self, sends_sums: bool) -> Reader[Targets, Sums | Rows | None]:
+        """Return what each worker does with its shard."""
+        rows = partial(gathered_rows, self.linear, self.centred.data.zero_point)
+        return partial(_summed, self.centred, rows) if sends_sums else rows
+
+    def solve(self, shards: Sequence[Sums | Rows], threads: int = 1) -> Encodings:
         """Regress on the rows, round the weights, and correct the bias for the error that is left.
 
         The result also holds the regression's float weights, from which it was rounded.
         """
-        layer, shape = self.layer, self.matrices.shape
-        moments = self._moments(parts, threads, cluster)
-        solution = regress(moments, self.data.scale, threads)
+        layer, centred, shape = self.layer, self.centred, self.centred.matrices.shape
+        parts = [each for each in shards if isinstance(each, Rows)]
+        sums: Iterable[Sums] = (each for each in shards if isinstance(each, Sums))
+        if parts:
+            sums = centred.chunk_sums(Rows.joined(parts), min(threads, self.work.hessian_threads))
+        moments = centred.moments(sums, threads)
+        solution = regress(moments, centred.data.scale, threads)
         problems, columns, _ = solution.weights.shape
 
-        importance = _channel_importance(sensitivity, layer, shape[0] * shape[1])
+        importance = self.importance.reshape(problems, -1)
         scales, integers = search_weight_ranges(
-            solution, importance.reshape(problems, -1), self.work.tries, layer, self.data, self.bias
+            solution, importance, self.work.tries, layer, centred.data, self.bias
         )
         weight = self.linear.weight(integers.reshape(shape))
         regressed = solution.weights[:, np.argsort(solution.order)]
@@ -148,19 +174,19 @@ class LayerFit:
         bias = self.bias + _bias_correction(rounded, moments, solution)
         unrounded[layer.bias] = self.bias + _bias_correction(regressed, moments, solution)
 
-        if self.activation and layer.spec.bits <= FEW_BITS:
+        if self.late_activation:
             matrices = dequantized.reshape(shape).astype(np.float32)
-            scales, bias = fit_to_activation(self.activation, parts, matrices, scales, bias)
+            scales, bias = fit_to_activation(self.late_activation, parts, matrices, scales, bias)
         return scales.stored(weight, bias).rounded_from(unrounded)
 
-    def _moments(self, parts: Sequence[Rows], threads: int, cluster: Executor | None) -> Moments:
-        rows = Rows.joined(parts)
-        if self.activation and self.work.affords_hessian_per_output:
-            rows = weighted_by_slopes(rows, self.activation)
-        if self.matrices.shape[2] < FEWEST_COLUMNS_TO_SEND:
-            cluster = None
-        threads = min(threads, self.work.hessian_threads)
-        return Moments.of(rows, self.matrices, self.bias, self.data, threads, cluster)
+
+def _summed(
+    layer: CentredLayer,
+    read: Reader[Targets, Rows | None],
+    batches: Sequence[tuple[Targets, Array]],
+) -> Sums | None:
+    rows = read(batches)
+    return layer.sums(rows) if rows else None
 
 
 def layer_budget(memory: int) -> float:
@@ -196,7 +222,7 @@ def fit_to_activation(
     actual = np.concatenate(products, axis=-1).reshape(bias.size, -1)  # channels x rows
     actual += bias.reshape(-1, 1)
     targets = np.concatenate([part.targets for part in parts], axis=-1).reshape(actual.shape)
-    weights = np.concatenate([part.weights.ravel() for part in parts], dtype=np.float32)
+    weights = np.concatenate([part.weights for part in parts], dtype=np.float32)
     weights /= weights.sum()
 
     # A gain needs a scale for each channel, which the chip allows to have any value.

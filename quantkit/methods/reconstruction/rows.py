@@ -5,7 +5,7 @@ the fit is best where an error would change the model's results most.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -31,12 +31,14 @@ class Rows:
 
     patches: Array  # groups x columns x rows: the layer's quantized input, as integers
     targets: Array  # groups x outputs x rows: the output of the float layer
-    weights: Array  # 1 x 1 x rows, or shaped like `targets` if each output has its own
+    weights: Array  # rows
     samples: Array  # rows: the index of each row's sample
     is_minor: Array  # rows: whether an error there has little effect on the results
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         fields = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(np.concatenate(field, axis=-1) for field in fields))
 
@@ -58,10 +60,9 @@ class Targets:
 
 @dataclass(frozen=True)
 class RowSampler:
-    """Takes a layer's rows from a batch: first their `targets`, and later the whole `rows`."""
+    """Chooses a layer's rows in a batch, and takes their targets from the float stream."""
 
     linear: Linear
-    data: Encoding  # of the layer's input
     summed_output: Encoding | None  # of the layer's output, if an Add reads it
     by_position: Sequence[Array | None]  # the sensitivities in the first samples
     rows_per_sample: int
@@ -78,7 +79,6 @@ class RowSampler:
         is_summed = any(node.op == "Add" for node in network.readers[layer.output])
         return cls(
             linear=Linear(layer.node, network.constants[layer.weight].shape),
-            data=encodings.tensors[layer.data],
             summed_output=encodings.tensors.get(layer.output) if is_summed else None,
             by_position=[of_sample.get(layer.output) for of_sample in sensitivity.by_position],
             rows_per_sample=rows_per_sample,
@@ -88,7 +88,7 @@ class RowSampler:
         """Choose the rows of a batch of samples, given the layer's float output."""
         by_channel = self.linear.by_channel(float_output)
         per_sample = by_channel.shape[1] // len(samples)
-        fisher = np.concatenate([self._fisher_weights(sample, per_sample) for sample in samples])
+        fisher = self._fisher_weights(samples, per_sample)
         wanted = self.rows_per_sample * len(samples)
         positions, weights = _draw_positions(fisher, wanted, seed=samples[0])
         values = by_channel.take(positions, axis=1).reshape(self.linear.groups, -1, len(positions))
@@ -103,35 +103,42 @@ class RowSampler:
             is_minor=fisher[positions] < MINOR,
         )
 
-    def rows(self, targets: Targets, integers: Array) -> Rows:
-        """Return the rows of these targets, given the layer's quantized input."""
-        zero = self.data.zero_point
-        patches = self.linear.patches(integers, targets.output_shape, targets.positions, zero)
-        weights = targets.weights[None, None]
-        return Rows(patches, targets.values, weights, targets.samples, targets.is_minor)
-
-    def _fisher_weights(self, sample: int, positions: int) -> Array:
-        """Return how much each position of a sample matters to the results. The mean is 1."""
-        weights = np.ones(positions)
-        sensitivities = self.by_position[sample] if sample < len(self.by_position) else None
-        if sensitivities is not None and sensitivities.any():
-            weights += FISHER_SHARE * (sensitivities / sensitivities.mean(dtype=float) - 1)
-        return weights
+    def _fisher_weights(self, samples: range, positions: int) -> Array:
+        """Return how much each position matters to the results. The mean of each sample is 1."""
+        weights = np.zeros((len(samples), positions))
+        for own, known in zip(weights, self.by_position[samples.start :], strict=False):
+            own[:] = 0 if known is None else known
+        means = weights.mean(axis=1, keepdims=True)
+        weights *= FISHER_SHARE / np.where(means > 0, means, 1)
+        weights += np.where(means > 0, 1 - FISHER_SHARE, 1)
+        return weights.ravel()
 
 
-def weighted_by_slopes(rows: Rows, activation: Function) -> Rows:
-    """Give each output its own row weights, which are low where its activation is flat.
+def gathered_rows(
+    linear: Linear, zero_point: int, batches: Sequence[tuple[Targets, Array]]
+) -> Rows | None:
+    """Return the rows of some batches, given the targets and the quantized input of each."""
+    parts = []
+    for targets, integers in batches:
+        patches = linear.patches(integers, targets.output_shape, targets.positions, zero_point)
+        parts.append(
+            Rows(patches, targets.values, targets.weights, targets.samples, targets.is_minor)
+        )
+    return Rows.joined(parts) if parts else None
+
+
+def slope_weights(targets: Array, activation: Function) -> Array:
+    """Return each output's own row weights, which are low where its activation is flat.
 
     An error changes the activation's result by the slope, so the weight is the squared slope.
     """
-    std = rows.targets.std(axis=-1, keepdims=True) + 1e-12
+    std = targets.std(axis=-1, keepdims=True) + 1e-12
     # The wide step counts the rows that only a large error would move out of the flat part.
-    weights = (
-        np.square(slopes(activation, rows.targets, 0.3 * std))
-        + 0.2 * np.square(slopes(activation, rows.targets, std))
+    return np.asarray(
+        np.square(slopes(activation, targets, 0.3 * std))
+        + 0.2 * np.square(slopes(activation, targets, std))
         + FLAT_ROW_WEIGHT
     )
-    return replace(rows, weights=rows.weights * weights)
 
 
 def slopes(activation: Function, values: Array, step: Array) -> Array:

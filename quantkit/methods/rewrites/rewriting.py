@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.arrays import Array, merged
-from quantkit.engine.collect import DerivedStatistics, observe
+from quantkit.engine.collect import DerivedStatistics, observe_again
 from quantkit.engine.samples import Samples
 from quantkit.engine.statistics import Statistics
 from quantkit.graph.builder import NetworkBuilder
@@ -128,9 +128,9 @@ def observed(model: FloatModel, fitting: Samples, validation: Samples) -> FloatM
     network = model.network
     derived = DerivedStatistics(network, model.plan)
     names = [name for name in derived.measured if name not in model.statistics]
-    of_fitting = observe(network, names, fitting.first(MOST_REOBSERVED))
+    of_fitting = observe_again(network, names, fitting.first(MOST_REOBSERVED), model.is_batchable)
     of_fitting |= _extended_parts(network, of_fitting, model.statistics)
-    of_all = merged([of_fitting, observe(network, names, validation)])
+    of_all = merged([of_fitting, observe_again(network, names, validation, model.is_batchable)])
     return replace(
         model,
         statistics=derived.completed({**model.statistics, **of_fitting}),

@@ -70,7 +70,7 @@ def measure_gaps(
                 )
         return sums
 
-    totals = merged(samples.spread(compare, "Comparing"))
+    totals = merged(samples.map(compare, "Comparing"))
     gaps = []
     for name in network.producer:
         if name in totals:

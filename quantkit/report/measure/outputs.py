@@ -161,7 +161,7 @@ def measure_outputs(
     by_step = _ErrorByStep(max(sample.step for sample in samples.items))
     worst: list[_Ranked] = []
     scores = []
-    for index, result in enumerate(samples.spread(compare, "Measuring")):
+    for index, result in enumerate(samples.map(compare, "Measuring")):
         sample = samples.items[index]
         for name, output in result.outputs.items():
             totals.setdefault(name, _OutputTotal(Variation(output.summary))).add(output)

@@ -14,7 +14,7 @@ from quantkit.engine.samples import Samples
 from quantkit.engine.statistics import StatisticsFile
 from quantkit.graph.network import Network
 from quantkit.graph.operators.layers import Linear
-from quantkit.graph.session import Session
+from quantkit.graph.session import LazySession
 from quantkit.loading.samples import DataSplit
 from quantkit.loading.statistics import listing_digest
 from quantkit.run.records.report import SampleCounts, SampleHealth
@@ -68,7 +68,7 @@ def _signal_to_bias(network: Network, plan: Plan, samples: Samples) -> list[floa
                 layers[layer] = linear
     if not plan.layers or plan.layers[0] not in layers:
         return []
-    session = Session(network.with_outputs(layer.output for layer in layers))
+    session = LazySession(network.with_outputs(layer.output for layer in layers))
 
     def variances(feed: Feed) -> list[float]:
         tensors = session.run(feed)
@@ -154,4 +154,4 @@ def _fingerprint(texts: Iterable[str]) -> str:
 
 
 def _feed_digests(samples: Samples) -> list[str]:
-    return [each.hex() for each in samples.spread(digest, "Hashing")]
+    return [each.hex() for each in samples.map(digest, "Hashing")]
