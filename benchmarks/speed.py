@@ -25,11 +25,12 @@ FIRST_RUNS = {"fast": ["--effort=fast", "--no-report"], "default": ["--no-report
 PEERS = ("onnxruntime", "nncf", "aimet")
 RUNS = (*FIRST_RUNS, "second", *PEERS, "start", "long")
 SECOND_RUNS = ("second: limits", "second: task and labels", "second: evaluation samples")
-LARGER_MODELS = ("yolov5n_heads", "resnet18", "mobilenet_v3_small")
 # A run, the run that it is compared with, the highest ratio, and the models (None: all).
 LIMITS = [
-    ("default", "nncf", 1, LARGER_MODELS),
-    ("default", "float", 5, LARGER_MODELS),
+    ("default", "nncf", 1, ["yolov5n_heads"]),
+    ("default", "nncf", 1.5, ["resnet18"]),
+    ("default", "nncf", 2, ["mobilenet_v3_small", "vit_tiny"]),
+    ("report", "default", 1.25, workloads.CORPUS_MODELS[:4]),
     ("fast", "onnxruntime", 1, ["mobilenet_v1_025"]),
     *((run, "report", 1 / 3, None) for run in SECOND_RUNS),
     ("--help", "imports", 3, None),

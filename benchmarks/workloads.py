@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-CORPUS_MODELS = ("yolov5n_heads", "resnet18", "mobilenet_v3_small", "mobilenet_v1_025")
+CORPUS_MODELS = ("yolov5n_heads", "resnet18", "mobilenet_v3_small", "vit_tiny", "mobilenet_v1_025")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 FEWEST_IMAGES = 6
 IMAGENET = {

@@ -97,12 +97,14 @@ def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
         from quantkit.report.advice import with_advice
         from quantkit.report.build import measure_run, with_conclusions, with_steps
         from quantkit.report.fixes import Advisor, GainMeasurement
+        from quantkit.report.measure.looks import look_at
         from quantkit.report.measure.samples import check_samples, sample_counts
 
-        counts = sample_counts(samples, source.files, bool(recipe.feedback), cache)
+        looks = cache.call(look_at, samples.calibration)
+        counts = sample_counts(samples, source.files, bool(recipe.feedback), looks)
         report = measure_run(final, written, graph, model, samples, counts, judging, recipe, cache)
         report = with_steps(report, graph, history, promotion.trade_off)
-        health = cache.call(check_samples, final.network, final.plan, samples.calibration)
+        health = cache.call(check_samples, final.network, final.plan, samples.calibration, looks)
         report = with_conclusions(report, health, faults, recipe)
         gains = GainMeasurement.of(model.network, recipe.feedback, judging.matcher, split)
         advice = Advisor(promotion.candidate, fitter, graph.network, gains, cache).advise(report)

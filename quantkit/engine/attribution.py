@@ -10,25 +10,30 @@ the layer: only the rounding of the changed weights is.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
 
-from quantkit.arrays import Array, Difference, Feed, merged, subsample
+from quantkit.arrays import Array, Difference, Feed, coprime_stride, merged, subsample
 from quantkit.engine.backward import BackwardPass
 from quantkit.engine.runner import Recording
 from quantkit.engine.samples import Samples
-from quantkit.engine.statistics import Statistics
+from quantkit.engine.statistics import Statistics, TensorSummary
 from quantkit.graph.channels import channel_axes
 from quantkit.graph.choices import Follower, choices_before
+from quantkit.graph.cut import Function
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import BEFORE_QUANTIZE
-from quantkit.quant.encoding import Encodings
+from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.quant.lowering import lower
 from quantkit.targets.plan import Plan
 
 IN_FLOAT = "__float_weight"
-SUBSAMPLE = 32768
+EVERYTHING = (-np.inf, np.inf)
+# The values of a tensor from which its local error is measured, and the effect of its rounding.
+SUBSAMPLE, ROUNDED_VALUES = 2**13, 2**17
+HISTOGRAM_VALUES = 2**14  # over all samples
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class TensorNoise:
     clipped: int = 0
     unseen: int = 0  # values outside the range that calibration observed
     count: int = 0
-    statistics: Statistics | None = None
+    summaries: tuple[TensorSummary, ...] = ()  # Only a few are ever turned into statistics.
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -54,7 +59,7 @@ class TensorNoise:
             self.clipped + other.clipped,
             self.unseen + other.unseen,
             self.count + other.count,
-            self.statistics and other.statistics and self.statistics + other.statistics,
+            self.summaries + other.summaries,
         )
 
 
@@ -65,7 +70,8 @@ class ErrorAttribution:
         self, network: Network, plan: Plan, encodings: Encodings, observed: Mapping[str, Statistics]
     ) -> None:
         """`observed` holds the statistics of this graph that calibration collected, if any."""
-        self._encodings, self._observed, self._axes = encodings, observed, channel_axes(network)
+        self._encodings, self._axes = encodings, channel_axes(network)
+        self._observed = {name: (each.low, each.high) for name, each in observed.items()}
         self._network, self._plan = network, plan
         self._result_count = max(len(plan.results), 1)
         self._weights = {layer.output: layer.weight for layer in plan.layers}
@@ -82,7 +88,8 @@ class ErrorAttribution:
         """Return the errors, keyed by the name of the tensor or the weight."""
         choices = choices_before(self._network, [*self._sources, *self._weights])
         run = Follower(self._quantized_model, self._network, choices).run
-        errors = partial(self._errors, BackwardPass(self._network, self._plan, samples.provider))
+        backward_pass = BackwardPass(self._network, self._plan, samples.provider)
+        errors = partial(self._errors, backward_pass, HISTOGRAM_VALUES // len(samples))
         if not self._network.has_weights_on_disk:
             return merged(samples.map(partial(_with_outputs, errors, run), title))
         # This model is too large for two sessions at once. Each is built when it first runs.
@@ -94,7 +101,7 @@ class ErrorAttribution:
         return name + BEFORE_QUANTIZE if name in self._encodings.tensors else name
 
     def _errors(
-        self, backward_pass: BackwardPass, feed: Feed, recorded: Feed
+        self, backward_pass: BackwardPass, kept_values: int, feed: Feed, recorded: Feed
     ) -> dict[str, TensorNoise]:
         tensors, output_gradients = backward_pass.start(feed)
         in_model = recorded | {self._before_quantizer(name): array for name, array in feed.items()}
@@ -108,7 +115,8 @@ class ErrorAttribution:
                 )
             if name in self._sources:
                 actual = in_model[self._before_quantizer(name)]
-                errors[name] = self._activation(name, tensors[name], actual, gradient)
+                summary = TensorSummary.of(tensors[name], self._axes.get(name), 0, kept_values)
+                errors[name] = self._activation(name, tensors[name], summary, actual, gradient)
 
         with np.errstate(all="ignore"):
             for name, gradient in backward_pass.autograd.backward(tensors, output_gradients):
@@ -118,37 +126,55 @@ class ErrorAttribution:
         return errors
 
     def _activation(
-        self, name: str, exact: Array, in_model: Array, gradient: Array | None
+        self,
+        name: str,
+        exact: Array,
+        summary: TensorSummary,
+        in_model: Array,
+        gradient: Array | None,
     ) -> TensorNoise:
         """`in_model` is what the tensor's quantizer receives in the quantized model."""
-        encoding, observed = self._encodings.tensors[name], self._observed.get(name)
-        clamped = in_model.clip(encoding.low, encoding.high)
-        quantized = np.rint(clamped / np.float32(encoding.scale)) * np.float32(encoding.scale)
-        unseen = (exact < observed.low) | (exact > observed.high) if observed else False
+        encoding, (low, high) = self._encodings.tensors[name], self._observed.get(name, EVERYTHING)
+        lowest, highest = summary.lows.min(initial=np.inf), summary.highs.max(initial=-np.inf)
+        unseen = 0 if low <= lowest and highest <= high else (exact < low) | (exact > high)
         part = subsample(exact, SUBSAMPLE)
-        clipping_effect = self._effect(gradient, clamped - in_model)
+        excess = in_model.clip(encoding.low, encoding.high)
+        excess -= in_model
+        clipping_effect = self._effect(gradient, excess)
         return TensorNoise(
             alone=Difference.between(part, encoding.fake_quantize(part)),
-            effect=clipping_effect + self._effect(gradient, quantized - clamped, independent=True),
+            effect=clipping_effect + self._rounding_effect(gradient, in_model, encoding),
             clipping_effect=clipping_effect,
-            accumulated=_subsampled_difference(exact, quantized),
+            accumulated=_subsampled_difference(
+                exact, in_model, partial(_rounded, encoding=encoding)
+            ),
             clipped=encoding.clipped(exact),
             unseen=int(np.count_nonzero(unseen)),
             count=exact.size,
-            statistics=Statistics.of(exact, self._axes.get(name)),
+            summaries=(summary,),
         )
 
-    def _effect(self, gradient: Array | None, error: Array, independent: bool = False) -> float:
-        """Errors that are `independent` from value to value add up as energies.
-
-        That holds for the rounding of activations, and makes the estimate far less noisy.
-        """
+    def _effect(self, gradient: Array | None, error: Array) -> float:
         if gradient is None or gradient.shape != error.shape:
             return 0
-        terms = gradient * error
-        energy = np.vdot(terms, terms) if independent else np.square(terms.sum())
-        effect = float(energy) / self._result_count
-        return effect if np.isfinite(effect) else 0
+        return self._per_result(np.vdot(gradient, error) ** 2)
+
+    def _rounding_effect(self, gradient: Array | None, values: Array, encoding: Encoding) -> float:
+        """These errors are independent, so their energies add up. That estimate is less noisy."""
+        if gradient is None or gradient.shape != values.shape:
+            return 0
+        inside = subsample(values, ROUNDED_VALUES).clip(encoding.low, encoding.high)
+        terms = subsample(gradient, ROUNDED_VALUES) * (_rounded(inside, encoding) - inside)
+        return self._per_result(np.vdot(terms, terms) * coprime_stride(values.size, ROUNDED_VALUES))
+
+    def _per_result(self, energy: Any) -> float:
+        return float(energy) / self._result_count if np.isfinite(energy) else 0
+
+
+def _rounded(values: Array, encoding: Encoding) -> Array:
+    """Unlike `fake_quantize`, this keeps a NaN."""
+    scale = np.float32(encoding.scale)
+    return np.asarray(np.rint(values.clip(encoding.low, encoding.high) / scale) * scale)
 
 
 def _with_outputs(
@@ -157,10 +183,13 @@ def _with_outputs(
     return errors(feed, run(feed))
 
 
-def _subsampled_difference(expected: Array, actual: Array) -> Difference:
+def _subsampled_difference(
+    expected: Array, actual: Array, change: Function = np.asarray
+) -> Difference:
+    """`change` is applied to the actual values that are compared."""
     if expected.shape != actual.shape:
         return Difference.between(expected, actual)
-    return Difference.between(subsample(expected, SUBSAMPLE), subsample(actual, SUBSAMPLE))
+    return Difference.between(subsample(expected, SUBSAMPLE), change(subsample(actual, SUBSAMPLE)))
 
 
 def _with_float_copies(network: Network, plan: Plan, encodings: Encodings) -> Network:

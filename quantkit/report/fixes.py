@@ -5,7 +5,7 @@ Each try reconstructs the model once, so the causes are chosen from an estimate 
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from typing_extensions import Self
@@ -91,11 +91,11 @@ class GainMeasurement:
         after = runner(lower(new.network, new.encodings), self.feedback, self.samples)
         matcher = self.matcher
 
-        def compare(feed: Feed) -> _BeforeAndAfter:
-            errors = partial(matcher.sums, reference.run(feed))
-            return _BeforeAndAfter(errors(before.run(feed)), errors(after.run(feed)))
+        def compare(feed: Feed) -> list[dict[str, ErrorSums]]:
+            expected = reference.run(feed)
+            return [matcher.sums(expected, each.run(feed)) for each in (before, after)]
 
-        results = list(self.samples.map(compare, "Trying a fix"))
+        results = [_BeforeAndAfter(*pair) for pair in self.samples.map(compare, "Trying a fix")]
         noises = [sum(sums.whole.noise for sums in each.before.values()) for each in results]
         worst = int(np.argmax(noises))
         others = [*results[:worst], *results[worst + 1 :]] or results

@@ -114,8 +114,7 @@ def _activation_figures(
     errors = list(by_tensor.values())
     name = max(by_tensor, key=lambda tensor: by_tensor[tensor].effect)
     worst, encoding = by_tensor[name], encodings.tensors[name]
-    statistics = worst.statistics
-    assert statistics
+    statistics = Statistics.of_summaries(worst.summaries)
     ends = encoding.quantize(np.array([statistics.low, statistics.high])).astype(int)
     effect = sum(error.effect for error in errors) / sample_count
     clipping_effect = sum(error.clipping_effect for error in errors) / sample_count

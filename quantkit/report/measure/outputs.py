@@ -12,7 +12,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from typing_extensions import Self
@@ -24,11 +24,13 @@ from quantkit.engine.samples import Samples
 from quantkit.engine.slices import ErrorSums
 from quantkit.graph.network import Network, Node, outputs_of
 from quantkit.graph.queries import is_elementwise, only_moves
-from quantkit.loading.task import Judging
 from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.run.records.report import OutputLoss, SampleLoss, SampleScore, TimeSlice
 from quantkit.tasks.results import Answer, TaskLoss
 from quantkit.tasks.scoring import Scoring
+
+if TYPE_CHECKING:  # Workers import this module, and need no reader of models.
+    from quantkit.loading.task import Judging
 
 WORST_SAMPLES = 4
 MOST_TIME_SLICES = 50
@@ -134,7 +136,7 @@ def measure_outputs(
     original: Network,
     samples: Samples,
     feedback: Mapping[str, str],
-    judging: Judging,
+    judging: "Judging",
     quantized: Network,
     ports: Mapping[str, Encoding],
     with_task: bool = True,

@@ -3,59 +3,49 @@
 import hashlib
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed, digest, subsample
-from quantkit.engine.cache import Cache
+from quantkit.arrays import Feed, coprime_stride
+from quantkit.data.listing import shuffled_indices
 from quantkit.engine.samples import Samples
 from quantkit.engine.statistics import StatisticsFile
+from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network
 from quantkit.graph.operators.layers import Linear
-from quantkit.graph.session import LazySession
+from quantkit.graph.session import LazySession, Session
 from quantkit.loading.samples import DataSplit
 from quantkit.loading.statistics import listing_digest
+from quantkit.report.measure.looks import Look, look_at
 from quantkit.run.records.report import SampleCounts, SampleHealth
 from quantkit.targets.plan import Plan
 
-CHECKED_SAMPLES, SIGNAL_SAMPLES = 128, 4
+CHECKED_SAMPLES, SIGNAL_SAMPLES, SIGNAL_POSITIONS = 128, 4, 1024
 
 log = logging.getLogger(__name__)
 
 
-def check_samples(network: Network, plan: Plan, samples: Samples) -> SampleHealth:
-    samples = samples.shuffled().first(CHECKED_SAMPLES)
+def check_samples(
+    network: Network, plan: Plan, samples: Samples, looks: Sequence[Look]
+) -> SampleHealth:
+    checked = shuffled_indices(len(samples))[:CHECKED_SAMPLES]
     digests, duplicates, blank = set(), [], []
-    for sample, found in zip(samples.items, samples.map(_looked_at, "Checking"), strict=True):
-        if found.digest in digests:
-            duplicates.append(sample.short_name)
-        if found.is_blank:
-            blank.append(sample.short_name)
-        digests.add(found.digest)
-    signal_to_bias = _signal_to_bias(network, plan, samples.first(SIGNAL_SAMPLES))
+    for index in checked:
+        name, look = samples.items[index].short_name, looks[index]
+        if look.digest in digests:
+            duplicates.append(name)
+        if look.is_blank:
+            blank.append(name)
+        digests.add(look.digest)
+    few = replace(samples.shuffled().first(SIGNAL_SAMPLES), block_size=1)
     return SampleHealth(
-        checked=len(samples), duplicates=duplicates, blank=blank, signal_to_bias=signal_to_bias
+        checked=len(checked),
+        duplicates=duplicates,
+        blank=blank,
+        signal_to_bias=_signal_to_bias(network, plan, few),
     )
-
-
-class _Look(NamedTuple):
-    digest: bytes
-    is_blank: bool
-
-
-def _looked_at(feed: Feed) -> _Look:
-    return _Look(digest(feed), all(map(_is_blank, feed.values())))
-
-
-def _is_blank(array: Array) -> bool:
-    """Return whether the array is constant. An image may have two values for each channel.
-
-    One value is the image's colour, and the other is its padding.
-    """
-    values = np.unique(subsample(array, 4096))
-    return array.size > 16 and len(values) <= (6 if array.ndim == 4 else 1)
 
 
 def _signal_to_bias(network: Network, plan: Plan, samples: Samples) -> list[float]:
@@ -72,14 +62,21 @@ def _signal_to_bias(network: Network, plan: Plan, samples: Samples) -> list[floa
 
     def variances(feed: Feed) -> list[float]:
         tensors = session.run(feed)
+        by_channel = (linear.by_channel(tensors[layer.output]) for layer, linear in layers.items())
         return [
-            linear.by_channel(tensors[layer.output]).var(axis=1).mean()
-            for layer, linear in layers.items()
+            rows[:, :: coprime_stride(rows.shape[1], SIGNAL_POSITIONS)].var(axis=1).mean()
+            for rows in by_channel
         ]
 
+    first = plan.layers[0].output
+    first_layer = Session(without_dead_code(network.with_outputs([first])), optimize=False)
     feed = samples.items[0].load()
     halved = {name: x / 2 for name, x in feed.items() if x.dtype.kind == "f" and x.ndim > 2}
-    if halved and 0 < variances(feed)[0] < 1.1 * variances(feed | halved)[0]:
+    whole, of_half = (
+        layers[plan.layers[0]].by_channel(first_layer.run(each)[first]).var(axis=1).mean()
+        for each in (feed, feed | halved)
+    )
+    if halved and 0 < whole < 1.1 * of_half:
         return []  # The model normalizes each sample, so no --mean and --std change its signal.
     signals = np.mean(list(samples.map(variances, "Checking")), axis=0)
     biases = [network.constants[layer.bias] for layer in layers if layer.bias]
@@ -88,9 +85,12 @@ def _signal_to_bias(network: Network, plan: Plan, samples: Samples) -> list[floa
 
 
 def sample_counts(
-    split: DataSplit, files: Sequence[StatisticsFile], is_streaming: bool, cache: Cache
+    split: DataSplit, files: Sequence[StatisticsFile], is_streaming: bool, looks: Sequence[Look]
 ) -> SampleCounts:
-    """Count the report's samples, and those of them that calibration or --statistics saw too."""
+    """Count the report's samples, and those of them that calibration or --statistics saw too.
+
+    The `looks` are those of the calibration samples.
+    """
     digests = split.report.digests
     by_content = all(file.digests is not None for file in files)
     if not by_content:
@@ -100,7 +100,7 @@ def sample_counts(
         )
     is_seen = [True] * len(digests)
     if split.source != "calibration":
-        is_seen = _seen(split, files, is_streaming, cache)
+        is_seen = _seen(split, files, is_streaming, looks)
     return SampleCounts(
         calibration=len(split.calibration),
         report=len(split.report),
@@ -118,7 +118,7 @@ def sample_counts(
 
 
 def _seen(
-    split: DataSplit, files: Sequence[StatisticsFile], is_streaming: bool, cache: Cache
+    split: DataSplit, files: Sequence[StatisticsFile], is_streaming: bool, looks: Sequence[Look]
 ) -> list[bool]:
     """Return, for each of the report's samples, whether calibration or --statistics had it."""
     calibration, report = split.calibration, split.report
@@ -131,11 +131,11 @@ def _seen(
     if not is_streaming:  # Without its state, a step such as one token is not unique.
         contents.update(calibration.digests)
     # The same values may be stored in another format, so the model's inputs are compared too.
-    feeds = set(cache.call(_feed_digests, calibration))
-    rows = zip(report.items, report.digests, _feed_digests(report), strict=True)
+    feeds = {look.digest for look in looks}
+    rows = zip(report.items, report.digests, look_at(report), strict=True)
     return [
-        content in contents or feed in feeds or sample.position in positions
-        for sample, content, feed in rows
+        content in contents or look.digest in feeds or sample.position in positions
+        for sample, content, look in rows
     ]
 
 
@@ -151,7 +151,3 @@ def _in_seen_sequences(samples: Samples, is_seen: Sequence[bool]) -> int:
 
 def _fingerprint(texts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(texts)).encode(errors="replace")).hexdigest()[:16]
-
-
-def _feed_digests(samples: Samples) -> list[str]:
-    return [each.hex() for each in samples.map(digest, "Hashing")]
