@@ -122,14 +122,15 @@ def fisher_sensitivity(
     statistics: Mapping[str, Statistics],
     samples: Samples,
     batch_size: int = 1,
+    only_channels: bool = False,
 ) -> Sensitivity:
     """Return the sensitivities of the plan's layers and quantized tensors on these samples."""
     images = set(samples.pixel_ranges()) & set(network.inputs)  # Their ranges are fixed.
     backward_pass = BackwardPass(network, plan, samples.provider)
-    recorder = _Recorder(network, plan, statistics)
+    recorder = _Recorder(network, plan, statistics, only_channels)
 
     def measure(*feeds: Feed) -> Sensitivity:
-        sensitivity = Sensitivity(by_position=[{} for _ in feeds])
+        sensitivity = Sensitivity(by_position=[] if only_channels else [{} for _ in feeds])
         tensors, output_gradients = backward_pass.start(*feeds)
         gradients = backward_pass.autograd.backward(tensors, output_gradients, unwanted=images)
         with np.errstate(all="ignore"):
@@ -146,13 +147,19 @@ def fisher_sensitivity(
 class _Recorder:
     """Reduces each tensor's gradient to the sensitivities that the methods need of that tensor."""
 
-    def __init__(self, network: Network, plan: Plan, statistics: Mapping[str, Statistics]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        plan: Plan,
+        statistics: Mapping[str, Statistics],
+        only_channels: bool,
+    ) -> None:
         self._ranges = {name: (each.low, each.high) for name, each in statistics.items()}
         self._axes, self._sources = channel_axes(network), set(plan.sources)
         self._layers = {layer.output: Linear.of(network, layer.node) for layer in plan.layers}
         # For the tensor at which a consumer's error is measured, the one that the consumer reads.
         self._consumed: dict[str, str] = {}
-        for group in plan.groups:
+        for group in [] if only_channels else plan.groups:
             self._consumed |= {each.measured_at: each.tensor for each in group.consumers}
 
     def record(self, into: Sensitivity, name: str, gradient: Array, tensors: Tensors) -> None:
@@ -167,11 +174,12 @@ class _Recorder:
         if linear:
             data = tensors[linear.node.inputs[0]]
             into.moments[name] = ChannelMoments.of(data, linear.input_axis)
+        elif name in self._sources:
+            squares *= tensors[name] != 0  # Zero is a level, so it has no error.
+        if linear and into.by_position:
             by_sample = squares.sum(linear.output_axis).reshape(len(into.by_position), -1)
             for of_sample, positions in zip(into.by_position, by_sample, strict=True):
                 of_sample[name] = positions
-        elif name in self._sources:
-            squares *= tensors[name] != 0  # Zero is a level, so it has no error.
         if linear or name in self._sources:
             sums = squares.sum(other_axes(squares.ndim, self._axes.get(name)))
             into.channels[name] = np.atleast_1d(sums).astype(float)

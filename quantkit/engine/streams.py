@@ -87,7 +87,7 @@ class Streams:
         self, network: Network, encodings: Encodings, samples: Samples, batch_size: int, memory: int
     ) -> None:
         """Load the samples. Activations that exceed `memory`, in bytes, go to temporary files."""
-        self._network, self._encodings = network, encodings
+        self._network, self._encodings = network.with_header(metadata_props=[]), encodings
         self._workers, self._provider = samples.workers, samples.provider
         self._choices = choices_before(network, feeding_layers(network))
         self._floats: list[Kept[Shard]] = []

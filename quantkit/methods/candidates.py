@@ -8,18 +8,19 @@ from typing_extensions import Self
 
 from quantkit.arrays import Array, Feed
 from quantkit.engine.collect import DerivedStatistics, observe_again
-from quantkit.engine.samples import Samples
+from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.engine.sensitivity import Sensitivity
 from quantkit.engine.statistics import Statistics
 from quantkit.graph.network import Network
 from quantkit.methods.ranges import RangeOptions, choose_encodings
 from quantkit.quant.encoding import Encodings
-from quantkit.targets.cost import estimated_time
+from quantkit.targets.cost import estimated_time, multiply_adds
 from quantkit.targets.plan import Exempt, Plan, PlanOptions
 from quantkit.targets.target import Target
 
-MOST_REOBSERVED = 256  # samples
-SCALED_SAMPLES = 48  # They show the distribution of a scaled tensor, whose extremes are known.
+MULTIPLY_ADDS_PER_ELEMENT = 256  # They take about as long as one element of a tensor.
+# They show the distribution of a scaled tensor, whose extremes are known already.
+SCALED_SAMPLES = SampleBudget(2**28, 24, 48)
 # The gates that can be scaled. Further below zero than this, they pass almost nothing.
 GATE_SHUTS_AT = {"HardSigmoid": 3.0, "Sigmoid": 7.0}
 
@@ -79,11 +80,19 @@ class FloatModel:
     def time_on_chip(self) -> float:
         return estimated_time(self.network, self.plan, self.target)
 
+    def affordable(self, samples: Samples, budget: SampleBudget) -> Samples:
+        """Return the first samples, as many as the budget allows for a model of this size."""
+        sizes = [self.network.tensors[name].size for name in self.plan.sources]
+        arithmetic = sum(multiply_adds(self.network, fused) for fused in self.plan.fused_ops)
+        return budget.of(samples, [*sizes, arithmetic // MULTIPLY_ADDS_PER_ELEMENT])
+
     def scaled(self, network: Network, factors: Mapping[str, Array], fitting: Samples) -> Self:
         """Return the model after equalization. Only the scaled tensors are observed again."""
         derived = DerivedStatistics(network, self.plan)
         names = [name for name in derived.measured if name in factors]
-        reobserved = observe_again(network, names, fitting.first(SCALED_SAMPLES), self.is_batchable)
+        reobserved = observe_again(
+            network, names, self.affordable(fitting, SCALED_SAMPLES), self.is_batchable
+        )
         for name, of_subset in reobserved.items():
             reobserved[name] = of_subset.extended_to(self.statistics[name], factors[name])
         statistics = derived.completed({**self.statistics, **reobserved})

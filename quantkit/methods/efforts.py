@@ -6,7 +6,7 @@ from quantkit.engine.samples import SampleBudget
 from quantkit.methods.reconstruction.layer_fit import ReconstructionConfig
 from quantkit.recipe import Recipe
 
-EQUALIZATION_SAMPLES = 16  # enough samples to measure the sensitivity of whole channels
+CHANNEL_SAMPLES = SampleBudget(2**27, 8, 16)  # enough for the sensitivity of whole channels
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class EffortBudget:
 EFFORTS = {
     "balanced": EffortBudget(
         validation_samples=16,
-        sensitivity_samples=SampleBudget(2**28, 16, 64),
+        sensitivity_samples=SampleBudget(2**28, 16, 48),
         reconstruction_samples=SampleBudget(2**29, 24, 128),
         reconstruction=ReconstructionConfig(
-            rows=2**13, tries=32, tried_weights=2**17, per_output_hessian_elements=2**18
+            rows=2**13, tries=16, tried_weights=2**17, per_output_hessian_elements=2**16
         ),
     ),
     "max": EffortBudget(

@@ -4,6 +4,7 @@ The search ranks them by their SQNR. A task may depend on values that add little
 task's own metric has the last word.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from quantkit.graph.choices import as_inputs, choices_before, criteria, followin
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network, Node
 from quantkit.graph.session import LazySession
+from quantkit.graph.storage import with_dequantized_weights
 from quantkit.methods.candidates import Candidate
 from quantkit.quant.encoding import Encodings
 from quantkit.quant.lowering import lower
@@ -30,6 +32,7 @@ from quantkit.tasks.task import Task
 
 # Among fewer class ids, too few change to rank two candidates, so their scores are compared.
 FEWEST_IDS = 4096
+MULTIPLY_ADDS_PER_NODE = 10**6  # With this many, over all samples, optimizing a graph pays.
 MOST_TASK_SAMPLES = 48
 # A clear loss, as a fraction of what the start scores against the float model's answers.
 CLEAR_SHARE = 0.03
@@ -71,7 +74,7 @@ class Evaluator:
         """Return the mean over the results of their SQNR in dB, each pooled over the samples."""
         choices, results = self._choices, self._results
         quantized = lower(following(network, choices), encodings).with_outputs(self._exposed)
-        session = LazySession(quantized)
+        session = _session_for(quantized, network, len(self.samples))
 
         def run(feed: Feed, expected: Feed) -> Feed:
             return session.run(feed | as_inputs(expected, choices))
@@ -131,6 +134,18 @@ class _Result:
             return Difference.between(exact, quantized)
         axis = self.softmax.attributes.get("axis", -1)
         return _logit_difference(softened(expected[self.name], axis), exact, quantized, axis)
+
+
+def _session_for(quantized: Network, traced: Network, runs: int) -> LazySession:
+    """Optimizing a graph takes time for each node, and mainly speeds up its convolutions."""
+    convolved = sum(
+        traced.tensors[node.output].size * math.prod(traced.constants[node.inputs[1]].shape[1:])
+        for node in traced.nodes
+        if node.op == "Conv" and node.inputs[1] in traced.constants
+    )
+    if runs * convolved > MULTIPLY_ADDS_PER_NODE * len(quantized.nodes):
+        return LazySession(quantized)
+    return LazySession(with_dequantized_weights(quantized), optimize=False)
 
 
 def _results(network: Network, plan: Plan, ids: set[str]) -> Sequence[str]:

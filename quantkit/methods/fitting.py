@@ -10,15 +10,14 @@ from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.engine.sensitivity import Sensitivity, fisher_sensitivity
 from quantkit.graph.network import Network
 from quantkit.methods.candidates import Candidate, FloatModel
-from quantkit.methods.efforts import EQUALIZATION_SAMPLES, EffortBudget
+from quantkit.methods.efforts import CHANNEL_SAMPLES, EffortBudget
 from quantkit.methods.memory import Footprint
 from quantkit.methods.reconstruction.reconstruct import reconstruct
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 
 # The output positions, over all samples, that a typical convolution needs in order not to overfit.
-FEWEST_POSITIONS = 3500
-MULTIPLY_ADDS_PER_ELEMENT = 256  # In a backward pass, they take as long as one tensor element.
+FEWEST_POSITIONS = 2400
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,10 @@ class Fitter:
 
     def channel_sensitivity(self, model: FloatModel) -> Sensitivity:
         """Measure on the few samples that are enough for whole channels."""
-        return self._sensitivity(model, self.samples.first(EQUALIZATION_SAMPLES))
+        return self._sensitivity(model, model.affordable(self.samples, CHANNEL_SAMPLES), True)
 
     def sensitivity(self, model: FloatModel) -> Sensitivity:
-        arithmetic = Footprint.of(model.network).multiply_adds // MULTIPLY_ADDS_PER_ELEMENT
-        samples = self._within(self.effort.sensitivity_samples, model, arithmetic)
-        return self._sensitivity(model, samples)
+        return self._sensitivity(model, self._within(self.effort.sensitivity_samples, model))
 
     def sensitivity_of(self, candidate: Candidate) -> Sensitivity:
         """Measure only if no earlier step has."""
@@ -62,15 +59,18 @@ class Fitter:
         )
         return replace(start, encodings=encodings, sensitivity=sensitivity, is_reconstructed=True)
 
-    def _sensitivity(self, model: FloatModel, samples: Samples) -> Sensitivity:
+    def _sensitivity(
+        self, model: FloatModel, samples: Samples, only_channels: bool = False
+    ) -> Sensitivity:
         size = self._batch_size(model, Footprint.of(model.network).tensors)
         network = with_free_batch(model.network) if size > 1 else model.network
-        return fisher_sensitivity(network, model.plan, model.statistics, samples, size)
+        return fisher_sensitivity(
+            network, model.plan, model.statistics, samples, size, only_channels
+        )
 
-    def _within(self, budget: SampleBudget, model: FloatModel, more_elements: int = 0) -> Samples:
+    def _within(self, budget: SampleBudget, model: FloatModel) -> Samples:
         """Return as many samples and augmented copies as the budget allows."""
-        sizes = (model.network.tensors[name].size for name in model.plan.sources)
-        return budget.of(self.samples.augmented(self.effort.augmentations), [*sizes, more_elements])
+        return model.affordable(self.samples.augmented(self.effort.augmentations), budget)
 
     def _batch_size(self, model: FloatModel, bytes_per_sample: int) -> int:
         size = batch_size(self.samples.block_size, bytes_per_sample, self.memory)

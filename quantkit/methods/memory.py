@@ -97,10 +97,6 @@ class Footprint:
             layers=tuple(filter(None, layers)),
         )
 
-    @property
-    def multiply_adds(self) -> int:
-        return sum(layer.outputs * layer.columns * layer.positions for layer in self.layers)
-
 
 @dataclass(frozen=True)
 class Stage:

@@ -17,11 +17,13 @@ from quantkit.methods.reconstruction.blocks import (
     add_to_diagonal,
     blocks,
     for_each,
+    product,
 )
 from quantkit.methods.reconstruction.moments import Estimate, Moments
 
 LEAST_DAMPING = 3e-4
 DAMPING_PER_SCARCITY = 0.4  # scarcity is the number of columns divided by the number of rows
+GAIN_DAMPING = 0.1  # of that of the weights, since a gain is only one number
 BANDS = 4  # the columns are sorted by energy into this many bands, each shrunk separately
 
 
@@ -41,20 +43,20 @@ class Solution:
 def regress(moments: Moments, step: float, threads: int = 1) -> Solution:
     """Solve the ridge regression and shrink its correction. `step` is the input's scale."""
     energies = np.diagonal(moments.hessian, axis1=1, axis2=2).clip(0)  # problems x columns
+    damping = _damping(energies, moments.effective_rows, step).astype(np.float32)
+    start, cross = _with_gains(moments, GAIN_DAMPING * damping, threads)
     order = _gptq_order(energies)
     # GPTQ needs an upper triangular factor. That is the lower one of the reverse order, reversed.
     reverse = order[::-1]
     hessian = _reordered_lower_triangle(moments.hessian, reverse, threads)
-    add_to_diagonal(hessian, _damping(energies, moments.effective_rows, step)[:, reverse])
+    add_to_diagonal(hessian, damping[:, reverse])
     cholesky = Cholesky.in_place(hessian, threads)
 
     # The first of the two triangular solves whitens the correction and its noise.
-    whitened = cholesky.solve(np.concatenate(moments.cross, -1).take(reverse, axis=1), threads)
+    whitened = cholesky.solve(np.concatenate(cross, -1).take(reverse, axis=1), threads)
     correction = Estimate(*np.split(whitened, 2, axis=-1))
     _shrink_by_band(correction)
-    weights = moments.original[:, reverse] + cholesky.solve(
-        correction.value, threads, transposed=True
-    )
+    weights = start[:, reverse] + cholesky.solve(correction.value, threads, transposed=True)
 
     means = moments.residual_means
     return Solution(
@@ -63,6 +65,24 @@ def regress(moments: Moments, step: float, threads: int = 1) -> Solution:
         order=order,
         mean_residual=means.value * _shrinkage(means, axes=(0, 1, 2)),
     )
+
+
+def _with_gains(moments: Moments, damping: Array, threads: int) -> tuple[Array, Estimate]:
+    """Return the weights with a gain for each output, and the covariance that it leaves.
+
+    Clipping and noise make a signal a little weaker. Few rows show that, but the shrinkage of the
+    whole correction would drop it. The bias would then make up for it. That lowers the few values
+    which pass a Relu once more, so the loss would grow from layer to layer.
+    """
+    weights, cross = moments.original, moments.cross
+    if weights.shape[2] == 1:  # Its rows are weighted by its own slopes, so its mean is right.
+        return weights, cross
+    with_output = product(moments.hessian, weights, threads)  # the inputs' covariance with it
+    variances = np.einsum("pco,pco->po", weights, with_output + damping[..., None] * weights)
+    deviations = np.sqrt(variances.clip(0)).astype(np.float32) + 1e-30
+    slopes = Estimate(*(np.einsum("pco,pco->po", weights, each) / deviations for each in cross))
+    gains = (slopes.value * _shrinkage(slopes, axes=(0, 1)) / deviations)[:, None]
+    return weights * (1 + gains), Estimate(cross.value - with_output * gains, cross.noise)
 
 
 def _gptq_order(energies: Array) -> Array:
