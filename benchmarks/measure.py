@@ -1,13 +1,18 @@
-"""Time and peak memory of a whole process."""
+"""Time and peak memory of a whole process, with all that it starts."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 QUANTKIT = [sys.executable, "-m", "quantkit"]
+WATCH_SECONDS = 0.1
 
 
 class Cost(NamedTuple):
@@ -28,13 +33,30 @@ def measure(command: list[object], cache: object = None, statuses: tuple = (0,))
     return Cost(*map(float, done.stdout.split()))
 
 
+def note_peaks(process: int, peaks: dict[int, int]) -> None:
+    """Note the peak kB of each process under this one. Only Linux tells."""
+    with suppress(OSError, TypeError):  # It may just have ended.
+        for file in Path(f"/proc/{process}/task").glob("*/children"):
+            for child in map(int, file.read_text().split()):
+                status = Path(f"/proc/{child}/status").read_text()
+                peaks[child] = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+                note_peaks(child, peaks)
+
+
+def watch(peaks: dict[int, int]) -> None:
+    while True:
+        time.sleep(WATCH_SECONDS)
+        note_peaks(os.getpid(), peaks)
+
+
 def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
-    start = time.perf_counter()
+    start, peaks = time.perf_counter(), {}
+    threading.Thread(target=watch, args=[peaks], daemon=True).start()
     status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
-    print(time.perf_counter() - start, peak)
+    largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(time.perf_counter() - start, max(largest, sum(peaks.values())) * 1024 / 1e6)
     sys.exit(status)

@@ -16,6 +16,8 @@ from PIL import Image, ImageOps
 # Without these, the packages send usage data to their makers.
 os.environ |= dict.fromkeys(("NNCF_CI", "OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY"), "1")
 
+ADAROUND_STEPS = 1000  # for each layer; AIMET's default is 10,000
+
 tool, job_file, source, out = sys.argv[1:]
 job = json.loads(Path(job_file).read_bytes())
 files, flags = job["images"], job["flags"]
@@ -95,7 +97,7 @@ def nncf():
     onnx.save(model, out)
 
 
-def aimet():
+def aimet(adaround=False):
     import aimet_onnx
     import onnx
 
@@ -112,7 +114,11 @@ def aimet():
         onnx.load(source), dummy_input=next(feeds()), config_file=file
     )
     simulation.compute_encodings(feeds())
+    if adaround:
+        aimet_onnx.apply_adaround(simulation, list(feeds()), num_iterations=ADAROUND_STEPS)
+        simulation.compute_encodings(feeds())
     onnx.save(simulation.to_onnx_qdq(prequantize_constants=True), out)
 
 
-{"float": plain, "onnxruntime": ort, "nncf": nncf, "aimet": aimet}[tool]()
+TOOLS = {"float": plain, "onnxruntime": ort, "nncf": nncf, "aimet": aimet}
+(TOOLS | {"adaround": lambda: aimet(adaround=True)})[tool]()

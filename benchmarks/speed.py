@@ -18,12 +18,20 @@ from statistics import median
 import onnx
 import workloads
 from measure import QUANTKIT, measure, row
+from speed_plot import accuracy_against_time
 
 import quantkit
 
-FIRST_RUNS = {"fast": ["--effort=fast", "--no-report"], "default": ["--no-report"], "report": []}
-PEERS = ("onnxruntime", "nncf", "aimet")
+FIRST_RUNS = {
+    "fast": ["--effort=fast", "--no-report"],
+    "default": ["--no-report"],
+    "report": [],
+    "max": ["--effort=max", "--no-report"],
+}
+PEERS = ("onnxruntime", "nncf", "aimet", "adaround")
 RUNS = (*FIRST_RUNS, "second", *PEERS, "start", "long")
+SLOW_RUNS = ("max", "adaround")  # They run only on request.
+PEER_SECONDS = 600  # A slower peer is stopped.
 SECOND_RUNS = ("second: limits", "second: task and labels", "second: evaluation samples")
 # A run, the run that it is compared with, the highest ratio, and the models (None: all).
 LIMITS = [
@@ -36,6 +44,7 @@ LIMITS = [
     ("--help", "imports", 3, None),
     ("gate", "imports", 3, None),
 ]
+TIMED_OUT = 124
 COPIES = 10  # of the list, in the run `long`
 START_REPEATS = 9  # These runs are short, and so their times vary more.
 
@@ -78,7 +87,8 @@ class Runs:
         (self.folder / tool).mkdir(exist_ok=True)
         python = sys.executable if tool == "float" else self.peers_python
         models = flags["--model"] if tool == "float" else folded, self.quantized(tool)
-        return measure([python, Path(__file__).with_name("peers.py"), tool, job_file, *models])
+        command = [python, Path(__file__).with_name("peers.py"), tool, job_file, *models]
+        return measure(["timeout", PEER_SECONDS, *command], statuses=(0, TIMED_OUT))
 
     def quantized(self, name):
         return self.folder / name / "model.quant.onnx"
@@ -119,13 +129,15 @@ def ratio(costs, run, baseline):
     return median(repeat[run].seconds / repeat[baseline].seconds for repeat in costs)
 
 
-def compare(model, jobs, repeats, accuracy=lambda run: "-"):
+def compare(model, jobs, repeats, accuracy=lambda run: "-", points=None):
     """Print a row for each job, with its time relative to the first. Return the limits' rows."""
     costs = [{run: job() for run, job in jobs.items()} for _ in range(repeats)]
     for run in jobs:
         seconds, peak = map(median, zip(*(repeat[run] for repeat in costs), strict=True))
         times = ratio(costs, run, next(iter(jobs)))
-        row(model, run, accuracy(run), f"{seconds:.2f}", f"{times:.2f}", f"{peak:.0f}")
+        row(model, run, scores := accuracy(run), f"{seconds:.2f}", f"{times:.2f}", f"{peak:.0f}")
+        if points is not None and "," in scores and run != "report":
+            points[model, run] = seconds, float(scores.split(",")[1])
     return [
         (model, run, other, ratio(costs, run, other), limit)
         for run, other, limit, models in LIMITS
@@ -133,14 +145,16 @@ def compare(model, jobs, repeats, accuracy=lambda run: "-"):
     ]
 
 
-def time_workload(runs, arguments, is_first):
+def time_workload(runs, arguments, is_first, points):
     def accuracy(run):
         if arguments.no_accuracy or run in SECOND_RUNS:
             return "-"
+        if run in PEERS and not runs.quantized(run).exists():
+            return "stopped"
         return runs.workload.accuracy(None if run == "float" else runs.quantized(run))
 
     name, chosen = runs.workload.name, arguments.runs
-    limits = compare(name, runs.main(chosen), arguments.repeats, accuracy)
+    limits = compare(name, runs.main(chosen), arguments.repeats, accuracy, points)
     if is_first and "long" in chosen:
         compare(name, runs.long(), arguments.repeats)
     if is_first and "start" in chosen:
@@ -154,13 +168,18 @@ def parse_arguments():
     add("models", nargs="*", help=f"default: {', '.join(workloads.CORPUS_MODELS)}")
     add("--images", type=Path, metavar="FOLDER", help="use these, and models from the hub")
     add("--peers", metavar="PYTHON", help="the Python of the peers' environment")
-    add("--runs", metavar="A,B", help=f"some of {', '.join(RUNS)}; float always runs")
+    add(
+        "--runs",
+        metavar="A,B",
+        help=f"some of {', '.join(RUNS)}; default: all but {' and '.join(SLOW_RUNS)}",
+    )
     add("--repeats", type=int, default=3, help="default: 3")
     add("--samples", type=int, default=128, help="the most images to calibrate on; default: 128")
     add("--no-accuracy", action="store_true", help="skip the corpus's slow evaluation")
+    add("--plot", type=Path, metavar="FILE", help="draw the SQNR against the time")
     arguments = parser.parse_args()
     usable = [run for run in RUNS if arguments.peers or run not in PEERS[1:]]
-    arguments.runs = set(arguments.runs.split(",") if arguments.runs else usable)
+    arguments.runs = set(arguments.runs.split(",")) if arguments.runs else {*usable} - {*SLOW_RUNS}
     for run in arguments.runs.difference(usable):
         parser.error(f"{run} needs --peers" if run in PEERS else f"there is no run {run!r}")
     if min(arguments.repeats, arguments.samples) < 1:
@@ -171,7 +190,7 @@ def parse_arguments():
 
 
 def main():
-    arguments, limits = parse_arguments(), []
+    arguments, limits, points = parse_arguments(), [], {}
     compileall.compile_dir(Path(quantkit.__file__).parent, quiet=1)  # as pip does
     with tempfile.TemporaryDirectory() as name:
         scratch, wanted = Path(name), (arguments.models, arguments.samples)
@@ -183,7 +202,9 @@ def main():
         for workload in chosen:
             with tempfile.TemporaryDirectory() as folder:
                 runs = Runs(workload, Path(folder), arguments.peers or sys.executable)
-                limits += time_workload(runs, arguments, workload is chosen[0])
+                limits += time_workload(runs, arguments, workload is chosen[0], points)
+    if arguments.plot:
+        accuracy_against_time(points, arguments.plot)
     print()
     row("model", "run", "compared with", "ratio", "at most", "holds")
     for *names, times, limit in limits:

@@ -88,7 +88,7 @@ class ErrorAttribution:
         """Return the errors, keyed by the name of the tensor or the weight."""
         choices = choices_before(self._network, [*self._sources, *self._weights])
         run = Follower(self._quantized_model, self._network, choices).run
-        backward_pass = BackwardPass(self._network, self._plan, samples.provider)
+        backward_pass = BackwardPass(self._network, self._plan, samples.fitting_provider)
         errors = partial(self._errors, backward_pass, HISTOGRAM_VALUES // len(samples))
         if not self._network.has_weights_on_disk:
             return merged(samples.map(partial(_with_outputs, errors, run), title))

@@ -126,7 +126,7 @@ def fisher_sensitivity(
 ) -> Sensitivity:
     """Return the sensitivities of the plan's layers and quantized tensors on these samples."""
     images = set(samples.pixel_ranges()) & set(network.inputs)  # Their ranges are fixed.
-    backward_pass = BackwardPass(network, plan, samples.provider)
+    backward_pass = BackwardPass(network, plan, samples.fitting_provider)
     recorder = _Recorder(network, plan, statistics, only_channels)
 
     def measure(*feeds: Feed) -> Sensitivity:

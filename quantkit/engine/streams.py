@@ -88,7 +88,7 @@ class Streams:
     ) -> None:
         """Load the samples. Activations that exceed `memory`, in bytes, go to temporary files."""
         self._network, self._encodings = network.with_header(metadata_props=[]), encodings
-        self._workers, self._provider = samples.workers, samples.provider
+        self._workers, self._provider = samples.workers, samples.fitting_provider
         self._choices = choices_before(network, feeding_layers(network))
         self._floats: list[Kept[Shard]] = []
         self._quantized: list[Kept[Shard]] = []

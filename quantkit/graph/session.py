@@ -19,6 +19,8 @@ from quantkit.files.low_memory import on_disk, place_of, reuses_freed_memory, tr
 from quantkit.graph.network import Network, reads_of
 from quantkit.graph.storage import with_dequantized_weights, with_external_weights, with_weights_at
 
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
 
 class Session:
     """A model that is ready to run, from any number of threads.
@@ -180,7 +182,7 @@ def _unsafe_optimizers(network: Network) -> set[str]:
 
 def _with_options(provider: str) -> tuple[str, dict[str, str]]:
     """Turn off TF32 on CUDA, because its 10-bit mantissa is too imprecise for a reference."""
-    return provider, {"use_tf32": "0"} if provider == "CUDAExecutionProvider" else {}
+    return provider, {"use_tf32": "0"} if provider == CUDA else {}
 
 
 def _cause(error: Exception) -> str:
@@ -191,9 +193,7 @@ def _cause(error: Exception) -> str:
 
 def _load(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(
-        path, options, ["CPUExecutionProvider"], enable_fallback=False
-    )
+    return onnxruntime.InferenceSession(path, options, [CPU], enable_fallback=False)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from typing_extensions import Self
 
-from quantkit.arrays import Array, Feed
+from quantkit.arrays import Array, Feed, merged
 from quantkit.engine.collect import DerivedStatistics, observe_again
 from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.engine.sensitivity import Sensitivity
@@ -18,9 +18,11 @@ from quantkit.targets.cost import estimated_time, multiply_adds
 from quantkit.targets.plan import Exempt, Plan, PlanOptions
 from quantkit.targets.target import Target
 
+MOST_REOBSERVED = 256  # samples
+TRIAL_SAMPLES = SampleBudget(2**29, 32, MOST_REOBSERVED)  # for the tensors that a rewrite adds
 MULTIPLY_ADDS_PER_ELEMENT = 256  # They take about as long as one element of a tensor.
 # They show the distribution of a scaled tensor, whose extremes are known already.
-SCALED_SAMPLES = SampleBudget(2**28, 24, 48)
+SCALED_SAMPLES = SampleBudget(2**27, 32, 256)
 # The gates that can be scaled. Further below zero than this, they pass almost nothing.
 GATE_SHUTS_AT = {"HardSigmoid": 3.0, "Sigmoid": 7.0}
 
@@ -75,6 +77,8 @@ class FloatModel:
     lineage: Lineage = field(default_factory=Lineage)
     factors: Mapping[str, Array] = field(default_factory=dict)  # equalization factors, by tensor
     is_batchable: bool = False  # No rewrite makes a graph mix its samples.
+    # New tensors that were observed only on the few samples that are enough for a trial.
+    partly_observed: frozenset[str] = frozenset()
 
     @cached_property
     def time_on_chip(self) -> float:
@@ -97,6 +101,17 @@ class FloatModel:
             reobserved[name] = of_subset.extended_to(self.statistics[name], factors[name])
         statistics = derived.completed({**self.statistics, **reobserved})
         return replace(self, network=network, statistics=statistics, factors=factors)
+
+    def fully_observed(self, fitting: Samples) -> Self:
+        """Add the samples that trials leave out. A range needs their rare values."""
+        derived = DerivedStatistics(self.network, self.plan)
+        names = [name for name in derived.measured if name in self.partly_observed]
+        if not names:
+            return self
+        rest = replace(fitting, items=fitting.items[TRIAL_SAMPLES.min_samples : MOST_REOBSERVED])
+        more = observe_again(self.network, names, rest, self.is_batchable)
+        statistics = derived.completed(merged([self.statistics, more]))
+        return replace(self, statistics=statistics, partly_observed=frozenset())
 
     def quantized(
         self, sensitivity: Sensitivity | None = None, clip_penalty: float | None = None

@@ -13,11 +13,13 @@ from quantkit.methods.candidates import Candidate, FloatModel
 from quantkit.methods.efforts import CHANNEL_SAMPLES, EffortBudget
 from quantkit.methods.memory import Footprint
 from quantkit.methods.reconstruction.reconstruct import reconstruct
+from quantkit.targets.cost import multiply_adds
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 
 # The output positions, over all samples, that a typical convolution needs in order not to overfit.
-FEWEST_POSITIONS = 2400
+# It gets more than the fewest only within this many multiply-adds.
+FEWEST_POSITIONS, ENOUGH_POSITIONS, MOST_MULTIPLY_ADDS = 2400, 3500, 2**36
 
 
 @dataclass(frozen=True)
@@ -102,5 +104,7 @@ def sample_budget(network: Network, plan: Plan, budget: SampleBudget) -> SampleB
         return budget
     positions, weights = np.transpose(sorted(maps))
     median = positions[np.searchsorted(weights.cumsum(), weights.sum() / 2)]
-    needed = min(FEWEST_POSITIONS // int(median), budget.max_samples)
+    affordable = MOST_MULTIPLY_ADDS // sum(multiply_adds(network, each) for each in plan.fused_ops)
+    wanted = np.clip(affordable, FEWEST_POSITIONS // median, ENOUGH_POSITIONS // median)
+    needed = min(int(wanted), budget.max_samples)
     return replace(budget, min_samples=max(budget.min_samples, needed))

@@ -27,6 +27,7 @@ from quantkit.graph.equivalence import is_dynamic
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import Kind
 from quantkit.graph.queries import kind_of, weight_axis
+from quantkit.graph.session import CPU, find_provider
 from quantkit.methods.efforts import EffortBudget, effort_of, searches
 from quantkit.methods.reconstruction.layer_fit import ROWS_PER_COLUMN, layer_budget
 from quantkit.recipe import Recipe
@@ -229,7 +230,7 @@ def staffing(
         log.warning("%s", _warning(estimate, threads))
     processes = bisect_right(range(1, threads + 1), allowed, key=estimate.peak_of_processes)
     # A GPU is best shared by threads, and so are weights in files.
-    can_be_copied = recipe.provider == "cpu" and not traced.has_weights_on_disk
+    can_be_copied = find_provider(recipe.provider) == CPU and not traced.has_weights_on_disk
     if can_be_copied and processes > max(threads * THREAD_WORTH, 1) and _is_long(estimate):
         return Staffing(processes, as_processes=True, has_spare_memory=True)
     if peak * FRAGMENTATION > allowed:

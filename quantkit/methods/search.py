@@ -55,6 +55,9 @@ def _improved(start: Candidate, rules: Rules, fitter: Fitter, evaluator: Evaluat
     standing = try_equalization(standing, rules, fitter, evaluator)
     if restructured := clearly_better_structure(standing, rules, fitter, evaluator):
         return restructured
+    if standing.best.model.partly_observed:
+        best = standing.best.model.fully_observed(fitter.samples).quantized()
+        standing = replace(standing, best=best, score=evaluator.score(best.network, best.encodings))
     standing = try_reconstruction(standing, rules, fitter, evaluator)
     return try_restructuring(standing, rules, fitter, evaluator)
 
@@ -300,7 +303,7 @@ def _start_of(
     equalized = None
     if rules.allows("equalize"):  # Scaled gates and branches need it, so it is not put to the test.
         equalized, _ = _equalized(model, rules.equivalence, fitter)
-    return model, (equalized or model).quantized()
+    return model, (equalized or model).fully_observed(fitter.samples).quantized()
 
 
 def _offer_runner_up(
@@ -309,6 +312,7 @@ def _offer_runner_up(
     other = standing.runner_up
     if not other:
         return standing
+    other = other.fully_observed(fitter.samples)
     candidate = fitter.reconstructed(other.quantized(fitter.sensitivity(other), clip_penalty))
     name = f"refit {'after' if other.factors else 'without'} equalizing"
     return replace(_offer(standing, name, candidate, evaluator), runner_up=None)

@@ -242,14 +242,14 @@ class Recipe(Limits, Preprocessing):
         (), "BLACK,WHITE", "The range of a restored image. Default: found from the first sample."
     )
     max_memory: ByteSize = _option(4 * 2**30, "SIZE", "The memory budget. Default: 4GiB.", ge=10**6)
-    threads: int | None = _option(
-        None, "N", "Samples to run in parallel. Default: all cores.", gt=0
-    )
+    threads: int | None = _option(None, "N", "The most cores to use. Default: all.", gt=0)
     provider: str = _option(
-        "cpu", "NAME", "The onnxruntime provider that runs the float model, such as cuda."
+        "cpu",
+        "NAME",
+        "The onnxruntime provider that runs the float model. cuda also fits the layers.",
     )
     scheduler: str | None = _option(
-        None, "ADDRESS", "A Dask scheduler whose workers run the samples."
+        None, "ADDRESS", "A Dask scheduler whose workers hold the samples and fit the layers."
     )
     statistics: Annotated[tuple[Path, ...], OneOrMore] = _option(
         (), "FILE...", "Files from `quantkit observe`. They replace a pass over their samples."

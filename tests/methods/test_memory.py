@@ -1,10 +1,19 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from nets import plain_net
+from samples_on_disk import array_samples
 
+from quantkit import Recipe
 from quantkit.methods.efforts import EFFORTS
-from quantkit.methods.memory import Footprint, MemoryEstimate, allowed_bytes, fitting_threads
+from quantkit.methods.memory import (
+    Footprint,
+    MemoryEstimate,
+    allowed_bytes,
+    fitting_threads,
+    staffing,
+)
 
 MIB, GIB = 2**20, 2**30
 
@@ -48,3 +57,27 @@ def test_the_warning_comes_before_the_model_runs(monkeypatch, caplog):
             net.calibrate(feeds=net.feeds(2), effort="balanced", max_memory=budget)
         assert ("although --max-memory is 64.0 MiB. With --effort fast" in caplog.text) == warns
         assert ("this run needs up to" in caplog.text) == warns
+
+
+def test_each_process_counts_with_its_own_program_and_weights():
+    need = estimate(weights=100 * MIB)
+    each = need.peak_of_processes(3) - need.peak_of_processes(2)
+    assert each > need.peak(3) - need.peak(2) + 400 * MIB
+    assert need.peak_of_processes(2) > need.peak(2)
+
+
+def test_processes_are_started_only_as_far_as_the_budget_holds_them_all():
+    net = plain_net((1, 3, 500, 500))
+    samples, file = array_samples(net.feeds(1)) * 4000, Path(net.save())
+
+    def workers(budget):
+        recipe = Recipe(threads=8, max_memory=budget)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("quantkit.methods.memory.unmap_large_blocks", lambda: None)
+            chosen = staffing(net.network(), file, samples, recipe)
+        return chosen.count, chosen.as_processes
+
+    assert workers("16GiB") == (8, True)
+    count, as_processes = workers("2GiB")
+    assert (2 <= count < 8, as_processes) == (True, True)
+    assert not workers("400MiB")[1]

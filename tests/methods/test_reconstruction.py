@@ -218,7 +218,7 @@ def test_a_layer_too_wide_for_the_memory_is_rounded_to_nearest(caplog):
     assert run.report.layers[0].float_reason is None
 
 
-@pytest.mark.parametrize(("side", "samples"), [(7, 48), (20, 24)])
+@pytest.mark.parametrize(("side", "samples"), [(7, 71), (20, 24)])
 def test_small_feature_maps_get_more_samples(side, samples):
     net = Net((1, 3, 2 * side, 2 * side))
     net.conv(net.conv(net.x, 3, 8, strides=[2, 2]), 8, 8)

@@ -65,7 +65,7 @@ def reconstruct(
     def fit_of(layer: Layer) -> LayerFit:
         activation, data = activations.get(layer.output, ()), encodings.tensors[layer.data]
         return LayerFit.of(
-            network, layer, activation, data, sensitivity, works[layer], samples.provider
+            network, layer, activation, data, sensitivity, works[layer], samples.fitting_provider
         )
 
     def sends_sums(fit: LayerFit) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantkit.arrays import Array, merged
 from quantkit.engine.collect import DerivedStatistics, observe_again
-from quantkit.engine.samples import SampleBudget, Samples
+from quantkit.engine.samples import Samples
 from quantkit.engine.statistics import Statistics
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import without_dead_code
@@ -20,13 +20,19 @@ from quantkit.graph.operators.table import FloatReason
 from quantkit.graph.provenance import part_name, stored_provenance, with_splits
 from quantkit.graph.queries import broadcasts_into, weight_axis
 from quantkit.graph.shapes import trace_with_ranks
-from quantkit.methods.candidates import Candidate, FloatModel, Lineage, Rewritten
+from quantkit.methods.candidates import (
+    MOST_REOBSERVED,
+    TRIAL_SAMPLES,
+    Candidate,
+    FloatModel,
+    Lineage,
+    Rewritten,
+)
 from quantkit.quant.weights import Layer
 from quantkit.targets.plan import Exempt, FusedOp, Plan
 from quantkit.targets.planner import make_plan
 
 ALL = slice(None)
-NEW_TENSOR_SAMPLES = SampleBudget(2**29, 32, 256)
 
 
 class Division(NamedTuple):
@@ -129,15 +135,16 @@ def observed(model: FloatModel, fitting: Samples, validation: Samples) -> FloatM
     network = model.network
     derived = DerivedStatistics(network, model.plan)
     names = [name for name in derived.measured if name not in model.statistics]
-    of_fitting = observe_again(
-        network, names, model.affordable(fitting, NEW_TENSOR_SAMPLES), model.is_batchable
-    )
+    few = model.affordable(fitting, TRIAL_SAMPLES)
+    partly_observed = names if len(few) < min(len(fitting), MOST_REOBSERVED) else ()
+    of_fitting = observe_again(network, names, few, model.is_batchable)
     of_fitting |= _extended_parts(network, of_fitting, model.statistics)
     of_all = merged([of_fitting, observe_again(network, names, validation, model.is_batchable)])
     return replace(
         model,
         statistics=derived.completed({**model.statistics, **of_fitting}),
         all_statistics=derived.completed({**model.all_statistics, **of_all}),
+        partly_observed=model.partly_observed.union(partly_observed),
     )
 
 
