@@ -238,5 +238,6 @@ def _band_starts(log_ranges: Array) -> list[int]:
 
 def _finite_rows(array: Array, axis: int) -> Array:
     rows: Array = by_channel(array, axis).astype(float)
-    rows[~np.isfinite(rows)] = 0  # `nan_to_num` takes several times as long.
+    if not np.isfinite(array).all():
+        rows[~np.isfinite(rows)] = 0
     return rows

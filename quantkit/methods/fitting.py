@@ -18,8 +18,10 @@ from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 
 # The output positions, over all samples, that a typical convolution needs in order not to overfit.
-# It gets more than the fewest only within this many multiply-adds.
-FEWEST_POSITIONS, ENOUGH_POSITIONS, MOST_MULTIPLY_ADDS = 2400, 3500, 2**36
+FEWEST_POSITIONS = 3500
+# Wide layers have large Hessians. So a model gets at most this many multiply-adds for each element
+# of the budget, or else this many samples.
+MOST_MULTIPLY_ADDS, SAMPLES_OF_A_HEAVY_MODEL = 128, 32
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ def sample_budget(network: Network, plan: Plan, budget: SampleBudget) -> SampleB
         return budget
     positions, weights = np.transpose(sorted(maps))
     median = positions[np.searchsorted(weights.cumsum(), weights.sum() / 2)]
-    affordable = MOST_MULTIPLY_ADDS // sum(multiply_adds(network, each) for each in plan.fused_ops)
-    wanted = np.clip(affordable, FEWEST_POSITIONS // median, ENOUGH_POSITIONS // median)
-    needed = min(int(wanted), budget.max_samples)
-    return replace(budget, min_samples=max(budget.min_samples, needed))
+    arithmetic = sum(multiply_adds(network, fused) for fused in plan.fused_ops)
+    affordable = max(MOST_MULTIPLY_ADDS * budget.elements // arithmetic, SAMPLES_OF_A_HEAVY_MODEL)
+    most = min(affordable, budget.max_samples)
+    needed = min(FEWEST_POSITIONS // int(median), most)
+    return replace(budget, min_samples=max(budget.min_samples, needed), max_samples=most)

@@ -127,7 +127,7 @@ def try_equalization(
         return standing
     candidate = new.quantized()
     standing = _offer(standing, "equalize", candidate, evaluator)
-    return replace(standing, runner_up=old if standing.best is candidate else new)
+    return standing if standing.best is candidate else replace(standing, dropped=new)
 
 
 def try_reconstruction(
@@ -143,8 +143,8 @@ def try_reconstruction(
     if standing.best is before.best and start is not before.best:
         standing = _offer(standing, "ranges with rounded weights", start, evaluator)
     # Equalization may have been dropped by chance, in a comparison of two ruined models.
-    if rules.allows("refit") and before.score < UNRELIABLE_BELOW_DB and not start.model.factors:
-        standing = _offer_runner_up(standing, start.clip_penalty, fitter, evaluator)
+    if rules.allows("refit") and before.score < UNRELIABLE_BELOW_DB:
+        standing = _offer_dropped(standing, start.clip_penalty, fitter, evaluator)
     return standing
 
 
@@ -157,9 +157,7 @@ def clearly_better_structure(
     before = evaluator.score_with_float_weights(standing.best)
     if before >= FAR_DB:
         return None
-    old = standing.best.model
-    if standing.runner_up and standing.runner_up.factors:  # The new one is equalized in any case.
-        old = standing.runner_up
+    old = standing.dropped or standing.best.model  # The new model is equalized in any case.
     restructuring = _priced(standing, old, fitter.channel_sensitivity(old), rules)
     if not restructuring:
         return None
@@ -173,7 +171,7 @@ def clearly_better_structure(
     trial = Trial("restructure", True, before, after, TrialNote.FLOAT_WEIGHTS)
     prices = restructuring.prices(after - before, standing.overhead(model) - standing.overhead(old))
     # It inherits the score that its reconstruction has to beat.
-    new = replace(standing, best=rival, unequalized=model, runner_up=None)
+    new = replace(standing, best=rival, unequalized=model, dropped=None)
     new = try_reconstruction(new.noting(check, trial, *prices), rules, fitter, evaluator)
     return new if new.score > standing.score else None
 
@@ -202,7 +200,7 @@ def try_restructuring(
         return new.undone("restructure")
     overhead = new.overhead(model) - new.overhead(old)
     prices = restructuring.prices(new.score - standing.score, overhead)
-    return replace(new, unequalized=model, runner_up=None).noting(*prices)
+    return replace(new, unequalized=model, dropped=None).noting(*prices)
 
 
 def try_unrolling(
@@ -227,18 +225,17 @@ def try_unrolling(
     if new.best is not rival.best:
         return new.undone("unroll")
     history = new.history.with_rewrites_of(rival.history)
-    return replace(new, unequalized=rival.unequalized, runner_up=None, history=history)
+    return replace(new, unequalized=rival.unequalized, dropped=None, history=history)
 
 
 def try_variants(
     standing: Standing, rules: Rules, fitter: Fitter, evaluator: Evaluator
 ) -> Standing:
-    """Reconstruct the runner-up float model, and the best one with the effort's other ranges."""
+    """Reconstruct the best float model with the effort's other ranges."""
     if not rules.allows("variants"):
         return standing.left_out("variants", rules)
     if not (fitter.effort.other_clip_penalties and rules.allows("refit")):
         return standing
-    standing = _offer_runner_up(standing, standing.best.clip_penalty, fitter, evaluator)
     model = standing.best.model
     if model.range_options.observer != "auto" or not rules.allows("ranges"):
         return standing
@@ -306,16 +303,15 @@ def _start_of(
     return model, (equalized or model).fully_observed(fitter.samples).quantized()
 
 
-def _offer_runner_up(
+def _offer_dropped(
     standing: Standing, clip_penalty: float | None, fitter: Fitter, evaluator: Evaluator
 ) -> Standing:
-    other = standing.runner_up
+    other = standing.dropped
     if not other:
         return standing
     other = other.fully_observed(fitter.samples)
     candidate = fitter.reconstructed(other.quantized(fitter.sensitivity(other), clip_penalty))
-    name = f"refit {'after' if other.factors else 'without'} equalizing"
-    return replace(_offer(standing, name, candidate, evaluator), runner_up=None)
+    return _offer(standing, "refit after equalizing", candidate, evaluator)
 
 
 def _equalized(

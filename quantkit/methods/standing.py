@@ -73,8 +73,7 @@ class Standing:
     original_time: float  # the estimated time on the chip before any rewrite
     # The graph that rewrites start from: it has those that were kept, but is not equalized.
     unequalized: FloatModel
-    # Of the equalized and the unequalized model, the one that scored lower.
-    runner_up: FloatModel | None = None
+    dropped: FloatModel | None = None  # the equalized model, if it scored lower than the other
     history: History = field(default_factory=History)
 
     @classmethod

@@ -224,7 +224,8 @@ def test_small_feature_maps_get_more_samples(side, samples):
     net.conv(net.conv(net.x, 3, 8, strides=[2, 2]), 8, 8)
     network = net.network()
     plan = make_plan(network, load_target("uint8"), PlanOptions())
-    assert sample_budget(network, plan, SampleBudget(1, 24, 128)).min_samples == samples
+    assert sample_budget(network, plan, SampleBudget(2**29, 24, 128)).min_samples == samples
+    assert sample_budget(network, plan, SampleBudget(1, 24, 128)).max_samples == 32
 
 
 @pytest.mark.parametrize("size", [5, 256, 700])

@@ -20,7 +20,7 @@ from quantkit.run.records.common import NodeState
 from quantkit.run.records.report import ChannelRanges, LayerLoss, ValueHistogram
 from quantkit.targets.plan import Plan
 
-SAMPLE_BUDGET = SampleBudget(2**26, 4, 16)
+SAMPLE_BUDGET = SampleBudget(2**25, 4, 16)
 BINS, MOST_RANGES = 64, 64  # few enough numbers to store for every layer
 EFFECTS = ("effect_db", "weight_effect_db", "activation_effect_db", "clipping_effect_db")
 
