@@ -25,6 +25,7 @@ from quantkit.graph.choices import Follower, choices_before
 from quantkit.graph.cut import Function
 from quantkit.graph.network import Network
 from quantkit.graph.provenance import BEFORE_QUANTIZE
+from quantkit.graph.session import fitting_provider
 from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.quant.lowering import lower
 from quantkit.targets.plan import Plan
@@ -88,7 +89,7 @@ class ErrorAttribution:
         """Return the errors, keyed by the name of the tensor or the weight."""
         choices = choices_before(self._network, [*self._sources, *self._weights])
         run = Follower(self._quantized_model, self._network, choices).run
-        backward_pass = BackwardPass(self._network, self._plan, samples.fitting_provider)
+        backward_pass = BackwardPass(self._network, self._plan, fitting_provider(samples.provider))
         errors = partial(self._errors, backward_pass, HISTOGRAM_VALUES // len(samples))
         if not self._network.has_weights_on_disk:
             return merged(samples.map(partial(_with_outputs, errors, run), title))

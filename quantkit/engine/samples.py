@@ -20,7 +20,6 @@ from quantkit.engine.workers.threads import Kept, Result, Workers, in_order, in_
 from quantkit.errors import located
 from quantkit.files.low_memory import trim_heap
 from quantkit.formatting import progress
-from quantkit.graph.session import CUDA, find_provider
 
 # The first samples of a list are those that the method fits to. Their blocks are dealt out to a
 # fixed number of shards. More would keep more workers busy, but each shard has sums to send.
@@ -152,11 +151,6 @@ class Samples:
     def _key(self, index: int) -> object:
         samples = self._in_block(index)
         return self.place(index), *((each.position, each.augmentation) for each in samples)
-
-    @property
-    def fitting_provider(self) -> str:
-        """Other providers compile each graph, which is too slow for the many small ones."""
-        return self.provider if find_provider(self.provider) == CUDA else "cpu"
 
     @property
     def threads(self) -> int:

@@ -19,6 +19,7 @@ from quantkit.graph.channels import channel_axes
 from quantkit.graph.network import Network
 from quantkit.graph.operators.gradients import Tensors
 from quantkit.graph.operators.layers import Linear
+from quantkit.graph.session import fitting_provider
 from quantkit.targets.plan import Plan
 
 BINS = 32  # of a tensor's values
@@ -126,7 +127,7 @@ def fisher_sensitivity(
 ) -> Sensitivity:
     """Return the sensitivities of the plan's layers and quantized tensors on these samples."""
     images = set(samples.pixel_ranges()) & set(network.inputs)  # Their ranges are fixed.
-    backward_pass = BackwardPass(network, plan, samples.fitting_provider)
+    backward_pass = BackwardPass(network, plan, fitting_provider(samples.provider))
     recorder = _Recorder(network, plan, statistics, only_channels)
 
     def measure(*feeds: Feed) -> Sensitivity:

@@ -21,7 +21,7 @@ from quantkit.graph.choices import as_inputs, choice_of, choices_before, followi
 from quantkit.graph.network import Network, Node
 from quantkit.graph.provenance import INTEGERS
 from quantkit.graph.queries import feeding_layers
-from quantkit.graph.session import LazySession
+from quantkit.graph.session import LazySession, fitting_provider
 from quantkit.quant.encoding import Encoding, Encodings
 from quantkit.quant.lowering import lower_segment
 from quantkit.quant.weights import Layer
@@ -88,7 +88,7 @@ class Streams:
     ) -> None:
         """Load the samples. Activations that exceed `memory`, in bytes, go to temporary files."""
         self._network, self._encodings = network.with_header(metadata_props=[]), encodings
-        self._workers, self._provider = samples.workers, samples.fitting_provider
+        self._workers, self._provider = samples.workers, fitting_provider(samples.provider)
         self._choices = choices_before(network, feeding_layers(network))
         self._floats: list[Kept[Shard]] = []
         self._quantized: list[Kept[Shard]] = []

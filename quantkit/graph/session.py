@@ -121,6 +121,11 @@ def find_provider(name: str) -> str:
     return str(provider)
 
 
+def fitting_provider(name: str) -> str:
+    """Providers other than CUDA compile each graph, which is too slow for the many small ones."""
+    return name if find_provider(name) == CUDA else "cpu"
+
+
 def run_with_defaults(path: Path, feeds: Sequence[Feed]) -> list[Feed]:
     """Run a model file as its user will: in a default session, with every optimization."""
     with _as_our_error():

@@ -185,7 +185,8 @@ def test_norms_keep_no_mul_by_ones(removals, target):
             "MatMul", net.op("LayerNormalization", x, np.ones(8), *offset), net.weights(8, 8)
         )
     net.op("LayerNormalization", x, np.ones(8), out="y")
-    run = net.calibrate(effort="balanced", opset=13, target=target)
+    # Equalization would put its factors in the place of the ones.
+    run = net.calibrate(effort="balanced", opset=13, target=target, skip_steps=["equalize"])
     assert muls_by_ones(run) == []
     before, after = (run_model(model, net.feeds()[0]) for model in removals)
     np.testing.assert_array_equal(before, after)

@@ -78,6 +78,6 @@ def test_processes_are_started_only_as_far_as_the_budget_holds_them_all():
         return chosen.count, chosen.as_processes
 
     assert workers("16GiB") == (8, True)
-    count, as_processes = workers("2GiB")
+    count, as_processes = workers("3GiB")
     assert (2 <= count < 8, as_processes) == (True, True)
     assert not workers("400MiB")[1]

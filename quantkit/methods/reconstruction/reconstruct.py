@@ -16,6 +16,7 @@ from quantkit.formatting import progress
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.layers import Linear
 from quantkit.graph.queries import is_elementwise
+from quantkit.graph.session import fitting_provider
 from quantkit.methods.reconstruction.layer_fit import (
     LayerFit,
     LayerWork,
@@ -49,7 +50,7 @@ def reconstruct(
     Activations that exceed `memory`, in bytes, go to temporary files.
     """
     streams = Streams(network, encodings, samples, batch_size, memory)
-    activations = _activations(network, plan)
+    activations, provider = _activations(network, plan), fitting_provider(samples.provider)
     works = _affordable_work(network, plan, encodings, config, layer_budget(memory))
     shares = {layer: work.memory_share for layer, work in works.items()}
     all_waves = list(waves(network, plan.fused_ops, shares))
@@ -64,9 +65,7 @@ def reconstruct(
 
     def fit_of(layer: Layer) -> LayerFit:
         activation, data = activations.get(layer.output, ()), encodings.tensors[layer.data]
-        return LayerFit.of(
-            network, layer, activation, data, sensitivity, works[layer], samples.fitting_provider
-        )
+        return LayerFit.of(network, layer, activation, data, sensitivity, works[layer], provider)
 
     def sends_sums(fit: LayerFit) -> bool:
         positions = network.tensors[fit.layer.output].size // len(fit.importance)
