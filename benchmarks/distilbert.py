@@ -19,4 +19,4 @@ with tempfile.TemporaryDirectory() as name:
     cost = measure([*QUANTKIT, "calibrate", *files])
     report = quantkit.load(folder / "run").report
     figures = report.task.metrics[0].quantized_value, report.outputs[0].sqnr_db
-    row(*(f"{x:.1f}" for x in figures), f"{report.share_in_8_bits:.0%}", *map(round, cost))
+    row(*(f"{x:.1f}" for x in figures), f"{report.share_in_8_bits:.0%}", *map(round, cost[:2]))

@@ -18,6 +18,7 @@ WATCH_SECONDS = 0.1
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
+    cpu_seconds: float
 
 
 def measure(command: list[object], cache: object = None, statuses: tuple = (0,)) -> Cost:
@@ -57,6 +58,7 @@ if __name__ == "__main__":
     start, peaks = time.perf_counter(), {}
     threading.Thread(target=watch, args=[peaks], daemon=True).start()
     status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-    largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    print(time.perf_counter() - start, max(largest, sum(peaks.values())) * 1024 / 1e6)
+    seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+    megabytes = max(usage.ru_maxrss, sum(peaks.values())) * 1024 / 1e6
+    print(seconds, megabytes, usage.ru_utime + usage.ru_stime)
     sys.exit(status)

@@ -55,7 +55,7 @@ def main() -> None:
                 files = ["--model", folder / "model.onnx", "--dataset", folder / "list.txt"]
                 cost = measure([*QUANTKIT, "calibrate", *files, "--out", folder / "out", *options])
             first = first or cost
-            ratios = ", ".join(f"{a / b:.1f}" for a, b in zip(cost, first, strict=True))
+            ratios = ", ".join(f"{a / b:.1f}" for a, b in zip(cost[:2], first[:2], strict=True))
             size = nodes if title.startswith("nodes") else count
             print(f"| {size:,} {title} | {cost.seconds:.0f} | {cost.megabytes:.0f} | {ratios} |")
 

@@ -133,7 +133,7 @@ def compare(model, jobs, repeats, accuracy=lambda run: "-", points=None):
     """Print a row for each job, with its time relative to the first. Return the limits' rows."""
     costs = [{run: job() for run, job in jobs.items()} for _ in range(repeats)]
     for run in jobs:
-        seconds, peak = map(median, zip(*(repeat[run] for repeat in costs), strict=True))
+        seconds, peak, _ = map(median, zip(*(repeat[run] for repeat in costs), strict=True))
         times = ratio(costs, run, next(iter(jobs)))
         row(model, run, scores := accuracy(run), f"{seconds:.2f}", f"{times:.2f}", f"{peak:.0f}")
         if points is not None and "," in scores and run != "report":

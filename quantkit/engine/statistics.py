@@ -151,12 +151,14 @@ class Statistics:
             return self
         # An activation function bends near 0, so the points are dense there.
         dense = np.linspace(-DENSE_RANGE, DENSE_RANGE, 2049, dtype=np.float32)
-        points = np.concatenate([dense, np.linspace(self.low, self.high, 256, dtype=np.float32)])
+        points = np.union1d(dense, np.linspace(self.low, self.high, 256, dtype=np.float32))
         results, ends = function(points), function(np.stack([self.lows, self.highs]))
-        # channels x points
-        inside = (self.lows[:, None] <= points) & (points <= self.highs[:, None])
-        lows = np.minimum(ends.min(axis=0), np.where(inside, results, np.inf).min(axis=1))
-        highs = np.maximum(ends.max(axis=0), np.where(inside, results, -np.inf).max(axis=1))
+        # Each channel has a run of the points. `reduceat` also reduces the gaps between the runs.
+        first, end = points.searchsorted(self.lows), points.searchsorted(self.highs, "right")
+        bounds, results = np.stack([first, end], axis=1).ravel(), np.append(results, results[-1])
+        inner = [each.reduceat(results, bounds)[::2] for each in (np.minimum, np.maximum)]
+        extremes = np.concatenate([ends, np.where(first < end, inner, ends)])
+        lows, highs = extremes.min(axis=0), extremes.max(axis=0)
         low, high = min(lows.min(), 0), max(highs.max(), 0)
         sampled = self.sampled.mapped(function, low, high)
         return type(self)(lows, highs, sampled, self.peaks.mapped(function, low, high))

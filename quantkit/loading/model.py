@@ -104,7 +104,7 @@ def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:
     network = read_model(model_path(recipe), recipe.input_shape, needs_weights, recipe.outputs)
     if not recipe.outputs:
         return network
-    from quantkit.tasks.detection.heads.yolov5 import with_anchors  # It imports scipy.
+    from quantkit.tasks.detection.heads.yolov5 import with_anchors  # It is slow to import.
 
     with located(recipe.model):
         part = cut(network, recipe.outputs)

@@ -20,9 +20,9 @@ from quantkit.targets.target import Target
 
 MOST_REOBSERVED = 256  # samples
 TRIAL_SAMPLES = SampleBudget(2**29, 32, MOST_REOBSERVED)  # for the tensors that a rewrite adds
-MULTIPLY_ADDS_PER_ELEMENT = 256  # They take about as long as one element of a tensor.
+MULTIPLY_ADDS_PER_ELEMENT = 128  # They take about as long as one element of a tensor.
 # They show the distribution of a scaled tensor, whose extremes are known already.
-SCALED_SAMPLES = SampleBudget(2**27, 32, 256)
+SCALED_SAMPLES = SampleBudget(2**27, 16, 256)
 # The gates that can be scaled. Further below zero than this, they pass almost nothing.
 GATE_SHUTS_AT = {"HardSigmoid": 3.0, "Sigmoid": 7.0}
 
@@ -85,10 +85,7 @@ class FloatModel:
         return estimated_time(self.network, self.plan, self.target)
 
     def affordable(self, samples: Samples, budget: SampleBudget) -> Samples:
-        """Return the first samples, as many as the budget allows for a model of this size."""
-        sizes = [self.network.tensors[name].size for name in self.plan.sources]
-        arithmetic = sum(multiply_adds(self.network, fused) for fused in self.plan.fused_ops)
-        return budget.of(samples, [*sizes, arithmetic // MULTIPLY_ADDS_PER_ELEMENT])
+        return affordable(self.network, self.plan, samples, budget)
 
     def scaled(self, network: Network, factors: Mapping[str, Array], fitting: Samples) -> Self:
         """Return the model after equalization. Only the scaled tensors are observed again."""
@@ -150,3 +147,10 @@ class Candidate:
     def is_quantized(self) -> bool:
         """Whether it has any quantizer whose error a step could lower."""
         return bool(self.plan.results and self.plan.groups)
+
+
+def affordable(network: Network, plan: Plan, samples: Samples, budget: SampleBudget) -> Samples:
+    """Return the first samples, as many as the budget allows for a model of this size."""
+    sizes = [network.tensors[name].size for name in plan.sources]
+    arithmetic = sum(multiply_adds(network, fused) for fused in plan.fused_ops)
+    return budget.of(samples, [*sizes, arithmetic // MULTIPLY_ADDS_PER_ELEMENT])

@@ -25,8 +25,8 @@ class EffortBudget:
 EFFORTS = {
     "balanced": EffortBudget(
         validation_samples=16,
-        sensitivity_samples=SampleBudget(2**28, 12, 48),
-        reconstruction_samples=SampleBudget(2**29, 20, 128),
+        sensitivity_samples=SampleBudget(2**28, 8, 32),
+        reconstruction_samples=SampleBudget(3 * 2**27, 16, 128),
         reconstruction=ReconstructionConfig(
             rows=2**13, tries=16, tried_weights=2**17, per_output_hessian_elements=2**16
         ),

@@ -16,13 +16,13 @@ from quantkit.arrays import Array, Difference, Feed, mean_db, numeric
 from quantkit.engine.backward import LOGIT_SPREAD, softened
 from quantkit.engine.matching import id_outputs
 from quantkit.engine.runner import Recording
-from quantkit.engine.samples import Samples
+from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.graph.choices import as_inputs, choices_before, criteria, following
 from quantkit.graph.cut import without_dead_code
 from quantkit.graph.network import Network, Node
 from quantkit.graph.session import LazySession
 from quantkit.graph.storage import with_dequantized_weights
-from quantkit.methods.candidates import Candidate
+from quantkit.methods.candidates import Candidate, affordable
 from quantkit.quant.encoding import Encodings
 from quantkit.quant.lowering import lower
 from quantkit.targets.plan import Plan
@@ -33,6 +33,7 @@ from quantkit.tasks.task import Task
 # Among fewer class ids, too few change to rank two candidates, so their scores are compared.
 FEWEST_IDS = 4096
 MULTIPLY_ADDS_PER_NODE = 10**6  # With this many, over all samples, optimizing a graph pays.
+TRIAL_ELEMENTS, FEWEST_TRIED = 2**26, 4  # for a score with float weights
 MOST_TASK_SAMPLES = 48
 # A clear loss, as a fraction of what the start scores against the float model's answers.
 CLEAR_SHARE = 0.03
@@ -61,6 +62,9 @@ class Evaluator:
             self._results.append(_Result(name, name in ids, softmax))
         self._exposed = [*(each.compared for each in self._results), *network.outputs]
         self._scored: list[_Scored] = []  # the first and the best, which the task compares
+        # These scores only guide the search. So for a large model, half of the samples are enough.
+        budget = SampleBudget(TRIAL_ELEMENTS, max(len(samples) // 2, FEWEST_TRIED), len(samples))
+        self._trial_blocks = affordable(network, plan, samples, budget).block_count
         self._last_with_float_weights: tuple[object, float] = (None, 0)
 
     @cached_property
@@ -70,20 +74,24 @@ class Evaluator:
         session = LazySession(self._network.with_outputs(exposed), provider=self.samples.provider)
         return Recording(session.run, self.samples)
 
-    def score(self, network: Network, encodings: Encodings) -> float:
-        """Return the mean over the results of their SQNR in dB, each pooled over the samples."""
+    def score(self, network: Network, encodings: Encodings, blocks: int | None = None) -> float:
+        """Return the mean over the results of their SQNR in dB, each pooled over the samples.
+
+        With `blocks`, only so many blocks of the samples count.
+        """
         choices, results = self._choices, self._results
+        samples = self.samples.first(blocks * self.samples.block_size) if blocks else self.samples
         quantized = lower(following(network, choices), encodings).with_outputs(self._exposed)
-        session = _session_for(quantized, network, len(self.samples))
+        session = _session_for(quantized, network, len(samples))
 
         def run(feed: Feed, expected: Feed) -> Feed:
             return session.run(feed | as_inputs(expected, choices))
 
-        def compare(feed: Feed, expected: Feed, actual: Feed) -> list[Difference]:
+        def compare(feed: Feed, actual: Feed, expected: Feed) -> list[Difference]:
             return [each.difference(expected, actual) for each in results]
 
-        recording = Recording(run, self.samples, self.reference)
-        by_result = zip(*self.reference.map(compare, "Evaluating", recording), strict=True)
+        recording = Recording(run, samples, self.reference)
+        by_result = zip(*recording.map(compare, "Evaluating", self.reference), strict=True)
         score = mean_db(sum(differences, Difference()).sqnr_db for differences in by_result)
         if encodings.constants and not choices:
             scored = [*self._scored, _Scored(score, encodings, recording)]
@@ -94,7 +102,9 @@ class Evaluator:
         """Score only the activations' ranges. Two steps in a row may ask for the same candidate."""
         ranges = candidate.encodings.tensors
         if self._last_with_float_weights[0] is not ranges:
-            score = self.score(candidate.network, candidate.encodings.of_activations())
+            score = self.score(
+                candidate.network, candidate.encodings.of_activations(), self._trial_blocks
+            )
             self._last_with_float_weights = ranges, score
         return self._last_with_float_weights[1]
 

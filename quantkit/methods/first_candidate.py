@@ -86,6 +86,9 @@ def first_candidate(
     options = plan_options_for(network, recipe)
     of_fitting: dict[str, Statistics] = {}
     of_validation: dict[str, Statistics] = {}
+    batchable = split.fitting.workers.beside(
+        lambda: searches(recipe) and is_batchable(network, split.fitting)
+    )
     while True:
         plan = make_plan(network, target, options)
         derived = DerivedStatistics(network, plan)
@@ -106,8 +109,7 @@ def first_candidate(
     statistics = derived.completed(of_fitting) if split.is_split else of_all
     examples = graph.equivalence.feeds
     model = FloatModel(network, examples, target, options, plan, ranges, statistics, of_all)
-    if searches(recipe):
-        model = replace(model, is_batchable=is_batchable(network, split.fitting))
+    model = replace(model, is_batchable=batchable.result())
     return Candidate(model, cache.call(choose_encodings, network, plan, of_all, ranges), of_all)
 
 

@@ -5,6 +5,7 @@ A step takes the standing so far, and returns the new one. It starts as the resu
 """
 
 from dataclasses import replace
+from functools import partial
 
 from quantkit.engine.samples import Samples
 from quantkit.engine.sensitivity import Sensitivity
@@ -322,8 +323,11 @@ def _equalized(
     if groups.count == 1:
         return None, Trial("equalize", note=TrialNote.NO_FREE_CHANNEL)
     network, factors = equalize(model, groups, fitter.channel_sensitivity(model))
-    check = equivalence.check("equalize", list(factors), network)
-    return model.scaled(network, factors, fitter.samples) if check.kept else None, check
+    check = fitter.samples.workers.beside(
+        partial(equivalence.check, "equalize", list(factors), network)
+    )
+    scaled = model.scaled(network, factors, fitter.samples)
+    return scaled if check.result().kept else None, check.result()
 
 
 def _with_better_ranges(
@@ -340,8 +344,11 @@ def _with_better_ranges(
     if best.model.range_options.observer != "auto":
         return standing.noting(Trial("ranges", note=TrialNote.NEEDS_AUTO_OBSERVER)), best
     best = replace(best, sensitivity=fitter.sensitivity_of(best))
-    weighted = best.model.quantized(best.sensitivity, FISHER_CLIP_PENALTY)
-    before, after = map(evaluator.score_with_float_weights, (best, weighted))
+    choosing = fitter.samples.workers.beside(
+        partial(best.model.quantized, best.sensitivity, FISHER_CLIP_PENALTY)
+    )
+    before = evaluator.score_with_float_weights(best)
+    after = evaluator.score_with_float_weights(weighted := choosing.result())
     allowance = REPAIRED_CLIPPING_DB if rules.allows("refit") else 0
     trial = Trial("ranges", after > before - allowance, before, after, TrialNote.FLOAT_WEIGHTS)
     return replace(standing, best=best).noting(trial), weighted if trial.kept else best

@@ -62,7 +62,7 @@ class Processes(Workers):
 
     def __init__(self, processes: int, scratch: Path) -> None:
         self.count = self.threads = processes
-        self._numbers = count()
+        self._numbers, self._helper = count(), ThreadPoolExecutor(1)
         self._processes = [_Process(scratch) for _ in range(processes)]
 
     def share(self, value: Item) -> Kept[Item]:
@@ -78,9 +78,13 @@ class Processes(Workers):
     ) -> Pending[Result]:
         return self._holding(place, inputs).submit(cloudpickle.dumps(work), inputs)
 
+    def beside(self, work: Callable[[], Result]) -> Pending[Result]:
+        return self._helper.submit(work)
+
     def close(self) -> None:
         for process in self._processes:
             process.kill()
+        self._helper.shutdown(cancel_futures=True)
         for process in self._processes:
             process.close()
 

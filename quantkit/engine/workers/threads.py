@@ -63,6 +63,10 @@ class Workers:
         """Do work that spreads itself over threads. It is told how many it may use."""
         return work(self.threads)
 
+    def beside(self, work: Callable[[], Result]) -> Pending[Result]:
+        """Start work for the time in which the caller waits. It must not use the workers."""
+        return Done(work())
+
     def close(self) -> None:
         """Drop all work that is left, and stop the workers."""
 

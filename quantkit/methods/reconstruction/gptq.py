@@ -7,19 +7,21 @@ counted in steps above the lowest level. `factor` is upper triangular, and the H
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from quantkit.arrays import Array
 from quantkit.graph.products import matmul
-from quantkit.methods.reconstruction.blocks import blocks
+from quantkit.methods.reconstruction.blocks import blocks, for_each
 from quantkit.methods.reconstruction.regression import Solution
 from quantkit.quant.encoding import Encoding, QuantSpec
 from quantkit.quant.observers import RANGE_FRACTIONS, Range, RangeEnds, best_range
 from quantkit.quant.weights import Layer, WeightScales
 
-BLOCK = 64  # columns; the errors of earlier blocks are fed back in one product
+# Errors are fed back in products: to each panel of columns, and within a panel to each block.
+PANEL, BLOCK, COLUMNS_PER_TASK = 512, 64, 128
 SWEEPS = 2  # of the coordinate descent
 MOST_HELD = 16  # weights of one output that others compensate for; the rest are only clipped
 
@@ -40,16 +42,25 @@ class RoundedWeight(NamedTuple):
     integers: Array  # output channels x columns, in the layer's own order
 
 
-def gptq(exact: Array, factor: Array, steps: int) -> Rounding:
+def gptq(exact: Array, factor: Array, steps: int, threads: int = 1) -> Rounding:
     """Round column by column, with error feedback: each makes up for the errors before it."""
     pivots = _diagonal(factor)[:, None]
     adjusted, integers, errors = exact.copy(), np.empty_like(exact), np.empty_like(exact)
+
+    def feedback(earlier: slice, later: slice) -> Array:
+        """A part of the unit lower triangular L, where the Hessian is L.T @ diag(pivots^2) @ L."""
+        return np.asarray(factor[:, earlier, later] / pivots[..., later]).swapaxes(1, 2)
+
+    def feed_back(earlier: slice, later: slice) -> None:
+        adjusted[:, later] += matmul(feedback(earlier, later), errors[:, earlier])
+
     for block in blocks(0, exact.shape[1], BLOCK):
         start = block.start
-        # These rows of the unit lower triangular L, where the Hessian is L.T @ diag(pivots^2) @ L.
-        feedback = (factor[:, : block.stop, block] / pivots[..., block]).swapaxes(1, 2)
-        adjusted[:, block] += matmul(feedback[..., :start], errors[:, :start])
-        within_block = np.ascontiguousarray(feedback[..., start:])
+        if start and start % PANEL == 0:
+            parts = blocks(start, min(start + PANEL, exact.shape[1]), COLUMNS_PER_TASK)
+            for_each(partial(feed_back, slice(start)), parts, threads)
+        feed_back(slice(start - start % PANEL, start), block)
+        within_block = np.ascontiguousarray(feedback(block, block))
         # This loop runs once for each column of the model, so it avoids the slow `clip`.
         for i, j in enumerate(range(start, block.stop)):
             column, rounded = adjusted[:, j], integers[:, j]
@@ -105,6 +116,7 @@ def search_weight_ranges(
     layer: Layer,
     data: Encoding,
     bias: Array | None,
+    threads: int = 1,
 ) -> RoundedWeight:
     """Run GPTQ with several ranges, and keep for each scale the one with the least error.
 
@@ -115,7 +127,7 @@ def search_weight_ranges(
     fractions = np.asarray(_range_fractions(layer, tries))[:, None]
     tried = WeightScales.of(layer, data, lows * fractions, highs * fractions, bias)
     scales, zero_points = tried.scale, tried.zero_point  # tries x scales
-    integers, errors = _round_all_tries(solution, scales, zero_points, layer.spec)
+    integers, errors = _round_all_tries(solution, scales, zero_points, layer.spec, threads)
 
     weighted = (errors * importance[:, None]).swapaxes(0, 1).reshape(*scales.shape, -1)
     costs = weighted.sum(axis=2) * scales.astype(float) ** 2  # The errors were in steps.
@@ -132,7 +144,7 @@ def search_weight_ranges(
 
 
 def _round_all_tries(
-    solution: Solution, scales: Array, zero_points: Array, spec: QuantSpec
+    solution: Solution, scales: Array, zero_points: Array, spec: QuantSpec, threads: int
 ) -> Rounding:
     """Round the weights under each try's scales, in one pass that takes tries as more outputs.
 
@@ -147,7 +159,7 @@ def _round_all_tries(
 
     exact = solution.weights[:, :, None] / by_output(scales) + (by_output(zero_points) - spec.qmin)
     side_by_side = exact.reshape(problems, columns, -1).astype(np.float32, copy=False)
-    method = gptq_with_refinement if outputs == 1 else gptq
+    method = gptq_with_refinement if outputs == 1 else partial(gptq, threads=threads)
     integers, errors = method(side_by_side, solution.factor, spec.steps)
     return Rounding(integers.reshape(exact.shape), errors.reshape(problems, -1, outputs))
 

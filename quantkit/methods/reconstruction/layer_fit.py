@@ -22,7 +22,7 @@ from quantkit.methods.reconstruction.rows import Rows, Targets, gathered_rows, s
 from quantkit.quant.encoding import FEW_BITS, Encoding, Encodings
 from quantkit.quant.weights import Layer, WeightScales
 
-ROWS_PER_COLUMN = 4
+ROWS_PER_COLUMN, WIDE_COLUMNS = 2, 1024
 # With few bits, the range matters far more. So it gets this many tries at least, and more work.
 FEW_BITS_TRIES, FEW_BITS_WORK = 4, 16
 FEWEST_SUMMED_ROWS = 128  # A shard with fewer cannot tell its outliers, so it sends its rows.
@@ -41,7 +41,7 @@ MIN_LAYER_BYTES = 2**25  # a layer's fit may take this much, even if the memory 
 class ReconstructionConfig:
     """Limits on the work that the reconstruction of one layer may take."""
 
-    rows: int  # rows in the regression; wide layers take more, depthwise layers fewer
+    rows: int  # in the regression; wide and depthwise layers take half, or what their columns need
     tries: int  # ranges tried for a small weight
     tried_weights: int  # weights quantized over all those tries
     # Each output gets its own Hessian if all of them fit in this many elements.
@@ -76,7 +76,8 @@ class LayerWork:
         hessian_bytes, weight_bytes = 4 * groups * columns**2, 4 * weight.size
         row_bytes = groups * (2 * columns * np.dtype(data.dtype).itemsize + 24 * outputs)
         spare = memory - (5 * hessian_bytes + 14 * weight_bytes)
-        wanted = config.rows // 2 if is_depthwise else max(config.rows, ROWS_PER_COLUMN * columns)
+        is_cheap = not is_depthwise and columns <= WIDE_COLUMNS
+        wanted = max(config.rows if is_cheap else config.rows // 2, ROWS_PER_COLUMN * columns)
         rows = min(wanted, int(spare // row_bytes))
         spare -= rows * row_bytes
         threads = max(int(spare // (hessian_bytes + 8 * CHUNK)), 1)
@@ -161,7 +162,7 @@ class LayerFit:
 
         importance = self.importance.reshape(problems, -1)
         scales, integers = search_weight_ranges(
-            solution, importance, self.work.tries, layer, centred.data, self.bias
+            solution, importance, self.work.tries, layer, centred.data, self.bias, threads
         )
         weight = self.linear.weight(integers.reshape(shape))
         regressed = solution.weights[:, np.argsort(solution.order)]

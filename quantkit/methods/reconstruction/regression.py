@@ -23,6 +23,8 @@ from quantkit.methods.reconstruction.moments import Estimate, Moments
 
 LEAST_DAMPING = 3e-4
 DAMPING_PER_SCARCITY = 0.4  # scarcity is the number of columns divided by the number of rows
+# Beyond this scarcity, shrinkage leaves too little of the correction to repay a wide layer's solve.
+MOST_SCARCITY, NEVER_SCARCE = 2, 2048
 GAIN_DAMPING = 0.1  # of that of the weights, since a gain is only one number
 BANDS = 4  # the columns are sorted by energy into this many bands, each shrunk separately
 
@@ -52,11 +54,13 @@ def regress(moments: Moments, step: float, threads: int = 1) -> Solution:
     add_to_diagonal(hessian, damping[:, reverse])
     cholesky = Cholesky.in_place(hessian, threads)
 
-    # The first of the two triangular solves whitens the correction and its noise.
-    whitened = cholesky.solve(np.concatenate(cross, -1).take(reverse, axis=1), threads)
-    correction = Estimate(*np.split(whitened, 2, axis=-1))
-    _shrink_by_band(correction)
-    weights = start[:, reverse] + cholesky.solve(correction.value, threads, transposed=True)
+    weights = start[:, reverse]
+    if len(order) <= max(MOST_SCARCITY * moments.effective_rows.max(), NEVER_SCARCE):
+        # The first of the two triangular solves whitens the correction and its noise.
+        whitened = cholesky.solve(np.concatenate(cross, -1).take(reverse, axis=1), threads)
+        correction = Estimate(*np.split(whitened, 2, axis=-1))
+        _shrink_by_band(correction)
+        weights += cholesky.solve(correction.value, threads, transposed=True)
 
     means = moments.residual_means
     return Solution(

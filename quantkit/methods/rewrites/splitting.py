@@ -207,6 +207,7 @@ class _Cutter:
         self._region, self._groups = region, np.zeros(region.count, int)
         self._target = pricing.model.target
         self._noises = list(_divided_noises(region, pricing))
+        self._loudest = sorted(self._noises, key=ChannelNoise.total)[-MOST_ORDERS:]
         self._ops: list[_RegionOp] = []
         # Each group adds a term and a sum to every layer that reads the region.
         self._sum_cost = self._sum_noise = 0.0
@@ -245,7 +246,7 @@ class _Cutter:
         if len(members) < 2:
             return None
         cuts, tensors = [], list(self._region.ids)
-        for noise in sorted(self._noises, key=ChannelNoise.total)[-MOST_ORDERS:]:
+        for noise in self._loudest:
             order = members[np.argsort((noise.lows - noise.highs)[members], kind="stable")]
             gains = -_added_by_cut(self._prefix_noises, order) - self._sum_noise
             costs = np.maximum(_added_by_cut(self._prefix_costs, order) + self._sum_cost, 1)

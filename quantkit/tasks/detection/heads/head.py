@@ -87,7 +87,7 @@ class Activation:
         return cls(is_sigmoid=not are_probabilities(scores))
 
     def __call__(self, scores: Array) -> Array:
-        return np.asarray(scipy.special.expit(scores) if self.is_sigmoid else scores)
+        return np.asarray(sigmoid(scores) if self.is_sigmoid else scores)
 
 
 def require(condition: object) -> None:
@@ -100,10 +100,16 @@ def probability_channels(values: Array) -> Array:
     return np.asarray((values.min(axis=0) >= -TOLERANCE) & (values.max(axis=0) <= 1 + TOLERANCE))
 
 
+def sigmoid(logits: Array) -> Array:
+    """Most heads need nothing else from `scipy.special`, which is slow to import."""
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-logits)))
+
+
 def background_channels(values: Array) -> Array:
     """Return for each channel whether it is a low score in most cells, as a trained head's is."""
     medians = np.median(values[:: 1 + len(values) // MEDIAN_CELLS], axis=0)
-    scores = np.where(probability_channels(values), medians, scipy.special.expit(medians))
+    scores = np.where(probability_channels(values), medians, sigmoid(medians))
     return np.asarray(scores < BACKGROUND_SCORE)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, permutations
 
 import numpy as np
-import scipy
 
 from quantkit.arrays import Array, Feed
 from quantkit.tasks.detection.boxes import (
@@ -32,6 +31,7 @@ from quantkit.tasks.detection.heads.head import (
     leading,
     probability_channels,
     require,
+    sigmoid,
 )
 from quantkit.tasks.detection.heads.tables import (
     Branch,
@@ -189,7 +189,7 @@ class YoloV8Raw(Head):
     def _keypoints(self, cells: Array, raw: Array) -> Array:
         offsets = 2 * raw[..., :2] if self._has_dfl else raw[..., :2] + 0.5
         points = (offsets + self._grid.cells[cells, None]) * self._grid.cell_strides[cells, None]
-        keypoints = np.dstack([points, scipy.special.expit(raw[..., 2:])])
+        keypoints = np.dstack([points, sigmoid(raw[..., 2:])])
         return keypoints.reshape(len(raw), raw.shape[1] * raw.shape[2])
 
 
