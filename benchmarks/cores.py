@@ -1,7 +1,9 @@
 """How `calibrate --no-report` uses cores: measured on this machine, and projected for more.
 
 `python benchmarks/cores.py [MODEL ...]` first times whole processes on one core and on all. The
-serial share follows from Amdahl's law.
+serial share follows from Amdahl's law, in two ways. The first takes the run's own CPU time as the
+time on one core, so it counts only idle cores. The second takes the run on one core, so it also
+counts the work that every process repeats, and cores that slow each other down.
 
 It then does each task of a run in turn, times it, and works out when it would end on 2 to 64 cores.
 A task waits for its worker, and the caller waits for the results that it needs. Sending values, and
@@ -195,21 +197,24 @@ def project(model):
 
 def measure_speed_up(model):
     cores = core_count()
-    with tempfile.TemporaryDirectory() as out:
-        pairs = [
-            [
-                calibrate(MODELS[model], f"{out}/run", "--no-report", f"--threads={count}").seconds
-                for count in (1, cores)
-            ]
-            for _ in range(REPEATS)
-        ]
-    share = median((cores * many / one - 1) / max(cores - 1, 1) for one, many in pairs)
-    row(model, *(f"{median(each):.1f}" for each in zip(*pairs, strict=True)), f"{share:.0%}")
+
+    def serial_share(on_one, on_all):
+        return (cores * on_all / on_one - 1) / max(cores - 1, 1)
+
+    def run(threads):
+        with tempfile.TemporaryDirectory() as out:
+            return calibrate(MODELS[model], f"{out}/run", "--no-report", f"--threads={threads}")
+
+    pairs = [(run(1), run(cores)) for _ in range(REPEATS)]
+    seconds = (median(cost.seconds for cost in costs) for costs in zip(*pairs, strict=True))
+    by_idle_time = median(serial_share(many.cpu_seconds, many.seconds) for _, many in pairs)
+    by_speed_up = median(serial_share(one.seconds, many.seconds) for one, many in pairs)
+    row(model, *(f"{each:.1f}" for each in seconds), f"{by_idle_time:.0%}", f"{by_speed_up:.0%}")
 
 
 def main():
     models = sys.argv[1:] or CORPUS_MODELS[:4]
-    row("model", "seconds on 1 core", f"on {core_count()}", "serial share")
+    row("model", "seconds on 1 core", f"on {core_count()}", "serial: idle time", "speed-up")
     for model in models:
         measure_speed_up(model)
     print()

@@ -17,8 +17,8 @@ class EffortBudget:
     sensitivity_samples: SampleBudget
     reconstruction_samples: SampleBudget
     reconstruction: ReconstructionConfig
+    augmentations: int  # the most copies of each image, where the budgets exceed the samples
     restructures_close_models: bool = False
-    augmentations: int = 0  # augmented copies of each image
     other_clip_penalties: tuple[float, ...] = ()  # each is tried with its own layer reconstruction
 
 
@@ -30,6 +30,7 @@ EFFORTS = {
         reconstruction=ReconstructionConfig(
             rows=2**13, tries=16, tried_weights=2**17, per_output_hessian_elements=2**16
         ),
+        augmentations=1,
     ),
     "max": EffortBudget(
         validation_samples=64,
@@ -38,8 +39,8 @@ EFFORTS = {
         reconstruction=ReconstructionConfig(
             rows=2**16, tries=96, tried_weights=2**20, per_output_hessian_elements=2**21
         ),
-        restructures_close_models=True,
         augmentations=3,
+        restructures_close_models=True,
         other_clip_penalties=(1, 8),
     ),
 }

@@ -9,6 +9,7 @@ from quantkit.engine.runner import batch_size, with_free_batch
 from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.engine.sensitivity import Sensitivity, fisher_sensitivity
 from quantkit.graph.network import Network
+from quantkit.graph.queries import find_norms
 from quantkit.methods.candidates import Candidate, FloatModel
 from quantkit.methods.efforts import CHANNEL_SAMPLES, EffortBudget
 from quantkit.methods.memory import Footprint
@@ -22,6 +23,8 @@ FEWEST_POSITIONS = 3500
 # Wide layers have large Hessians. So a model gets at most this many multiply-adds for each element
 # of the budget, or else this many samples.
 MOST_MULTIPLY_ADDS, SAMPLES_OF_A_HEAVY_MODEL = 128, 32
+# A few tokens decide its results, so its sensitivity varies much from sample to sample.
+SAMPLES_OF_A_TRANSFORMER = 24
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class Fitter:
         return self._sensitivity(model, model.affordable(self.samples, CHANNEL_SAMPLES), True)
 
     def sensitivity(self, model: FloatModel) -> Sensitivity:
-        return self._sensitivity(model, self._within(self.effort.sensitivity_samples, model))
+        budget = self.effort.sensitivity_samples
+        if any(find_norms(model.network)):
+            budget = replace(budget, min_samples=max(budget.min_samples, SAMPLES_OF_A_TRANSFORMER))
+        return self._sensitivity(model, self._within(budget, model))
 
     def sensitivity_of(self, candidate: Candidate) -> Sensitivity:
         """Measure only if no earlier step has."""

@@ -56,16 +56,17 @@ def test_reconstruction_helps_every_kind_of_layer_with_eight_samples(op, data, w
 
 
 @pytest.mark.parametrize("method", [gptq, gptq_with_refinement])
-def test_gptq_beats_rounding_to_nearest_and_reports_its_error(method):
+@pytest.mark.parametrize("columns", [100, 1100])  # The second has several panels.
+def test_gptq_beats_rounding_to_nearest_and_reports_its_error(method, columns):
     rng = np.random.default_rng(0)
-    inputs = rng.normal(size=(2, 100, 500)).cumsum(axis=1)
+    inputs = rng.normal(size=(2, columns, 5 * columns)).cumsum(axis=1)
     hessian = inputs @ inputs.swapaxes(1, 2)
     factor = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
-    exact = rng.uniform(0, 255, (2, 100, 5))
+    exact = rng.uniform(0, 255, (2, columns, 5))
     integers, errors = method(exact, factor, 255)
 
     def error(quantized):
-        return np.einsum("pio,pij,pjo->po", exact - quantized, hessian, exact - quantized)
+        return ((exact - quantized) * (hessian @ (exact - quantized))).sum(axis=1)
 
     assert np.array_equal(integers, integers.clip(0, 255).round())
     assert errors == pytest.approx(error(integers))
