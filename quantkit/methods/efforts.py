@@ -1,6 +1,6 @@
 """The amount of work that each value of `--effort` allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkit.engine.samples import SampleBudget
 from quantkit.methods.reconstruction.layer_fit import ReconstructionConfig
@@ -44,10 +44,21 @@ EFFORTS = {
         other_clip_penalties=(1, 8),
     ),
 }
+# A promoted layer costs time in every inference, so a slower fit that saves one is worth it.
+BALANCED_WITH_MIXED_PRECISION = replace(
+    EFFORTS["balanced"],
+    sensitivity_samples=SampleBudget(2**30, 24, 128),
+    reconstruction_samples=SampleBudget(2**30, 24, 256),
+    reconstruction=ReconstructionConfig(
+        rows=2**15, tries=64, tried_weights=2**19, per_output_hessian_elements=2**19
+    ),
+)
 
 
 def effort_of(recipe: Recipe) -> EffortBudget:
     """`fast` has no search of its own. Mixed precision and the search for a fix use the default."""
+    if recipe.mixed_precision and recipe.effort == "balanced":
+        return BALANCED_WITH_MIXED_PRECISION
     return EFFORTS.get(recipe.effort, EFFORTS["balanced"])
 
 

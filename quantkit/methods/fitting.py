@@ -9,6 +9,7 @@ from quantkit.engine.runner import batch_size, with_free_batch
 from quantkit.engine.samples import SampleBudget, Samples
 from quantkit.engine.sensitivity import Sensitivity, fisher_sensitivity
 from quantkit.graph.network import Network
+from quantkit.graph.operators.layers import Linear
 from quantkit.graph.queries import find_norms
 from quantkit.methods.candidates import Candidate, FloatModel
 from quantkit.methods.efforts import CHANNEL_SAMPLES, EffortBudget
@@ -18,7 +19,7 @@ from quantkit.targets.cost import multiply_adds
 from quantkit.targets.plan import Plan, PlanOptions
 from quantkit.targets.planner import make_plan
 
-# The output positions, over all samples, that a typical convolution needs in order not to overfit.
+# The output positions, over all samples, that a typical layer needs in order not to overfit.
 FEWEST_POSITIONS = 3500
 # Wide layers have large Hessians. So a model gets at most this many multiply-adds for each element
 # of the budget, or else this many samples.
@@ -99,21 +100,22 @@ def requantized(start: Candidate, options: PlanOptions, fitter: Fitter) -> Candi
 
 
 def sample_budget(network: Network, plan: Plan, budget: SampleBudget) -> SampleBudget:
-    """Return the budget, with more samples if most weights work on small feature maps.
+    """Return the budget, with more samples if many weights work on few pixels or tokens.
 
     The budget alone follows the size of all tensors, which the first layers decide.
     """
     maps = []
     for layer in plan.layers:
-        output = network.tensors[layer.output]
-        if layer.node.op == "Conv" and output.sizes and output.size > output.sizes[1]:
-            maps.append((output.size // output.sizes[1], network.constants[layer.weight].size))
+        sizes, linear = network.tensors[layer.output].sizes, Linear.of(network, layer.node)
+        count = np.prod(np.delete(sizes, linear.output_axis)) if linear and sizes else 0
+        if count > 1:
+            maps.append((count, network.constants[layer.weight].size))
     if not maps:
         return budget
     positions, weights = np.transpose(sorted(maps))
-    median = positions[np.searchsorted(weights.cumsum(), weights.sum() / 2)]
+    quartile = positions[np.searchsorted(weights.cumsum(), weights.sum() / 4)]
     arithmetic = sum(multiply_adds(network, fused) for fused in plan.fused_ops)
     affordable = max(MOST_MULTIPLY_ADDS * budget.elements // arithmetic, SAMPLES_OF_A_HEAVY_MODEL)
     most = min(affordable, budget.max_samples)
-    needed = min(FEWEST_POSITIONS // int(median), most)
+    needed = min(FEWEST_POSITIONS // int(quartile), most)
     return replace(budget, min_samples=max(budget.min_samples, needed), max_samples=most)

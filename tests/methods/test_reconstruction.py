@@ -229,6 +229,15 @@ def test_small_feature_maps_get_more_samples(side, samples):
     assert sample_budget(network, plan, SampleBudget(1, 24, 128)).max_samples == 32
 
 
+@pytest.mark.parametrize(("tokens", "samples"), [(40, 87), (200, 24), (1, 24)])
+def test_few_tokens_get_more_samples(tokens, samples):
+    net = Net((1, tokens, 8))
+    net.op("MatMul", net.x, net.weights(8, 4), out="y")
+    network = net.network()
+    plan = make_plan(network, load_target("uint8"), PlanOptions())
+    assert sample_budget(network, plan, SampleBudget(2**29, 24, 128)).min_samples == samples
+
+
 @pytest.mark.parametrize("size", [5, 256, 700])
 def test_products_in_blocks_are_right_and_the_same_on_any_threads(size):
     rng = np.random.default_rng(0)
