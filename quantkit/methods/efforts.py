@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 from quantkit.engine.samples import SampleBudget
 from quantkit.methods.reconstruction.layer_fit import ReconstructionConfig
+from quantkit.quant.encoding import FEW_BITS
 from quantkit.recipe import Recipe
+from quantkit.targets.target import load_target
 
 CHANNEL_SAMPLES = SampleBudget(2**27, 8, 16)  # enough for the sensitivity of whole channels
 
@@ -44,8 +46,8 @@ EFFORTS = {
         other_clip_penalties=(1, 8),
     ),
 }
-# A promoted layer costs time in every inference, so a slower fit that saves one is worth it.
-BALANCED_WITH_MIXED_PRECISION = replace(
+# The default effort where a longer fit pays: it saves promotions, and repairs weights of few bits.
+THOROUGH = replace(
     EFFORTS["balanced"],
     sensitivity_samples=SampleBudget(2**30, 24, 128),
     reconstruction_samples=SampleBudget(2**30, 24, 256),
@@ -57,8 +59,9 @@ BALANCED_WITH_MIXED_PRECISION = replace(
 
 def effort_of(recipe: Recipe) -> EffortBudget:
     """`fast` has no search of its own. Mixed precision and the search for a fix use the default."""
-    if recipe.mixed_precision and recipe.effort == "balanced":
-        return BALANCED_WITH_MIXED_PRECISION
+    has_few_bits = load_target(recipe.target).weight_spec.bits <= FEW_BITS
+    if recipe.effort == "balanced" and (recipe.mixed_precision or has_few_bits):
+        return THOROUGH
     return EFFORTS.get(recipe.effort, EFFORTS["balanced"])
 
 

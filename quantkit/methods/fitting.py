@@ -100,7 +100,7 @@ def requantized(start: Candidate, options: PlanOptions, fitter: Fitter) -> Candi
 
 
 def sample_budget(network: Network, plan: Plan, budget: SampleBudget) -> SampleBudget:
-    """Return the budget, with more samples if many weights work on few pixels or tokens.
+    """Return the budget, with more samples if most weights work on few pixels or tokens.
 
     The budget alone follows the size of all tensors, which the first layers decide.
     """
@@ -113,9 +113,9 @@ def sample_budget(network: Network, plan: Plan, budget: SampleBudget) -> SampleB
     if not maps:
         return budget
     positions, weights = np.transpose(sorted(maps))
-    quartile = positions[np.searchsorted(weights.cumsum(), weights.sum() / 4)]
+    median = positions[np.searchsorted(weights.cumsum(), weights.sum() / 2)]
     arithmetic = sum(multiply_adds(network, fused) for fused in plan.fused_ops)
     affordable = max(MOST_MULTIPLY_ADDS * budget.elements // arithmetic, SAMPLES_OF_A_HEAVY_MODEL)
     most = min(affordable, budget.max_samples)
-    needed = min(FEWEST_POSITIONS // int(quartile), most)
+    needed = min(FEWEST_POSITIONS // int(median), most)
     return replace(budget, min_samples=max(budget.min_samples, needed), max_samples=most)

@@ -7,6 +7,7 @@ from quantkit.engine.samples import SampleBudget
 from quantkit.engine.streams import Batch, Shard, waves
 from quantkit.files.low_memory import is_on_disk, on_disk
 from quantkit.graph.session import LazySession
+from quantkit.methods.efforts import effort_of
 from quantkit.methods.fitting import sample_budget
 from quantkit.methods.reconstruction.blocks import Cholesky, blocks, lower_product, mirror, product
 from quantkit.methods.reconstruction.gptq import gptq, gptq_with_refinement
@@ -14,6 +15,7 @@ from quantkit.methods.reconstruction.moments import CentredLayer
 from quantkit.methods.reconstruction.regression import regress
 from quantkit.methods.reconstruction.rows import Rows
 from quantkit.quant.encoding import QuantSpec
+from quantkit.recipe import Recipe
 from quantkit.targets.plan import PlanOptions
 from quantkit.targets.planner import make_plan
 from quantkit.targets.target import load_target
@@ -248,3 +250,17 @@ def test_products_in_blocks_are_right_and_the_same_on_any_threads(size):
     for rows in blocks(0, size, 256):
         mirror(square, rows)
     np.testing.assert_allclose(square, left @ left.swapaxes(1, 2), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_longer"),
+    [
+        ({"target": "rk3588"}, False),
+        ({"target": "qnn-w4a8"}, True),
+        ({"mixed_precision": "float"}, True),
+        ({"mixed_precision": "float", "effort": "fast"}, False),
+    ],
+)
+def test_few_bits_and_mixed_precision_get_a_longer_fit(options, is_longer):
+    rows, default = (effort_of(r).reconstruction.rows for r in (Recipe(**options), Recipe()))
+    assert (rows > default) == is_longer
