@@ -29,8 +29,8 @@ def die_while_summing(mark: Path) -> None:
     moments._is_outlier = dying
 
 
-def megabytes_received(dask_worker) -> float:
-    return dask_worker.transfer_incoming_bytes_total / 1e6
+def megabytes_sent(dask_worker) -> float:
+    return dask_worker.transfer_outgoing_bytes_total / 1e6
 
 
 def main() -> None:
@@ -51,10 +51,10 @@ def main() -> None:
             distributed.Client(cluster) as client,
         ):
             run("two workers", "--scheduler", cluster.scheduler_address)
-            received = sum(client.run(megabytes_received).values())
+            sent = sum(client.run(megabytes_sent).values())
             client.run(die_while_summing, mark)
             run("two workers, one killed", "--scheduler", cluster.scheduler_address)
-        print(f"\n{received:.0f} MB passed between the workers in the first of their runs.")
+        print(f"\n{sent:.0f} MB passed between the workers in the first of their runs.")
         assert mark.exists(), "no worker was killed"
         assert len(set(models)) == 1, "the models differ"
 

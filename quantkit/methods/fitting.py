@@ -23,7 +23,7 @@ from quantkit.targets.planner import make_plan
 FEWEST_POSITIONS = 3500
 # Wide layers have large Hessians. So a model gets at most this many multiply-adds for each element
 # of the budget, or else this many samples.
-MOST_MULTIPLY_ADDS, SAMPLES_OF_A_HEAVY_MODEL = 128, 32
+MOST_MULTIPLY_ADDS, SAMPLES_OF_A_HEAVY_MODEL = 96, 24
 # A few tokens decide its results, so its sensitivity varies much from sample to sample.
 SAMPLES_OF_A_TRANSFORMER = 24
 

@@ -228,7 +228,7 @@ def test_small_feature_maps_get_more_samples(side, samples):
     network = net.network()
     plan = make_plan(network, load_target("uint8"), PlanOptions())
     assert sample_budget(network, plan, SampleBudget(2**29, 24, 128)).min_samples == samples
-    assert sample_budget(network, plan, SampleBudget(1, 24, 128)).max_samples == 32
+    assert sample_budget(network, plan, SampleBudget(1, 16, 128)).max_samples == 24
 
 
 @pytest.mark.parametrize(("tokens", "samples"), [(40, 87), (200, 24), (1, 24)])
