@@ -222,19 +222,24 @@ def test_a_cluster_does_all_steps_and_builds_a_lost_shard_again(monkeypatch):
 @pytest.mark.parametrize(("provider", "fits"), [(session.CUDA, True), ("AnotherProvider", False)])
 def test_cuda_gets_the_streams_the_gradients_and_the_hessians(monkeypatch, provider, fits):
     """The CPU stands in for the GPU."""
-    users, run = set(), session.Session.run
+    users, build, run = set(), session.Session.__init__, session.Session.run
+
+    def on_the_cpu(self, network, optimize=True, provider="cpu", arena=True):
+        build(self, network, optimize, "cpu", arena)
+        self.is_on_gpu = provider == "gpu"
 
     def noted(self, feed):
-        if self._arguments[2] == "gpu":
+        if self.is_on_gpu:
             frame = sys._getframe()
             while frame := frame.f_back:
                 users.add(frame.f_code.co_name)
         return run(self, feed)
 
     monkeypatch.setattr(session.Session, "run", noted)
-    monkeypatch.setattr(session, "find_provider", lambda name: session.CPU)
-    for module in ("engine.samples", "loading.model", "methods.memory"):
-        monkeypatch.setattr(f"quantkit.{module}.find_provider", lambda name: provider)
+    monkeypatch.setattr(session.Session, "__init__", on_the_cpu)
+    providers = {"cpu": session.CPU, "gpu": provider}
+    for module in ("graph.session", "loading.model", "methods.memory"):
+        monkeypatch.setattr(f"quantkit.{module}.find_provider", providers.get)
     run_files(varied_net(), threads=1, provider="gpu")
     products._session.cache_clear()
     steps = {"advance_floats", "advance_quantized", "input_gradient", "lower_product"}
