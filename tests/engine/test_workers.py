@@ -1,6 +1,7 @@
 """Every kind of worker gives the same run, and none outlives its command."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import quantkit
 from quantkit import QuantkitError
 from quantkit.data.sample import Sample
 from quantkit.engine.streams import Streams
+from quantkit.engine.workers.cluster import _Shared
 from quantkit.engine.workers.processes import Processes
 from quantkit.engine.workers.threads import Threads, Workers
 from quantkit.graph import products, session
@@ -245,3 +247,9 @@ def test_cuda_gets_the_streams_the_gradients_and_the_hessians(monkeypatch, provi
     steps = {"advance_floats", "advance_quantized", "input_gradient", "lower_product"}
     assert "_statistics_of" in users
     assert steps & users == (steps if fits else set())
+
+
+def test_a_cluster_sends_a_shared_value_on_as_it_was_given():
+    shared = _Shared(pickle.dumps({"weights": 1}))
+    shared.value["cache"] = threading.Lock()
+    assert pickle.loads(pickle.dumps(shared)).value == {"weights": 1}

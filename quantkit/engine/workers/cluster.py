@@ -7,7 +7,7 @@ on the others.
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import cloudpickle
@@ -32,7 +32,7 @@ class Cluster(Workers):
 
     def share(self, value: Item) -> Kept[Item]:
         # As a task, and not as scattered data, it survives the loss of any worker.
-        return Kept(self._client.submit(pickle.loads, cloudpickle.dumps(value), pure=False))
+        return Kept(self._client.submit(_Shared, cloudpickle.dumps(value), pure=False))
 
     def submit(
         self, place: int, work: Callable[..., Result], *inputs: Kept[Any]
@@ -49,6 +49,20 @@ class Cluster(Workers):
 
     def run(self, work: Callable[[int], Result]) -> Result:
         return self.submit(0, partial(work, self._threads_of_each)).result()
+
+
+class _Shared:
+    """Only its first pickle travels. Dask may send it on while a task fills the value's caches."""
+
+    def __init__(self, message: bytes) -> None:
+        self._message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, (self._message,)
+
+    @cached_property
+    def value(self) -> Any:
+        return pickle.loads(self._message)
 
 
 @contextmanager
@@ -79,4 +93,5 @@ def connected(scheduler: Any) -> Iterator[Any]:
 
 
 def _call(work: bytes, *inputs: Any) -> Any:
-    return pickle.loads(work)(*inputs)
+    values = (each.value if isinstance(each, _Shared) else each for each in inputs)
+    return pickle.loads(work)(*values)
