@@ -231,7 +231,7 @@ def test_cuda_gets_the_streams_the_gradients_and_the_hessians(monkeypatch, provi
         self.is_on_gpu = provider == "gpu"
 
     def noted(self, feed):
-        if self.is_on_gpu:
+        if getattr(self, "is_on_gpu", False):  # Cached sessions may be older than this test.
             frame = sys._getframe()
             while frame := frame.f_back:
                 users.add(frame.f_code.co_name)
