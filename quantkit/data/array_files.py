@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
@@ -77,14 +78,32 @@ def pick(content: Array | Feed, model_input: Input, exclusive: bool) -> Array:
                 "it gives one array, but the model has several inputs. "
                 "Give a file for each input, or one .npz keyed by input name."
             )
-        return np.asarray(content)
+        return as_array(content)
     if model_input.name in content:
-        return np.asarray(content[model_input.name])
+        return as_array(content[model_input.name])
     if exclusive and len(content) == 1:
-        return np.asarray(next(iter(content.values())))
+        return as_array(next(iter(content.values())))
     raise QuantkitError(
         f"it has no array for {model_input}, only {list(content)}. Key the arrays by input name."
     )
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "detach")
+
+
+def as_array(value: Any) -> Array:
+    """Convert any values, also a tensor that needs a gradient or is on another device."""
+    try:
+        if is_tensor(value):
+            value = value.detach().cpu()
+        if "bfloat16" in str(getattr(value, "dtype", "")):  # numpy itself has no such type.
+            value = value.float() if is_tensor(value) else np.asarray(value, np.float32)
+        return np.asarray(value)
+    except Exception as error:  # The user's object may raise anything.
+        raise QuantkitError(
+            f"its {type(value).__name__} cannot become an array: {error}. Give arrays or tensors."
+        ) from error
 
 
 def find_layout(shape: tuple[int, ...], model_input: Input) -> ArrayLayout:

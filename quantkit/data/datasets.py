@@ -69,6 +69,7 @@ class Datasets:
 
     calibration: Dataset
     evaluation: Dataset | None = None
+    labels: Sequence[Any] | None = None  # of the report's samples, if they are in memory
 
 
 def choose_subsets(dataset: Dataset, with_val: bool) -> tuple[Dataset, Subset | None]:

@@ -13,11 +13,13 @@ import numpy as np
 
 from quantkit.arrays import Array, Feed, fits
 from quantkit.data import array_files
+from quantkit.data.batches import Item, labels_of_rows, one_row_each, plain_values, take_apart
 from quantkit.data.datasets import Dataset, Subset
 from quantkit.data.images import check_white_level
 from quantkit.data.inputs import Input, load_function
 from quantkit.data.listing import Entry, read_entries, shuffled_indices
-from quantkit.data.sample import InputSource, Sample
+from quantkit.data.loaders import Rows, is_loader, items_of, rows_of
+from quantkit.data.sample import InputSource, Sample, Truth
 from quantkit.errors import SAMPLES, QuantkitError, located
 from quantkit.files.folders import spill
 from quantkit.formatting import progress
@@ -49,18 +51,15 @@ class Indexer:
 
     def index(self, dataset: Dataset, limit: int | None = None) -> list[Sample]:
         """Return the samples in list order. Of more than `limit`, a seeded shuffle picks some."""
-        results: list[Sample | str] = []  # A sample that is skipped leaves its error message.
-        for read in progress(self._readers(dataset), "Reading the list", None, "line"):
-            try:
-                results += read()
-            except QuantkitError as error:
-                if not self._screen:
-                    raise
-                results.append(str(error))
-            SAMPLES.check(len(results), "the dataset")
-        total = len(results)
+        rows = rows_of(dataset) if limit else None
+        results = [] if rows else self._read_all(dataset, limit if is_loader(dataset) else None)
+        total = len(rows.keys if rows else results)
         positions = sorted(shuffled_indices(total)[:limit])
-        results = [results[position] for position in positions]
+        if rows:
+            taken = progress(positions, "Reading the loader", len(positions), "sample")
+            results = [self._from_row(rows, position) for position in taken]
+        else:
+            results = [results[position] for position in positions]
         if self._screen:
             unchecked = progress(results, "Checking samples", len(results), "sample")
             results = [self._screened(result) for result in unchecked]
@@ -84,6 +83,49 @@ class Indexer:
             samples = _with_one_layout(samples, index)
         return samples
 
+    def with_labels(self, samples: Sequence[Sample], labels: Sequence[Any]) -> list[Sample]:
+        """Give each sample the label at its position in the dataset."""
+        if len(labels) != samples[0].list_size:
+            raise QuantkitError(
+                f"labels= has {len(labels)} labels for {samples[0].list_size} samples. Give one "
+                "for each sample of eval_dataset, or of dataset if there is none."
+            )
+        if doubts := [sample.order_doubt for sample in samples if sample.order_doubt]:
+            raise QuantkitError(
+                f"labels=: their order is unclear: {doubts[0]}. Give the samples as a list."
+            )
+        return [self._labelled(each, plain_values(labels[each.position])) for each in samples]
+
+    def _read_all(self, dataset: Dataset, most: int | None) -> list[Sample | str]:
+        results: list[Sample | str] = []
+        for read in progress(self._readers(dataset), "Reading the list", None, "line"):
+            if most and len(results) >= most:
+                log.warning(
+                    "This loader can only be read in order, so its first %d samples are taken. "
+                    "They should be shuffled.",
+                    len(results),
+                )
+                break
+            results += self._tried(read)
+            SAMPLES.check(len(results), "the dataset")
+        return results
+
+    def _tried(self, read: Reader) -> list[Sample | str]:
+        """Return the samples. One that is skipped leaves its error message."""
+        try:
+            return list(read())
+        except QuantkitError as error:
+            if not self._screen:
+                raise
+            return [str(error)]
+
+    def _from_row(self, rows: Rows, position: int) -> Sample | str:
+        name = f"item {position}"
+        sample, *more = self._tried(lambda: self._from_item(name, rows.item(position)))
+        if more:
+            raise QuantkitError(f"{name} holds several samples. Give list(loader) to take all.")
+        return sample
+
     def _screened(self, sample: Sample | str) -> Sample | str:
         """Return the sample if it loads and passes the screen, or else the error message."""
         try:
@@ -101,25 +143,37 @@ class Indexer:
         if isinstance(dataset, Path):
             entries = read_entries(dataset, self._names, bool(self._functions))
             return (partial(self._from_files, entry) for entry in entries)
-        items = [dataset] if isinstance(dataset, np.ndarray | Mapping) else dataset
+        is_one = isinstance(dataset, np.ndarray | Mapping)
+        items = [dataset] if is_one else items_of(dataset)
         return (partial(self._from_item, f"item {i}", item) for i, item in enumerate(items))
 
-    def _from_item(self, name: str, item: Any) -> Iterator[Sample]:
-        if isinstance(item, str | os.PathLike):
-            return self._from_files(Entry((Path(item),), name))
-        if isinstance(item, tuple) and len(item) == len(self._inputs):
-            item = dict(zip(self._names, item, strict=True))
-        elif isinstance(item, tuple):
-            raise QuantkitError(
-                f"{name} is a tuple of {len(item)}, not one array for each of the model's "
-                f"{len(self._inputs)} inputs. Leave out labels."
-            )
-        content = dict(item) if isinstance(item, Mapping) else item
+    def _from_item(self, name: str, given: Any) -> list[Sample]:
+        with located(name):
+            item = take_apart(given, self._names)
+        if isinstance(item.inputs, str | os.PathLike):
+            samples = list(self._from_files(Entry((Path(item.inputs),), name)))
+        else:
+            samples = self._from_arrays(name, item)
+        with located(name):
+            return list(map(self._labelled, samples, labels_of_rows(item.label, len(samples))))
+
+    def _from_arrays(self, name: str, item: Item) -> list[Sample]:
         with located(name):
             exclusive = len(self._inputs) == 1
-            arrays = [array_files.pick(content, each, exclusive) for each in self._inputs]
+            arrays = [array_files.pick(item.inputs, each, exclusive) for each in self._inputs]
+            if item.is_batch:
+                arrays = one_row_each(arrays, self._inputs, item.label is not None)
             parts = list(map(self._copy_to_scratch, self._inputs, arrays))
-            return _split_rows(Sample(name, name, parts))
+            return list(_split_rows(Sample(name, name, parts)))
+
+    def _labelled(self, sample: Sample, label: Any) -> Sample:
+        if label is None:
+            return sample
+        truth = Truth(label)
+        if isinstance(label, np.ndarray) and not label.dtype.hasobject:
+            truth = Truth(file=(file := next(self._copies)))
+            spill(file, label)
+        return replace(sample, label=truth.text, truth=truth)
 
     def _from_files(self, entry: Entry) -> Iterator[Sample]:
         if entry.error:

@@ -71,6 +71,24 @@ class InputSource:
 
 
 @dataclass(frozen=True, slots=True)
+class Truth:
+    """A label that was given in Python. An array, such as a mask, waits in a temporary file."""
+
+    value: Any = None
+    file: Path | None = None
+
+    @property
+    def text(self) -> str | None:
+        """The label as a list would hold it, if it is a class or a text."""
+        if isinstance(self.value, int):
+            return str(int(self.value))  # True is class 1.
+        return self.value if isinstance(self.value, str) else None
+
+    def load(self) -> Any:
+        return np.array(array_files.open_arrays(self.file)) if self.file else self.value
+
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     """A reference to one sample, with a source for each input. Values are loaded on demand."""
 
@@ -85,6 +103,7 @@ class Sample:
     augmentation: int = 0  # the variant's number; 0 is the original sample
     order_doubt: str = ""  # why the user may expect the sample at another position
     label_doubt: str = ""  # why the label may not be what the user meant, and what to do
+    truth: Truth | None = None
 
     @property
     def file(self) -> Path:

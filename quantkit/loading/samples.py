@@ -16,6 +16,7 @@ from quantkit.data.datasets import Dataset, Datasets, Subset, choose_subsets, fo
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
 from quantkit.data.listing import in_time_order, split_as_listed
+from quantkit.data.loaders import is_loader
 from quantkit.data.sample import InputSource, Sample
 from quantkit.engine.samples import Samples
 from quantkit.engine.workers.threads import Workers
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 FEWEST_TO_HOLD_OUT = 40
 MOST_HELD_OUT = 64
-# A split dataset was made for training, and may be huge. A list is the user's choice of samples.
+# A split dataset or a loader was made for training, and may be huge. A list is the user's choice.
 TRAIN_SAMPLES, VAL_SAMPLES = 256, 1000
 
 
@@ -92,10 +93,12 @@ def read_samples(
     others = [each for each in inputs if each.name not in feedback]
     indexer = Indexer(others, scratch, _screen(network, recipe))
 
-    def read(dataset: Dataset, limit: int | None) -> _Listed:
+    def read(dataset: Dataset, limit: int | None, labels: Sequence[Any] | None) -> _Listed:
         skipped_before = len(indexer.skipped)
         samples = indexer.index(dataset, limit)
         size = samples[0].list_size - (len(indexer.skipped) - skipped_before)
+        if labels is not None and not recipe.no_report:
+            samples = indexer.with_labels(samples, labels)
         if states:
             samples = with_states(samples, network, states, feedback, scratch)
         return _Listed(samples, size)
@@ -107,14 +110,15 @@ def read_samples(
     holds_out = evaluation is None and not recipe.no_report
     count = recipe.holdout if holds_out else recipe.holdout or 0
     most_held_out = MOST_HELD_OUT if count is None else count
-    listed = read(dataset, limit + most_held_out if limit else None)
+    labels = datasets.labels if evaluation is None else None
+    listed = read(dataset, limit + most_held_out if limit else None, labels)
     split = _held_out(listed, count, limit, in_sequence=bool(states))
     split = replace(split, skipped=indexer.skipped, report_path=_path_of(dataset))
     _log_sampling(split.calibration, split.calibration_available, dataset, "--max-samples")
     if evaluation is None:
         return split
 
-    listed = read(evaluation, evaluation_limit(evaluation, recipe))
+    listed = read(evaluation, evaluation_limit(evaluation, recipe), datasets.labels)
     split = replace(
         split,
         report=Samples(listed.samples),
@@ -203,7 +207,8 @@ class _Listed:
 
 
 def _default_limit(dataset: Dataset | None, limit: int, recipe: Recipe) -> int | None:
-    return limit if isinstance(dataset, Subset) and not recipe.feedback else None
+    is_for_training = isinstance(dataset, Subset) or is_loader(dataset)
+    return limit if is_for_training and not recipe.feedback else None
 
 
 def _check_limits(recipe: Recipe) -> None:
@@ -229,8 +234,8 @@ def _with_roles(datasets: Datasets, recipe: Recipe) -> Datasets:
     with_val = datasets.evaluation is None and not recipe.no_report and not recipe.holdout
     calibration, val = choose_subsets(datasets.calibration, with_val)
     if datasets.evaluation is None or recipe.no_report:
-        return Datasets(calibration, val)
-    return Datasets(calibration, for_evaluation(datasets.evaluation))
+        return Datasets(calibration, val, datasets.labels)
+    return Datasets(calibration, for_evaluation(datasets.evaluation), datasets.labels)
 
 
 def _held_out(

@@ -173,7 +173,9 @@ class Recipe(Limits, Preprocessing):
     """The settings of a run. Each is a flag, a key of a recipe file, and a keyword."""
 
     model: Path | None = _option(
-        None, "FILE", "The float model: ONNX, ncnn .param, or Paddle. Default: the only .onnx here."
+        None,
+        "FILE",
+        "The model: ONNX, TFLite, ncnn .param or Paddle. Default: the only .onnx here.",
     )
     dataset: Path | None = _option(
         None, "LIST", "The samples: a list file, a folder or a data.yaml."
@@ -309,4 +311,4 @@ def _explain(error: ValidationError) -> str:
         hint = suggestion(path[-1], known) or f" The options are: {', '.join(known)}."
         return f"unknown option {key!r}.{hint}"
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return f"option {key!r} cannot be {problem['input']!r}: {cause}."
+    return f"option {key!r} cannot be {problem['input']!r:.200}: {cause}."
