@@ -12,7 +12,7 @@ import numpy as np
 from quantkit.arrays import Array, Feed
 from quantkit.data.datasets import DataYaml, is_yaml, read_data_yaml, split_of
 from quantkit.data.inputs import Input
-from quantkit.data.sample import Sample, with_resolved_defaults
+from quantkit.data.sample import Sample, Truth, with_resolved_defaults
 from quantkit.engine.matching import OutputMatcher, class_counts
 from quantkit.engine.samples import Samples
 from quantkit.errors import QuantkitError, located
@@ -87,10 +87,10 @@ def choose_task(
         raise QuantkitError(
             f"{option} needs a task, which the outputs do not identify. Give --task."
         )
-    if task is None and not recipe.no_labels and data:
+    if task is None and not recipe.no_labels and (data or samples.listed[0].truth):
         log.warning(
             "The outputs do not identify a task, so the labels of %s are not used. Give --task.",
-            data.file,
+            data.file if data else "the samples",
         )
     if recipe.output_range and not (task and task.decibel_metrics):
         raise QuantkitError("--output-range is only for --task restoration. Remove it.")
@@ -163,6 +163,8 @@ def read_labels(
         if data and _are_masks_of(data, recipe.labels, task, samples):
             return task.read_labels(data.file, samples)
         return task.read_labels(recipe.labels, samples)
+    if any(each.truth and (task.takes_any_label or each.label is None) for each in samples):
+        return _given_labels(task, recipe, samples)
     found = _find_labels(task, recipe, split, data)
     try:
         labels = task.read_labels(found, samples)
@@ -199,11 +201,50 @@ def check_usual_anchors(
         )
 
 
+@dataclass(frozen=True)
+class _GivenLabels(Mapping[str, Any]):
+    """The labels from Python by sample name. Each is loaded when it is needed."""
+
+    task: Task
+    truths: Mapping[str, Truth | None]
+
+    def __getitem__(self, name: str) -> Any:
+        truth = self.truths[name]
+        with located(name):
+            if truth is None:
+                raise QuantkitError("has no label, though others do. Give all or none.")
+            return self.task.given_label(truth.load())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.truths)
+
+    def __len__(self) -> int:
+        return len(self.truths)
+
+
+def _given_labels(
+    task: Task, recipe: Recipe, samples: Sequence[Sample]
+) -> Mapping[str, Any] | None:
+    task.read_labels(None, samples)  # It checks that the task is ready.
+    labels = _GivenLabels(task, {sample.name: sample.truth for sample in samples})
+    try:
+        for name in labels:
+            labels[name]
+    except QuantkitError as error:
+        _do_without_labels(recipe, "the given labels", str(error))
+        return None
+    return labels
+
+
 def _has_labels(recipe: Recipe, model: UserModel, samples: DataSplit) -> bool:
     path = samples.report_path
     sizes = {array.size for array in model.reference.expected[0].values()}
     is_by_class = path and split_of(path) and len(folder_names(path)) in sizes
-    return bool(recipe.labels or is_by_class) or any(s.label is not None for s in samples.listed)
+    if recipe.labels or is_by_class or any(s.label is not None for s in samples.listed):
+        return True
+    first = samples.listed[0].truth
+    values = np.asarray(first.load() if first else None)
+    return values.dtype.kind in "biuf" and bool((values % 1 == 0).all())  # Others are no classes.
 
 
 def _name_classes(

@@ -119,6 +119,8 @@ def _shapes(example: Example) -> str:
 class _OwnMetric(Task):
     """The user's own metric: the mean of `function(outputs, truth)` over the samples."""
 
+    takes_any_label = True
+
     def __init__(self, function: Callable[[Feed, Any], float], lower_is_better: bool) -> None:
         self._function, self.lower_is_better = function, lower_is_better
         self._random = np.random.RandomState(0)
@@ -149,6 +151,9 @@ class _OwnMetric(Task):
 
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, str] | None:
         return read_texts(path, samples)
+
+    def given_label(self, value: Any) -> Any:
+        return value
 
     def score_sample(
         self, prediction: Feed, truth: Any, placement: Placement | None

@@ -97,6 +97,18 @@ class Classification(Task):
     def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, int] | None:
         return read_classes(path, samples, self.class_count, self.class_names)
 
+    def given_label(self, value: object) -> int:
+        """Take a class number of any type, or a one-hot row."""
+        values = np.ravel(np.asarray(value))
+        if values.dtype.kind in "biuf":
+            if len(values) == 1 and values[0] in range(self.class_count):
+                return int(values[0])
+            if len(values) == self.class_count and np.count_nonzero(values) == values.sum() == 1:
+                return int(values.argmax())
+        raise QuantkitError(
+            f"its label is not one of {self.class_count} classes. Give a number or a one-hot row."
+        )
+
     def score_sample(
         self, prediction: Ranking, truth: Array | int, placement: Placement | None
     ) -> Hits:

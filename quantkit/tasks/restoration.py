@@ -75,6 +75,13 @@ class PixelFormat:
         return swap_red_and_blue(images) if self.color == "bgr" else np.asarray(images)
 
 
+@dataclass(frozen=True)
+class Reference:
+    """A clean image that was given in Python, as `PixelFormat.images` returns it."""
+
+    images: Array
+
+
 class Restoration(Task):
     """A prediction is [batch, height, width, channels], with black at 0 and white at 1."""
 
@@ -130,6 +137,14 @@ class Restoration(Task):
         check_one_item(samples, self._batch)
         return _find_references(path, samples, self._scale(), self._white_level)
 
+    def given_label(self, value: object) -> Reference:
+        """Take the image that the model should give, in the range and the layout of its output."""
+        values = np.asarray(value)
+        shape = (1, *self._shape[1:]) if "n" in self._format.layout else self._shape
+        if np.squeeze(values).shape != tuple(size for size in shape if size != 1):
+            raise QuantkitError(f"its label does not have the output's shape {list(shape)}.")
+        return Reference(self._format.images(values.reshape(shape)))
+
     def _scale(self) -> int:
         (width, height), (in_width, in_height) = self._output_size, self._input_size
         scale = int(width // in_width)
@@ -141,11 +156,13 @@ class Restoration(Task):
         return scale
 
     def score_sample(
-        self, prediction: Array, truth: Array | Path, placement: Placement | None
+        self, prediction: Array, truth: Array | Path | Reference, placement: Placement | None
     ) -> dict[str, float]:
         # Against the float model, PSNR falls from infinity, so its drop cannot be a limit.
-        order = ("PSNR", "SSIM") if isinstance(truth, Path) else ("SSIM", "PSNR")
-        if isinstance(truth, Path):
+        order = ("SSIM", "PSNR") if isinstance(truth, np.ndarray) else ("PSNR", "SSIM")
+        if isinstance(truth, Reference):
+            truth = truth.images
+        elif isinstance(truth, Path):
             truth = _read_reference(truth, prediction.shape[1:], placement, self._white_level)[None]
         pairs = list(zip(prediction, truth, strict=False))
         values = {

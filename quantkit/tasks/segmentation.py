@@ -15,6 +15,7 @@ from quantkit.data.images import THUMBNAIL_SIDE, Placement
 from quantkit.data.sample import Sample
 from quantkit.tasks.mask_files import (
     IGNORED,
+    WHITE,
     MaskFile,
     find_dataset_masks,
     find_masks,
@@ -101,6 +102,21 @@ class Segmentation(Task):
         if is_yaml(path):
             return find_dataset_masks(read_data_yaml(path), samples, self)
         return find_masks(path, samples, self.class_count)
+
+    def given_label(self, value: object) -> Array:
+        """Take a mask of the whole input. 255 and negative numbers mark ignored pixels."""
+        mask = np.squeeze(np.asarray(value))
+        if mask.ndim == 2 and mask.dtype.kind in "biuf" and (mask == mask.astype(int)).all():
+            mask = mask.astype(int)
+            mask[(mask < 0) | ((mask == WHITE) & (self.class_count <= WHITE))] = IGNORED
+            if mask.max() < self.class_count:
+                rows, columns = map(_centres, self._sides)
+                cells = _classes_at(mask, rows, columns, IGNORED)
+                return np.broadcast_to(cells, (self._batch, *cells.shape))
+        raise QuantkitError(
+            f"its label is not a mask of {self.class_count} classes. Give [height, width] of class "
+            "numbers."
+        )
 
     def score_sample(
         self, prediction: Array, truth: Array | MaskFile, placement: Placement | None

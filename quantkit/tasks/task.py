@@ -72,6 +72,7 @@ class Task(ABC):
     error_metrics: Sequence[str] = ()  # those for which lower is better, if it is not for all
     decibel_metrics: Sequence[str] = ()  # those that are in dB, and not in points
     reads_names = False  # whether the task itself reads --names, as something else than classes
+    takes_any_label = False  # whether `given_label` also gets class numbers and texts
     lists_objects = False  # whether the outputs are lists, whose rows `aligned` pairs
     class_count = 0  # if the task has classes
     class_names: Sequence[str] = ()
@@ -126,6 +127,10 @@ class Task(ABC):
         if path:
             raise QuantkitError(f"--task {self.name} uses no labels. Remove --labels.")
         return None
+
+    def given_label(self, value: Any) -> Any:
+        """Return the ground truth for a label from Python that is no class number and no text."""
+        raise QuantkitError(f"--task {self.name} takes no such label. Give labels= a path.")
 
     @abstractmethod
     def score_sample(self, prediction: Any, truth: Any, placement: Placement | None) -> Any:
