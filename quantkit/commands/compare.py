@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.arrays import Array, Feed, detached
+from quantkit.backends.tflite import is_our_export, is_tflite
 from quantkit.data.array_files import find_dumps, read_dump
 from quantkit.data.datasets import Dataset, Datasets, for_evaluation
 from quantkit.data.sample import Sample, with_resolved_defaults
@@ -19,6 +20,7 @@ from quantkit.graph.choices import as_inputs, choices_before
 from quantkit.graph.cut import joined
 from quantkit.graph.load import load_network
 from quantkit.graph.network import Network
+from quantkit.graph.ports import with_ports_of
 from quantkit.graph.provenance import with_parts_joined
 from quantkit.graph.session import Session
 from quantkit.graph.shapes import trace
@@ -139,11 +141,18 @@ def _model_reader(network: Network, path: Path, recipe: Recipe, samples: Samples
             f"{path}: has the inputs {list(other.inputs)}, not {list(network.inputs)}. "
             "Give two versions of the same model."
         )
+    models = [(model_path(recipe), network), (path, other)]
+    if any(is_tflite(file) for file, _ in models):
+        with located(path):
+            other = with_ports_of(network, trace(other, {}))
     same_inputs = other.inputs.keys() == network.inputs.keys()
     names = dict(zip(other.inputs, other.inputs if same_inputs else network.inputs, strict=True))
     with located(path):
         in_second = set(comparable_tensors(trace(other, {})))
         shared = [name for name in comparable_tensors(network) if name in in_second]
+    if any(is_tflite(file) and is_our_export(model) for file, model in models):
+        # The file does not say by which factors its inner tensors were equalized.
+        shared = [name for name in shared if name in network.outputs]
     if not shared:
         raise QuantkitError(_nothing_shared(path))
     if missing := [name for name in recipe.feedback.values() if name not in other.outputs]:

@@ -18,6 +18,7 @@ from quantkit.files.paths import check_path
 from quantkit.graph.load import load_network, stored_files
 from quantkit.graph.network import Network
 from quantkit.graph.storage import has_external_data
+from quantkit.loading.other_formats import refuse_other_formats
 from quantkit.recipe import Recipe
 from quantkit.recipe.registry import BACKENDS, resolve_entry
 from quantkit.targets.target import Target
@@ -55,6 +56,7 @@ def read_model(
     An importer may leave out what `outputs` do not need, so that it does not have to convert it.
     """
     check_path(path)
+    refuse_other_formats(path)
     return _importer(path).read(path, shapes, needs_weights, outputs)
 
 
@@ -118,4 +120,6 @@ def _importer(path: Path) -> Importer:
         importer: Importer | None = resolve_entry(entry).importer
         if importer and importer.accepts(path):
             return importer
+    if path.is_dir():
+        raise QuantkitError(f"{path}: is a folder. Give the model's file, such as model.onnx.")
     return ONNX

@@ -259,9 +259,12 @@ def _contradicted(source: Recipe, direct: Recipe) -> Iterator[str]:
 
 
 def _only_model() -> Path:
-    models = sorted(path for path in Path().iterdir() if path.suffix.lower() == ".onnx")
+    """A .tflite file beside an ONNX file is most likely its export."""
+    files = sorted(Path().iterdir())
+    onnx, tflite = ([f for f in files if f.suffix.lower() == each] for each in (".onnx", ".tflite"))
+    models = onnx or tflite
     if len(models) != 1:
-        listing = ", ".join(map(str, models)) or "no .onnx file"
+        listing = ", ".join(map(str, models)) or "no .onnx or .tflite file"
         raise QuantkitError(f"which model? This folder holds {listing}. Name one with --model.")
     return models[0]
 

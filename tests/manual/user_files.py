@@ -10,6 +10,12 @@ from nets import Net, run_model
 from PIL import Image
 
 from quantkit.backends.paddle import PADDLE
+from quantkit.backends.tflite.flatbuffer import to_flatbuffer
+from quantkit.backends.tflite.writer import to_graph
+from quantkit.graph.load import load_network
+from quantkit.graph.shapes import trace
+from quantkit.quant.encoding import Encodings
+from quantkit.targets.target import load_target
 
 SHAPE = (1, 3, SIZE, SIZE)
 CALIBRATION, EVALUATION = 48, 100
@@ -38,6 +44,7 @@ def write_all():
     write_streaming_model()
     write_ncnn_model()
     write_paddle_model()
+    write_tflite_model()
 
 
 def write_images(folder, count, listing):
@@ -105,6 +112,12 @@ def write_paddle_model():
     Path("inference").mkdir()
     Path("inference/model.pdmodel").touch()
     Path("inference/model.pdiparams").touch()
+
+
+def write_tflite_model():
+    network = trace(load_network(Path("model.onnx")), {})
+    graph = to_graph(network, Encodings(), load_target("tflite"), {"images": "nchw"})
+    Path("float.tflite").write_bytes(to_flatbuffer(graph))
 
 
 def with_input_named_images(net):

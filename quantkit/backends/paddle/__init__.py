@@ -40,7 +40,8 @@ RUNTIME = "Paddle's executor"
 
 
 def is_paddle(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES or path.is_dir()
+    files = path.iterdir() if path.is_dir() else [path]
+    return any(file.suffix.lower() in (*SUFFIXES, ".pdiparams") for file in files)
 
 
 def paddle_files(path: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """The backend for TFLite: LiteRT, Arm's Ethos-U and microcontrollers. It needs no TensorFlow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +15,8 @@ from quantkit.backends.tflite.values import Value
 from quantkit.backends.tflite.writer import Graph, to_graph
 from quantkit.errors import QuantkitError
 from quantkit.formatting import tally
+from quantkit.graph.network import Network
+from quantkit.loading.model_files import Importer, InputShapes
 from quantkit.run.export_file import DevicePort
 
 MODEL = "model.tflite"
@@ -85,4 +87,19 @@ def _delegate_notes(graph: Graph) -> list[str]:
     ]
 
 
-BACKEND = Backend(export_tflite, refusals=refusals)
+def is_tflite(path: Path) -> bool:
+    return path.suffix.lower() in (".tflite", ".lite")
+
+
+def is_our_export(imported: Network) -> bool:
+    """The importer keeps the file's description as the version of its producer."""
+    return imported.header.producer_version.startswith("quantkit ")
+
+
+def _read(path: Path, shapes: InputShapes, needs_weights: bool, outputs: Sequence[str]) -> Network:
+    from quantkit.backends.tflite.importer import import_tflite  # An export does not need it.
+
+    return import_tflite(path, shapes, outputs)
+
+
+BACKEND = Backend(export_tflite, Importer(is_tflite, _read, lambda path: [path]), refusals=refusals)

@@ -1,6 +1,7 @@
 """Write a graph as a .tflite file, with the schema that `ai-edge-litert` ships."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import flatbuffers
@@ -80,8 +81,8 @@ def to_flatbuffer(graph: Graph) -> bytes:
     signature = _table(
         "SignatureDef",
         signatureKey=SIGNATURE,
-        inputs=_tensor_maps(inputs),
-        outputs=_tensor_maps(outputs),
+        inputs=_tensor_maps(inputs, graph.signature),
+        outputs=_tensor_maps(outputs, graph.signature),
     )
     model = _table(
         "Model",
@@ -104,8 +105,8 @@ def _table(kind: str, /, **fields: Any) -> Any:
     return table
 
 
-def _tensor_maps(ports: dict[str, int]) -> list[Any]:
-    return [_table("TensorMap", name=name, tensorIndex=number) for name, number in ports.items()]
+def _tensor_maps(ports: dict[str, int], names: Mapping[str, str]) -> list[Any]:
+    return [_table("TensorMap", name=names.get(n, n), tensorIndex=i) for n, i in ports.items()]
 
 
 def _tensor(tensor: Tensor, name: str, buffer: int) -> Any:

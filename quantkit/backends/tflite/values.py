@@ -33,6 +33,8 @@ MOST_PADDED_AXES = 5
 # The limits of TFLite Micro, and of older runtimes.
 MOST_TRANSPOSED_AXES = 5
 MOST_JOINED = 10
+# In the metadata of a model that was read from a .tflite file: the ports' names in its signature.
+SIGNATURE_KEY = "quantkit.tflite_signature.v1"
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Value:
 
     def is_stored_like(self, layout: Sequence[int]) -> bool:
         """Whether `stored_as` needs no TRANSPOSE for this layout."""
-        return _keeps_order(self.tensor.shape, list(map(self.position, layout)))
+        return keeps_order(self.tensor.shape, list(map(self.position, layout)))
 
     def with_last(self, *axes: int) -> "Value":
         """Return the value with these axes stored last, for an operator that works on those."""
@@ -90,7 +92,7 @@ class Value:
             return self
         if 0 in shape:
             return Value.of(np.zeros(shape), self.format)
-        before, after = _reshape_layouts(self.shape, shape, self.layout)
+        before, after = reshape_layouts(self.shape, shape, self.layout)
         return Value(reshaped(self.stored_as(before), pick(shape, after)), after)
 
     def apply(
@@ -248,7 +250,7 @@ def inverse(layout: Sequence[int]) -> Layout:
     return tuple(layout.index(axis) for axis in range(len(layout)))
 
 
-def _keeps_order(shape: Sizes, permutation: Sequence[int]) -> bool:
+def keeps_order(shape: Sizes, permutation: Sequence[int]) -> bool:
     """Whether a transpose moves only axes of size 1, so that no element moves."""
     moved = [axis for axis in permutation if shape[axis] != 1]
     return moved == sorted(moved)
@@ -256,7 +258,7 @@ def _keeps_order(shape: Sizes, permutation: Sequence[int]) -> bool:
 
 def _transposed(tensor: Tensor, permutation: Layout) -> Tensor:
     shape = pick(tensor.shape, permutation)
-    if _keeps_order(tensor.shape, permutation):
+    if keeps_order(tensor.shape, permutation):
         return reshaped(tensor, shape)
     if tensor.data is not None:
         return Tensor(shape, tensor.format, data=tensor.data.transpose(permutation))
@@ -295,7 +297,7 @@ def _with_fewest_axes(tensor: Tensor, permutation: Layout) -> tuple[Tensor, Layo
     return reshaped(tensor, shape), tuple(map(sorted(runs).index, runs))
 
 
-def _reshape_layouts(old: Sizes, new: Sizes, layout: Layout) -> tuple[Layout, Layout]:
+def reshape_layouts(old: Sizes, new: Sizes, layout: Layout) -> tuple[Layout, Layout]:
     """Return the layouts before and after a Reshape, as near to `layout` as is possible.
 
     A Reshape merges and splits runs of axes. Each run must be stored in order, but the runs
@@ -312,7 +314,7 @@ def _reshape_layouts(old: Sizes, new: Sizes, layout: Layout) -> tuple[Layout, La
             else:
                 before.append(old_axes.pop(0))
         runs.append((before, after))
-    runs.sort(key=lambda run: min(map(layout.index, run[0])))
+    runs.sort(key=lambda run: max(map(layout.index, run[0])))  # The innermost axis stays last.
     old_layout = [axis for axis, size in enumerate(old) if size == 1]
     new_layout = [axis for axis, size in enumerate(new) if size == 1]
     for before, after in runs:

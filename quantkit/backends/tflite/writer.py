@@ -1,7 +1,8 @@
 """Convert a quantized network to a TFLite graph, one fused op after another."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,7 +26,7 @@ from quantkit.backends.tflite.tensors import (
     Tensor,
     reshaped_copy,
 )
-from quantkit.backends.tflite.values import NHWC, Layout, Value, pick
+from quantkit.backends.tflite.values import NHWC, SIGNATURE_KEY, Layout, Value, pick
 from quantkit.backends.tflite.views import separate_views
 from quantkit.graph.cut import function_of, run_node
 from quantkit.graph.network import Network, Node
@@ -51,6 +52,7 @@ class Graph:
     outputs: Mapping[str, Value]
     values: Mapping[str, Value]  # the network's tensors; no operator may need some of them
     refused: Mapping[Node, str]  # the nodes that could not be written, with the reason
+    signature: Mapping[str, str] = field(default_factory=dict)  # other names for some ports
 
     @cached_property
     def operators(self) -> list[Operator]:
@@ -218,13 +220,15 @@ def to_graph(
     """`images` has the layout of each image input, such as "nchw". These all become NHWC.
 
     Any other input of four axes has its channels last if that saves a TRANSPOSE. An output may be
-    fed back as a state, so the ports of one shape have one layout.
+    fed back as a state, so the ports of one shape have one layout. A model that came as a .tflite
+    file keeps the layouts of its ports.
     """
     unrolled = _unrolled(network)
     # A run's plan does not have the operators of the unrolled steps.
     fused_ops = planned if planned and unrolled is network else fuse(unrolled, target)
     network, platform = unrolled, PLATFORMS[target.platform]
     shapes = {name: network.tensors[name].sizes for name in network.inputs}
+    signature = network.metadata.get(SIGNATURE_KEY)
 
     def written(channels_last: Collection[Sizes | None]) -> Graph:
         inputs = {}
@@ -234,12 +238,13 @@ def to_graph(
         writer = Writer(network, encodings, inputs, platform)
         for fused in fused_ops:
             writer.write(fused)
-        return Graph(inputs, _outputs(writer, inputs), writer.values, writer.refused)
+        outputs = _outputs(writer, inputs, may_move=not signature)
+        return Graph(inputs, outputs, writer.values, writer.refused, json.loads(signature or "{}"))
 
-    chosen = {shapes[name] for name, layout in images.items() if layout == "nchw"}
+    chosen = {shapes[name] for name, layout in images.items() if layout == "nchw" and not signature}
     best, decided = written(chosen), {shapes[name] or () for name in images}
     for shape in sorted({s for s in shapes.values() if s and len(s) == 4} - decided):
-        if not best.count("TRANSPOSE"):
+        if signature or not best.count("TRANSPOSE"):
             break
         other = written({*chosen, shape})
         if other.count("TRANSPOSE") < best.count("TRANSPOSE"):
@@ -276,14 +281,14 @@ def _unrolled(network: Network) -> Network:
     return trace(unroll(network, steps).network, {}) if steps else network
 
 
-def _outputs(writer: Writer, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def _outputs(writer: Writer, inputs: Mapping[str, Value], may_move: bool) -> dict[str, Value]:
     """Give each output a tensor of its own: channels last if it is computed so, with four axes."""
     input_layouts = {value.shape: value.layout for value in inputs.values()}
     outputs: dict[str, Value] = {}
     for name in writer.network.outputs:
         value = writer.read(name)
         layout = tuple(range(value.rank))
-        if value.rank == 4 and value.is_stored_like(NHWC):
+        if may_move and value.rank == 4 and value.is_stored_like(NHWC):
             layout = NHWC if value.layout == NHWC or not value.is_stored_like(layout) else layout
         layout = input_layouts.get(value.shape, layout)
         tensor = value.stored_as(layout)

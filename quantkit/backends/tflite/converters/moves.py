@@ -26,6 +26,7 @@ from quantkit.backends.tflite.tensors import (
 )
 from quantkit.backends.tflite.values import (
     NHWC,
+    SIGNATURE_KEY,
     Value,
     concatenated,
     gathered,
@@ -45,7 +46,13 @@ TOLERANCE = 1e-3  # of a pixel
 
 
 def _reshape(call: NodeCall) -> Value:
-    return call.moved().reshape(call.shape)
+    """In a model from a .tflite file, a new axis of size 1 stays where it is: it may still grow."""
+    y = call.moved().reshape(call.shape)
+    may_be_image = y.rank == len(NHWC) and y.is_stored_like(NHWC)
+    is_plain = y.is_stored_like(range(y.rank)) and not may_be_image
+    if is_plain and SIGNATURE_KEY in call.network.metadata:
+        return Value.plain(y.stored_as(range(y.rank)))
+    return y
 
 
 def _transpose(call: NodeCall) -> Value:
