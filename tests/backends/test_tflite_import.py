@@ -97,6 +97,13 @@ def test_compare_pairs_ports_that_a_converter_renamed():
     assert output.sqnr_db == pytest.approx(sqnr(expected, np.rint(expected * 16) / 16), abs=0.1)
 
 
+def test_compare_refuses_ports_of_another_shape(monkeypatch):
+    monkeypatch.setattr(check, "find_spec", lambda name: None)
+    first, second = two_convs().save("a.tflite"), two_convs((1, 5, 5, 3)).save("b.tflite")
+    with pytest.raises(QuantkitError, match=r"b\.tflite: 'x' is \[1,6,8,3\].*\[1,5,5,3\]"):
+        quantkit.compare(first, second, samples())
+
+
 def test_compare_moves_the_channels_between_onnx_and_its_export():
     net = Net((1, 3, 6, 8))
     net.conv(net.x, 3, 4)

@@ -116,6 +116,11 @@ def normalized_input(file):
     file.conv(file.op("PAD", x, [[0, 0], [0, 1], [0, 1], [0, 0]]), padding=VALID, strideH=2)
 
 
+def shuffled(file):
+    groups = file.op("TRANSPOSE", file.op("RESHAPE", file.conv(file.x), [48, 2, 2]), [0, 2, 1])
+    file.conv(file.op("RESHAPE", groups, [1, 6, 8, 4]))
+
+
 def stacked(file):
     x = file.op("RESHAPE", file.x, [6, 8, 4])
     steps = file.op("UNPACK", x, options="Unpack", num=8, axis=1, count=8)
@@ -183,6 +188,7 @@ FOREIGN = {
     "dilated 1-D": dilated_1d,
     "squeeze and excite": squeeze_and_excite,
     "normalized input": normalized_input,
+    "shuffled": shuffled,
     "stacked": stacked,
     "transposed conv, same": transposed_conv(SAME, (11, 24)),
     "transposed conv, valid": transposed_conv(VALID, (14, 23)),
@@ -226,6 +232,9 @@ FOREIGN = {
         "MIRROR_PAD", [[0, 0], [2, 0], [1, 3], [0, 0]], options="MirrorPad", mode=1
     ),
     "nearest, at half pixels": resize("nearest_neighbor", [9, 5], halfPixelCenters=True),
+    "nearest, on a border": lambda file: file.op(
+        "RESIZE_NEAREST_NEIGHBOR", file.op("RESIZE_NEAREST_NEIGHBOR", file.x, [14, 26]), [2, 2]
+    ),
     "nearest, aligned": resize("nearest_neighbor", [11, 16], alignCorners=True),
     "bilinear": resize("bilinear", [4, 13]),
     "gather by coordinates": after_conv("GATHER_ND", [[0, 5], [0, 2]]),
@@ -248,8 +257,9 @@ def saved(name):
 def test_an_operator_of_other_converters_is_read(name):
     network = imported(path := saved(name))
     assert agreement(path, network) > 90
+    own = sum(operator.code == "TRANSPOSE" for operator in readable_model(path).operators)
     # The writer has no 3-D convolution, and does not use adjX.
-    assert transposes_written(network) == 0 or name in ("conv 3-D", "products")
+    assert transposes_written(network) <= own or name in ("conv 3-D", "products")
 
 
 @pytest.mark.parametrize(
@@ -257,6 +267,7 @@ def test_an_operator_of_other_converters_is_read(name):
     [
         ("flattened", "Transpose Conv Clip Flatten Gemm Relu"),
         ("upsampled", "Transpose Conv Resize Conv Transpose"),
+        ("shuffled", "Transpose Conv Reshape Transpose Reshape Conv Transpose"),
         ("dilated", "Transpose Pad Conv Transpose"),
         ("squeeze and excite", "Transpose Conv ReduceMean Conv Clip Mul Conv Transpose"),
         ("normalized input", "Transpose Mul Add Pad Conv Transpose"),

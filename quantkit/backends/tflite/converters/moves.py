@@ -227,7 +227,7 @@ def _placement(x: Value, sources: dict[int, Array], is_nearest: bool) -> dict[st
         return None
     for placement in PLACEMENTS:
         errors = (
-            at - _tflite_sources(x.shape[axis], len(at), placement, is_nearest)
+            at - tflite_sources(x.shape[axis], len(at), placement, is_nearest)
             for axis, at in sources.items()
         )
         if all(np.abs(error).max() < TOLERANCE for error in errors):
@@ -277,7 +277,7 @@ def _interpolated(x: Value, axis: int, at: Array) -> Value:
     return first + (second - first) * fractions
 
 
-def _tflite_sources(old: int, new: int, placement: dict[str, bool], is_nearest: bool) -> Array:
+def tflite_sources(old: int, new: int, placement: dict[str, bool], is_nearest: bool) -> Array:
     aligned, shift = "alignCorners" in placement, 0.5 * ("halfPixelCenters" in placement)
     scale = np.float32((old - 1) / (new - 1) if aligned and new > 1 else old / new)
     positions = (np.arange(new, dtype=np.float32) + np.float32(shift)) * scale

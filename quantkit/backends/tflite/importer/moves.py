@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from quantkit.backends.tflite.converters.moves import tflite_sources
 from quantkit.backends.tflite.importer.call import Call, Converter
 from quantkit.backends.tflite.importer.contents import dtype_of
 from quantkit.backends.tflite.importer.elementwise import cast
@@ -14,6 +15,7 @@ from quantkit.backends.tflite.importer.values import IMAGE_RANK, Value, concaten
 from quantkit.backends.tflite.values import pick
 from quantkit.errors import QuantkitError
 
+LONGEST_SIDE = 2**20  # of a resized image
 BEFORE_THE_START = np.iinfo(np.int64).min
 REPEATING = {
     "mode": "nearest",
@@ -177,9 +179,8 @@ def _repeated(image: Value, factors: Sequence[int]) -> Value:
     return Value.of(draft, draft.op("Resize", source, None, scales, **REPEATING), NCHW)
 
 
-def _resize(mode: str, call: Call) -> Value:
-    x, (height, width) = call.input(), call.integers(1)
-    shape = (x.shape[0], height, width, x.shape[3])
+def _resized(call: Call, x: Value, sides: Sequence[int], mode: str) -> Value:
+    shape = (x.shape[0], *sides, x.shape[3])
     factors = [new // old for new, old in zip(shape, x.shape, strict=True)]
     is_whole = not np.remainder(shape, x.shape).any()
     placement = "half_pixel" if call.option("halfPixelCenters") else "asymmetric"
@@ -187,15 +188,30 @@ def _resize(mode: str, call: Call) -> Value:
     if mode == "nearest" and is_whole and placement != "align_corners":
         return _repeated(x, factors)
     rounding = "floor" if placement == "asymmetric" else "round_prefer_ceil"
-    sizes = [np.float32(pick(factors, NCHW))] if is_whole else [None, pick(shape, NCHW)]  # type: ignore[arg-type]
     return x.to(NCHW).apply(
         "Resize",
         None,
-        *sizes,
+        *([np.array(pick(factors, NCHW), float)] if is_whole else [None, pick(shape, NCHW)]),
         mode=mode,
         coordinate_transformation_mode=placement,
         nearest_mode=rounding if mode == "nearest" else None,
     )
+
+
+def _resize_nearest(call: Call) -> Value:
+    """At the border of two pixels, onnxruntime may choose the other one. A ramp shows that."""
+    x, sides = call.input(), call.integers(1)
+    if max(*sides, *x.shape[1:3]) > LONGEST_SIDE:
+        raise ValueError("an impossible size")
+    placement = {name: True for name in ("alignCorners", "halfPixelCenters") if call.option(name)}
+    gathered, agrees = x, True
+    for axis, size in zip((1, 2), sides, strict=True):
+        sources = tflite_sources(x.shape[axis], size, placement, is_nearest=True).astype(np.int64)
+        ramp = call.value(np.arange(x.shape[axis], dtype=float).reshape(1, -1, 1, 1))
+        found = call.draft.constants[_resized(call, ramp, [size, 1], "nearest").tensor]
+        agrees = agrees and np.array_equal(found.ravel(), sources)
+        gathered = _gathered(gathered, call.value(sources), axis)
+    return _resized(call, x, sides, "nearest") if agrees else gathered
 
 
 def _gathered(x: Value, indices: Value, axis: int) -> Value:
@@ -257,8 +273,8 @@ CONVERTERS: dict[str, Converter] = {
     "PADV2": _pad,
     "MIRROR_PAD": _mirror_pad,
     "TILE": _tile,
-    "RESIZE_BILINEAR": partial(_resize, "linear"),
-    "RESIZE_NEAREST_NEIGHBOR": partial(_resize, "nearest"),
+    "RESIZE_BILINEAR": lambda call: _resized(call, call.input(), call.integers(1), "linear"),
+    "RESIZE_NEAREST_NEIGHBOR": _resize_nearest,
     "DEPTH_TO_SPACE": partial(_blocks, "DepthToSpace"),
     "SPACE_TO_DEPTH": partial(_blocks, "SpaceToDepth"),
     "GATHER": _gather,

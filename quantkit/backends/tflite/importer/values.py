@@ -100,7 +100,8 @@ class Value:
         before, after = plain(x.rank), plain(len(shape))
         # A list of tokens or of boxes is no image any more, and ONNX has its channels last too.
         only_moves_ones = [n for n in shape if n != 1] == [n for n in x.shape if n != 1]
-        if x.size and (only_moves_ones or len(shape) >= IMAGE_RANK):
+        is_list = len(shape) < IMAGE_RANK and shape[:1] == x.shape[:1] and not only_moves_ones
+        if x.size and not is_list:
             before, after = reshape_layouts(x.shape, shape, x.layout)
         result = Value(self.draft, x.to(before).tensor, shape, after, x)
         usual = filter(result.is_stored_like, (plain(len(shape)), channels_first(len(shape))))
