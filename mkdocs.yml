@@ -27,6 +27,8 @@ nav:
       - guides/first-calibration.md
       - guides/own-model.md
       - guides/yolo.md
+      - guides/audio.md
+      - guides/video.md
       - guides/report.md
       - guides/lost-accuracy.md
       - guides/diff.md
@@ -48,6 +50,7 @@ nav:
       - reference/python.md
       - reference/targets.md
       - reference/samples.md
+      - reference/audio.md
       - reference/tasks.md
       - reference/decision.md
       - reference/report.md

@@ -39,7 +39,7 @@ def test_arguments():
 def test_options():
     assert " ".join(sorted(quantkit.Recipe.model_fields)) == (
         "allow_assumed_preprocessing allow_calibration_samples allow_silent_outputs anchors "
-        "cache_size color dataset effort eval_dataset feedback holdout input_shape inputs "
+        "audio cache_size color dataset effort eval_dataset feedback holdout input_shape inputs "
         "interpolation keep_float labels layout lower_is_better max_cpu_operators max_drop "
         "max_eval_samples max_float_layers max_memory max_overhead max_samples max_size max_sram "
         "mean min_cosine min_samples min_sqnr mixed_precision model names no_cache no_labels "

@@ -14,7 +14,8 @@ from pydantic import BaseModel
 import quantkit
 from quantkit.cli import app
 from quantkit.cli.flags import GROUPS
-from quantkit.recipe.registry import PRESETS
+from quantkit.recipe.audio import Audio
+from quantkit.recipe.registry import AUDIO_PRESETS, PRESETS
 from quantkit.run.stored import SamplesFile
 from quantkit.targets.forms import FORMS
 from quantkit.targets.passes import TARGET_PASSES
@@ -172,6 +173,15 @@ def presets() -> str:
     return table(["preset", "mean", "std", "color", "resize", "interpolation"], rows)
 
 
+def audio_presets() -> str:
+    rows = []
+    for key in Audio.model_fields:
+        cells = [str(preset.get(key, "")).lower() for preset in AUDIO_PRESETS.values()]
+        if any(cells):
+            rows.append([f"`{key.replace('_', '-')}`", *cells])
+    return table(["key", *(f"`{name}`" for name in AUDIO_PRESETS)], rows)
+
+
 def json() -> str:
     """List the keys of each file and result, and then of the records and choices in them."""
     run = get_type_hints(quantkit.Run)
@@ -243,7 +253,10 @@ def keys(record: Any) -> str:
     return ", ".join(entries)
 
 
-PARTS = {part.__name__: part for part in (commands, python, targets, passes, forms, presets, json)}
+PARTS = {
+    part.__name__: part
+    for part in (commands, python, targets, passes, forms, presets, audio_presets, json)
+}
 
 
 def updated(page: Path) -> str:

@@ -11,7 +11,9 @@ from quantkit.formatting import hyphenated
 from quantkit.recipe import Recipe
 
 Command = TypeVar("Command", bound=Callable[..., None])
-REPEATED = ("input_shape", "keep_float", "feedback", "statistics", "min_sqnr", "min_cosine")
+REPEATED = (
+    "audio", "input_shape", "keep_float", "feedback", "statistics", "min_sqnr", "min_cosine",
+)  # fmt: skip
 SAMPLES, WRITTEN = "Model and samples", "What is written"
 TASK, LIMITS = "Task metric", "Limits, as in `quantkit gate`"
 # The headings of the help, each with the options at which it starts. Any other option belongs to

@@ -4,11 +4,9 @@ import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import product
-from pathlib import PurePath
 
-from quantkit.data import array_files, images
+from quantkit.data.kinds import SUFFIXES, suffix
 
-SUFFIXES = images.SUFFIXES | array_files.SUFFIXES
 SEPARATORS = "\t,;| "
 QUOTES = "\"'"
 LONGEST_PREAMBLE = 3  # lines before the data: a title, a spreadsheet's `sep=;`, and a header
@@ -102,7 +100,7 @@ def unquoted(text: str) -> str:
 
 
 def is_sample_name(field: str) -> bool:
-    return PurePath(field).suffix.lower() in SUFFIXES
+    return suffix(field) in SUFFIXES
 
 
 def could_be_path(text: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from quantkit.data import images
-from quantkit.data.columns import is_sample_name
+from quantkit.data.kinds import IMAGES_AND_ARRAYS, USUAL, Kinds, suffix
 from quantkit.data.listing import Entry, read_entries
 from quantkit.errors import SAMPLES, QuantkitError, located
 from quantkit.files.paths import FileFinder, plain, real_path
@@ -72,9 +72,11 @@ class Datasets:
     labels: Sequence[Any] | None = None  # of the report's samples, if they are in memory
 
 
-def choose_subsets(dataset: Dataset, with_val: bool) -> tuple[Dataset, Subset | None]:
+def choose_subsets(
+    dataset: Dataset, with_val: bool, kinds: Kinds = USUAL
+) -> tuple[Dataset, Subset | None]:
     """Return what calibrates, and what evaluates if the dataset has separate samples for that."""
-    subsets = _subsets(dataset, ("train", "val"))
+    subsets = _subsets(dataset, ("train", "val"), kinds)
     if not subsets:
         return dataset, None
     train = next(subsets)
@@ -93,9 +95,9 @@ def choose_subsets(dataset: Dataset, with_val: bool) -> tuple[Dataset, Subset | 
     return replace(train, entries=own), val
 
 
-def for_evaluation(dataset: Dataset) -> Dataset:
+def for_evaluation(dataset: Dataset, kinds: Kinds = USUAL) -> Dataset:
     """Return the dataset's `val` if it is split, or else the dataset itself."""
-    subsets = _subsets(dataset, ("val", "train"))
+    subsets = _subsets(dataset, ("val", "train"), kinds)
     return next(subsets) if subsets else dataset
 
 
@@ -131,7 +133,7 @@ def class_folders(folder: Path) -> list[str]:
         for entry in entries:
             if entry.name.startswith((".", "__MACOSX")):
                 continue
-            if plain(entry.name) in OTHER_FOLDERS or is_sample_name(entry.name):
+            if plain(entry.name) in OTHER_FOLDERS or suffix(entry.name) in IMAGES_AND_ARRAYS:
                 return []
             if entry.is_dir():
                 names.append(entry.name)
@@ -156,22 +158,22 @@ def split_of(folder: Path) -> SplitFolders | None:
     return subsets if real_path(folder) in map(real_path, subsets or ()) else None
 
 
-def _subsets(dataset: Dataset, order: Sequence[str]) -> Iterator[Subset] | None:
+def _subsets(dataset: Dataset, order: Sequence[str], kinds: Kinds) -> Iterator[Subset] | None:
     """Return the subsets that the dataset has. Each is listed only when it is needed."""
     if not isinstance(dataset, Path):
         return None
     if is_yaml(dataset):
-        return _yaml_subsets(read_data_yaml(dataset), order)
+        return _yaml_subsets(read_data_yaml(dataset), order, kinds)
     if split := train_and_val(dataset):
         folders = [getattr(split, key) for key in order]
-        return (_subset(dataset, folder.name, [folder]) for folder in folders)
+        return (_subset(dataset, folder.name, [folder], kinds) for folder in folders)
     inside = dataset / "data.yaml"
     if is_yaml(inside):
         log.info("all of %s is one list; give %s to use its train and val", dataset, inside)
     return None
 
 
-def _yaml_subsets(data: DataYaml, order: Sequence[str]) -> Iterator[Subset]:
+def _yaml_subsets(data: DataYaml, order: Sequence[str], kinds: Kinds) -> Iterator[Subset]:
     if not data.train and not data.val:
         raise QuantkitError(
             f"{data.file}: has neither `train` nor `val`. Give the data.yaml of the training."
@@ -180,13 +182,15 @@ def _yaml_subsets(data: DataYaml, order: Sequence[str]) -> Iterator[Subset]:
     for key in order:
         if names := getattr(data, key):
             places = _find_places(data, root, key, names)
-            yield _subset(data.file, key, places, [root or data.file.parent])
+            yield _subset(data.file, key, places, kinds, [root or data.file.parent])
 
 
-def _subset(source: Path, name: str, places: Sequence[Path], roots: Sequence[Path] = ()) -> Subset:
+def _subset(
+    source: Path, name: str, places: Sequence[Path], kinds: Kinds, roots: Sequence[Path] = ()
+) -> Subset:
     entries: list[Entry] = []
     for place in dict.fromkeys(places):
-        found = list(read_entries(place, ["image"], roots=roots))
+        found = list(read_entries(place, ["image"], kinds, roots))
         # With `cache=disk`, training leaves an .npy copy beside each image.
         has_images = any(map(_is_image, found))
         entries += [entry for entry in found if not has_images or entry.error or _is_image(entry)]

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,7 +17,7 @@ from typing_extensions import Self
 from quantkit.arrays import Array
 from quantkit.data import tiff
 from quantkit.data.inputs import Input
-from quantkit.errors import IMAGE_PIXELS, QuantkitError
+from quantkit.errors import IMAGE_PIXELS, PAGES, QuantkitError
 from quantkit.formatting import count_text
 from quantkit.recipe import Preprocessing
 
@@ -36,6 +36,7 @@ FORMATS = {
     "TGA": (".tga",),
 }
 SUFFIXES = set(chain(*FORMATS.values()))
+ANIMATED_FORMATS = {"GIF", "PNG", "WEBP", "AVIF"}  # The further pictures of a JPEG are previews.
 
 # The end of Pillow's name for a layout of 16-bit values, and that of the opposite byte order.
 OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
@@ -82,15 +83,18 @@ class Placement:
         return np.asarray((points - self.corner) / self.resized * self.size)
 
 
+@dataclass(frozen=True)
+class Frame:
+    """One picture of a video, an animation or a TIFF."""
+
+    number: int
+    image: Image.Image
+
+
 def load_image(path: Path, model_input: Input) -> Array:
     """Decode, resize and normalize an image for this input."""
     sizes = dict(zip(model_input.layout or "", model_input.image_shape(), strict=True))
-    takes_raw_values = model_input.dtype.kind != "f" and model_input.options.mean is None
-    if takes_raw_values and model_input.dtype.itemsize > 1 and _has_16_bits(path):
-        raise QuantkitError(
-            f"it would be reduced from 16 bits to 8, but {model_input} is {model_input.dtype} and "
-            "may need them all. Save it as .npy, or read it with --preprocess."
-        )
+    _check_8_bits_suffice(path, model_input)
     options, canvas = model_input.options, (sizes["w"], sizes["h"])
     if is_read_by_page(path, model_input):
         pages = _decode_pages(path, sizes["c"], options.white_level)
@@ -113,6 +117,34 @@ def is_read_by_page(path: Path, model_input: Input) -> bool:
         with open_image(path) as file:
             return tiff.starts_with_grey_page(file)
     return model_input.color == "pages"
+
+
+def picture_count(path: Path, model_input: Input) -> int:
+    """Count the pages or frames of the file that are pictures of their own, and not channels."""
+    if not model_input.layout or is_read_by_page(path, model_input):
+        return 1
+    with open_image(path) as file:
+        count = len(_picture_numbers(file))
+        may_be_colours = count == model_input.axis("c") and tiff.starts_with_grey_page(file)
+    return 1 if may_be_colours else count  # Loading such a file asks for --color pages.
+
+
+def all_pictures(path: Path, model_input: Input) -> Iterator[Frame]:
+    """Yield each page of a TIFF, or each frame of an animation, in the input's colours."""
+    _check_8_bits_suffice(path, model_input)
+    mode, white_level = MODES[model_input.axis("c") or 1], model_input.options.white_level
+    with open_image(path) as file:
+        for number in _picture_numbers(file):
+            file.seek(number)
+            tiff.keep_fourth_band(file)
+            IMAGE_PIXELS.check(file.width * file.height)
+            yield Frame(number, _decode_page(file, path, mode, white_level))
+
+
+def is_animation(path: Path) -> bool:
+    with suppress(QuantkitError), open_image(path) as file:  # Damage is reported on loading.
+        return file.format in ANIMATED_FORMATS and getattr(file, "is_animated", False)
+    return False
 
 
 def place_image(path: Path, model_input: Input) -> Placement:
@@ -191,8 +223,8 @@ def decode(path: Path, mode: str, white_level: int | None = None) -> Image.Image
     with open_image(path) as file:
         if (pages := len(tiff.page_numbers(file))) > 1:
             raise QuantkitError(
-                f"it has {pages} pages, but one image is needed. Save each page as a file, or give "
-                "--color pages if each is a channel."
+                f"it has {pages} pages, but one image is needed. Give --color pages if each is a "
+                "channel. If each is a sample, save them as files, or give no single images."
             )
         return _decode_page(file, path, mode, white_level)
 
@@ -214,6 +246,22 @@ def check_white_level(paths: Iterable[Path]) -> None:
         raise QuantkitError(
             f"{example}: has 16 bits per value, but reaches only {probed[example]}, and most "
             f"others stay as low, so the white level is unclear. {WHITE_LEVEL_FIX}"
+        )
+
+
+def _picture_numbers(file: Image.Image) -> Sequence[int]:
+    is_animated = file.format in ANIMATED_FORMATS
+    numbers = range(getattr(file, "n_frames", 1)) if is_animated else tiff.page_numbers(file)
+    PAGES.check(len(numbers))
+    return numbers
+
+
+def _check_8_bits_suffice(path: Path, model_input: Input) -> None:
+    takes_raw_values = model_input.dtype.kind != "f" and model_input.options.mean is None
+    if takes_raw_values and model_input.dtype.itemsize > 1 and _has_16_bits(path):
+        raise QuantkitError(
+            f"it would be reduced from 16 bits to 8, but {model_input} is {model_input.dtype} and "
+            "may need them all. Save it as .npy, or read it with --preprocess."
         )
 
 
@@ -243,7 +291,7 @@ def _decode_page(
     if _is_16_bit_colour(file) and white != FULL_RANGE:
         if _is_planar(file):
             raise _separate_planes()
-        image = _in_8_bits(_colour_values(path), white, file.mode)
+        image = _in_8_bits(_colour_values(path, file.tell()), white, file.mode)
     elif file.mode.startswith("I"):  # Pillow would clip it to 255.
         image = _in_8_bits(np.asarray(ImageOps.exif_transpose(file)), white, "L")
     else:
@@ -325,7 +373,7 @@ def _brightest(path: Path) -> int:
     with suppress(QuantkitError), open_image(path) as file:  # Damage is reported on loading.
         is_grey = file.mode.startswith("I")
         if (is_grey or _is_16_bit_colour(file)) and not _declared_white(file):
-            pages = _page_values(file) if is_grey else [_colour_values(path)[..., :3]]
+            pages = _page_values(file) if is_grey else [_colour_values(path, file.tell())[..., :3]]
             # A depth camera marks a pixel without a value by the largest number.
             return max(int(each.max(where=each != FULL_RANGE, initial=0)) for each in pages)
     return 0
@@ -382,11 +430,13 @@ def _separate_planes() -> QuantkitError:
     )
 
 
-def _colour_values(path: Path) -> Array:
+def _colour_values(path: Path, page: int) -> Array:
     """Return all 16 bits of an upright colour image. Pillow keeps only the high bytes."""
     with open_image(path) as file, open_image(path) as again:
         if file.format == "PPM":
             return _ppm_values(path, file)
+        file.seek(page)
+        again.seek(page)
         layout, *others = _arguments(file.tile[0])
         if layout == "LA;16B":  # Read as RGBA, its four bytes stay as they are.
             layout, low_bytes = "RGBA", [1, 1, 1, 3]

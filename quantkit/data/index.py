@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from quantkit.arrays import Array, Feed, fits
-from quantkit.data import array_files
+from quantkit.data import array_files, images, recordings
+from quantkit.data.audio_inputs import as_plain_waveform
 from quantkit.data.batches import Item, labels_of_rows, one_row_each, plain_values, take_apart
 from quantkit.data.datasets import Dataset, Subset
-from quantkit.data.images import check_white_level
+from quantkit.data.frames import FrameSaver, warn_of_animations
 from quantkit.data.inputs import Input, load_function
+from quantkit.data.kinds import ANY, kinds_for, suffix
 from quantkit.data.listing import Entry, read_entries, shuffled_indices
 from quantkit.data.loaders import Rows, is_loader, items_of, rows_of
 from quantkit.data.sample import InputSource, Sample, Truth
@@ -33,20 +35,33 @@ class Indexer:
     """A reader that lists the samples of a dataset.
 
     Arrays that cannot be read twice, or row by row, are copied to `scratch`. If `screen` is given,
-    each sample is loaded and passed to it, and a sample that fails is skipped.
+    each sample is loaded and passed to it, and a sample that fails is skipped. `in_sequence`
+    says that the samples are the steps of a streaming model.
     """
 
     def __init__(
-        self, inputs: Sequence[Input], scratch: Path, screen: Callable[[Feed], Any] | None = None
+        self,
+        inputs: Sequence[Input],
+        scratch: Path,
+        screen: Callable[[Feed], Any] | None = None,
+        in_sequence: bool = False,
     ) -> None:
-        self._inputs, self._screen, self._working_folder = inputs, screen, Path.cwd()
-        self._names = [model_input.name for model_input in inputs]
+        described = (each.options.audio for each in inputs)
+        rates = {audio.rate_input: audio.sample_rate for audio in described if audio}
+        self._inputs = [each for each in inputs if each.name not in rates]
+        self._screen, self._working_folder = screen, Path.cwd()
+        self._names = [model_input.name for model_input in self._inputs]
+        self._frame_saver = partial(
+            FrameSaver, inputs=self._inputs, scratch=scratch, in_sequence=in_sequence
+        )
+        self._waveforms: dict[str, Input] = {}  # the inputs that got recordings without a front end
         self._copies = (scratch / f"sample-{id(self)}-{number}.npy" for number in count())
         self._functions: dict[str, Callable[[Path], Any]] = {
             model_input.name: load_function(model_input.options.preprocess)
             for model_input in inputs
             if model_input.options.preprocess
         }
+        self._rates = [self._constant(x, rates[x.name]) for x in inputs if x.name in rates]
         self.skipped: list[str] = []
 
     def index(self, dataset: Dataset, limit: int | None = None) -> list[Sample]:
@@ -79,6 +94,7 @@ class Indexer:
             )
         self.skipped += errors
         _check_white_levels(samples)
+        warn_of_animations(samples)
         for index in range(len(self._inputs)):
             samples = _with_one_layout(samples, index)
         return samples
@@ -113,15 +129,19 @@ class Indexer:
     def _tried(self, read: Reader) -> list[Sample | str]:
         """Return the samples. One that is skipped leaves its error message."""
         try:
-            return list(read())
+            samples = list(read())
         except QuantkitError as error:
             if not self._screen:
                 raise
             return [str(error)]
+        if self._rates:
+            samples = [replace(each, parts=[*each.parts, *self._rates]) for each in samples]
+        return list(samples)
 
     def _from_row(self, rows: Rows, position: int) -> Sample | str:
         name = f"item {position}"
-        sample, *more = self._tried(lambda: self._from_item(name, rows.item(position)))
+        frames = self._frame_saver([])
+        sample, *more = self._tried(lambda: self._from_item(name, rows.item(position), frames))
         if more:
             raise QuantkitError(f"{name} holds several samples. Give list(loader) to take all.")
         return sample
@@ -138,22 +158,31 @@ class Indexer:
         return sample
 
     def _readers(self, dataset: Dataset) -> Iterator[Reader]:
-        if isinstance(dataset, Subset):
-            return (partial(self._from_files, entry) for entry in dataset.entries)
-        if isinstance(dataset, Path):
-            entries = read_entries(dataset, self._names, bool(self._functions))
-            return (partial(self._from_files, entry) for entry in entries)
+        if isinstance(dataset, Subset | Path):
+            entries = self._entries(dataset)
+            frames = self._frame_saver([entry.files[0] for entry in entries if entry.files])
+            return (partial(self._from_files, entry, frames) for entry in entries)
         is_one = isinstance(dataset, np.ndarray | Mapping)
         items = [dataset] if is_one else items_of(dataset)
-        return (partial(self._from_item, f"item {i}", item) for i, item in enumerate(items))
+        listed = dataset if isinstance(dataset, list | tuple) else ()
+        frames = self._frame_saver([Path(x) for x in listed if isinstance(x, str | os.PathLike)])
+        return (partial(self._from_item, f"item {i}", x, frames) for i, x in enumerate(items))
 
-    def _from_item(self, name: str, given: Any) -> list[Sample]:
+    def _entries(self, dataset: Subset | Path) -> Sequence[Entry]:
+        if isinstance(dataset, Subset):
+            return dataset.entries
+        kinds = ANY if self._functions else kinds_for(self._inputs)
+        return list(read_entries(dataset, self._names, kinds))
+
+    def _from_item(self, name: str, given: Any, frames: FrameSaver) -> list[Sample]:
         with located(name):
             item = take_apart(given, self._names)
         if isinstance(item.inputs, str | os.PathLike):
-            samples = list(self._from_files(Entry((Path(item.inputs),), name)))
+            samples = list(self._from_files(Entry((Path(item.inputs),), name), frames))
         else:
             samples = self._from_arrays(name, item)
+        if samples[0].origin:  # Each clip or frame has the label of its file.
+            return [self._labelled(sample, plain_values(item.label)) for sample in samples]
         with located(name):
             return list(map(self._labelled, samples, labels_of_rows(item.label, len(samples))))
 
@@ -175,7 +204,7 @@ class Indexer:
             spill(file, label)
         return replace(sample, label=truth.text, truth=truth)
 
-    def _from_files(self, entry: Entry) -> Iterator[Sample]:
+    def _from_files(self, entry: Entry, frames: FrameSaver) -> Iterable[Sample]:
         if entry.error:
             raise QuantkitError(": ".join(filter(None, [entry.line, entry.error])))
         name = ": ".join(filter(None, [entry.line, ", ".join(map(str, entry.files))]))
@@ -193,8 +222,9 @@ class Indexer:
                 label=entry.label,
                 order_doubt=entry.order_doubt,
                 label_doubt=entry.label_doubt,
+                origin=next((part.location for part in parts if part.clips), ""),
             )
-            return _split_rows(sample)
+            return list(frames.split(sample)) if frames.splits(sample) else _split_rows(sample)
 
     def _input_source(self, model_input: Input, file: Path, exclusive: bool) -> InputSource:
         file = self._working_folder / file  # A remote worker has a different current folder.
@@ -207,6 +237,8 @@ class Indexer:
                 raise QuantkitError(
                     f"the model has {len(self._inputs)} inputs. Give a file for each on the line."
                 )
+            if model_input.options.audio or suffix(file) in recordings.SUFFIXES:
+                return self._recording(model_input, file)
             return InputSource(model_input, location)
         content = array_files.open_arrays(file)
         array = array_files.pick(content, model_input, exclusive)
@@ -214,6 +246,24 @@ class Indexer:
         if array_layout.count > 1 and isinstance(content, dict):
             return self._copy_to_scratch(model_input, array)
         return InputSource(model_input, location, array_layout=array_layout, exclusive=exclusive)
+
+    def _recording(self, model_input: Input, file: Path) -> InputSource:
+        if not model_input.options.audio:
+            rate, name = recordings.sample_rate(file), model_input.name
+            model_input = self._waveforms.get(name) or as_plain_waveform(model_input, rate)
+            self._waveforms[name] = model_input
+            if model_input.options.audio and model_input.options.audio.sample_rate != rate:
+                raise QuantkitError(
+                    f"it has {rate} samples a second, unlike the recordings before it. Give the "
+                    "model's rate, as in --audio sample-rate=16000."
+                )
+        assert model_input.options.audio
+        clips = recordings.clip_count(file, model_input.options.audio)
+        return InputSource(model_input, str(file), clips=clips)
+
+    def _constant(self, model_input: Input, value: int) -> InputSource:
+        values = np.full([size or 1 for size in model_input.shape or ()], value)
+        return replace(self._copy_to_scratch(model_input, values), is_state=True)
 
     def _copy_to_scratch(self, model_input: Input, array: Array) -> InputSource:
         if array.dtype.hasobject:
@@ -225,8 +275,8 @@ class Indexer:
 
 
 def _split_rows(sample: Sample) -> Iterator[Sample]:
-    """Split a sample whose arrays hold several rows into one sample per row."""
-    counts = {part.array_layout.count if part.array_layout else 1 for part in sample.parts}
+    """Split a sample whose files hold several rows or clips into a sample for each."""
+    counts = {part.rows for part in sample.parts}
     if len(counts) > 1:
         raise QuantkitError(
             f"its inputs hold different numbers of samples, {sorted(counts)}. Make them equal."
@@ -249,7 +299,7 @@ def _check_white_levels(samples: Sequence[Sample]) -> None:
     for index, first in enumerate(samples[0].parts):
         if not first.model_input.options.white_level:
             parts = (samples[position].parts[index] for position in order)
-            check_white_level(part.file for part in parts if part.is_image)
+            images.check_white_level(part.file for part in parts if part.is_image)
 
 
 def _with_one_layout(samples: list[Sample], index: int) -> list[Sample]:

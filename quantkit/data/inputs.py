@@ -38,7 +38,7 @@ class Input:
     @property
     def layout(self) -> str | None:
         """The image layout, or None if the input is not an image or its layout is ambiguous."""
-        if self.options.layout:
+        if self.options.layout or self.options.audio:
             return self.options.layout
         layouts = image_layouts(self.shape)
         return layouts[0] if len(layouts) == 1 else None

@@ -16,7 +16,6 @@ import numpy as np
 
 from quantkit.data.columns import (
     LONGEST_PREAMBLE,
-    SUFFIXES,
     candidate_splits,
     could_be_path,
     find_columns,
@@ -26,6 +25,7 @@ from quantkit.data.columns import (
     label_column,
     unquoted,
 )
+from quantkit.data.kinds import SUFFIXES, USUAL, Kinds, first_kind, suffix
 from quantkit.data.sample import Sample
 from quantkit.errors import SAMPLES, QuantkitError, located
 from quantkit.files.paths import FileFinder, check_path, plain
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 
 VOC_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
+LARGEST_HELD_OUT_FILE = 1 / 4  # of all samples
 
 
 def order_doubt(files: Sequence[Path], found_in: str) -> str:
@@ -64,21 +65,20 @@ class Entry:
 
 
 def read_entries(
-    source: Path, inputs: Sequence[str], any_suffix: bool = False, roots: Sequence[Path] = ()
+    source: Path, inputs: Sequence[str], kinds: Kinds = USUAL, roots: Sequence[Path] = ()
 ) -> Iterator[Entry]:
     """Yield the entries of a list file, a folder, a glob pattern or a single sample file.
 
-    With `any_suffix`, files of every type count as samples, because the user's function reads them.
-    A list's paths may also be relative to one of `roots`.
+    A folder or a glob gives the first of the `kinds` that it holds. A list's paths may also be
+    relative to one of `roots`.
     """
-    suffixes = () if any_suffix else SUFFIXES
     if os.path.isfile(source) and not is_sample_name(source.name):
-        entries = _ListReader(read_any_text(source), suffixes, inputs, roots).read()
+        entries = _ListReader(read_any_text(source), kinds, inputs, roots).read()
     else:
-        finder, name = FileFinder([Path()], suffixes), str(source)
+        finder, name = FileFinder([Path()], _suffixes(kinds)), str(source)
         with located(source):
             file = finder.file(name)
-            files = [file] if file else finder.search(name)
+            files = [file] if file else _search(finder, name, kinds)
         if files is None:
             check_path(source)
             raise QuantkitError(f"{source}: no such list or folder. Check the path.")
@@ -88,7 +88,10 @@ def read_entries(
         SAMPLES.check(count, str(source))
         yield entry
     if not count:
-        raise QuantkitError(f"{source}: holds no samples. Give images, or .npy or .npz arrays.")
+        raise QuantkitError(
+            f"{source}: holds no samples. Give images, videos, .wav, .flac or .ogg recordings, or "
+            ".npy or .npz arrays."
+        )
 
 
 def shuffled_indices(count: int) -> list[int]:
@@ -111,6 +114,29 @@ def split_as_listed(samples: Sequence[Sample], count: int) -> tuple[list[Sample]
     )
 
 
+def held_apart(samples: Sequence[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
+    """Return `count` samples and the others, in list order, without parting near-copies.
+
+    A seeded shuffle picks whole files, and what is left of the last goes to neither side. A file
+    that is too much of the dataset for that gives its share as one stretch, from its middle.
+    """
+    by_file: dict[str | int, list[int]] = {}
+    for index, sample in enumerate(samples):
+        by_file.setdefault(sample.origin or index, []).append(index)
+    files, count = list(by_file.values()), min(count, len(samples))
+    largest = max(len(samples) * LARGEST_HELD_OUT_FILE, 1)
+    picked, passed = list[int](), 0
+    for rows in (rows for rows in files if len(rows) > largest):
+        passed += len(rows)
+        share = round(count * passed / len(samples)) - len(picked)
+        picked += rows[(len(rows) - share) // 2 :][:share]
+    for rows in (files[index] for index in shuffled_indices(len(files))):
+        if len(picked) < count and len(rows) <= largest:
+            picked += rows
+    others = set(range(len(samples))) - set(picked) or set(picked[count:])
+    return [samples[i] for i in sorted(picked[:count])], [samples[i] for i in sorted(others)]
+
+
 def in_time_order(samples: Sequence[Sample]) -> list[Sample]:
     """Sort the steps of a sequence by the counters in their names, so that 2 comes before 10."""
     ordered: list[Sample] = []
@@ -130,12 +156,13 @@ class _ListReader:
     def __init__(
         self,
         file: TextFile,
-        suffixes: Collection[str],
+        kinds: Kinds,
         inputs: Sequence[str],
         roots: Sequence[Path],
     ) -> None:
-        self._file, self._inputs = file, inputs
-        self._finder = FileFinder([file.path.parent, *roots, Path()], suffixes, file.encoding)
+        self._file, self._kinds, self._inputs = file, kinds, inputs
+        folders = [file.path.parent, *roots, Path()]
+        self._finder = FileFinder(folders, _suffixes(kinds), file.encoding)
         self._columns: list[str] = []
         self._label_doubt = ""
         self._is_image_set = plain(file.path.absolute().parent.parent.name) == "imagesets"
@@ -173,10 +200,10 @@ class _ListReader:
         name = unquoted(text.strip())
         if file := self._finder.file(name) or self._voc_image(name):
             return [Entry((file,), location)]
-        files = self._finder.search(name)
+        files = _search(self._finder, name, self._kinds)
         if files is not None:
             if not files:
-                raise QuantkitError(f"{name} holds no images or arrays. Check the path.")
+                raise QuantkitError(f"{name} holds no samples. Check the path.")
             return list(_found_entries(self._finder, files, name, location))
         for fields in candidate_splits(text, len(self._columns)):
             if files_by_index := self._files_among(fields):
@@ -194,7 +221,7 @@ class _ListReader:
 
     def _files_among(self, fields: Sequence[str]) -> dict[int, Path] | None:
         """Return the line's files by field index, in the order of the model's inputs."""
-        named = [i for i, field in enumerate(fields) if is_sample_name(field)]
+        named = first_kind(fields)  # A table of photos may also name the videos that they are from.
         is_archive = len(named) == 1 and fields[named[0]].lower().endswith(".npz")
         count = 1 if is_archive else len(self._inputs)
         if len(fields) == len(self._columns) and set(self._inputs) <= set(self._columns):
@@ -241,6 +268,24 @@ class _ListReader:
             "Paths are relative to the list, or else to the current folder. Start a title with #. "
             + self._file.encoding_note
         )
+
+
+def _suffixes(kinds: Kinds) -> Collection[str]:
+    return SUFFIXES if all(kinds) else ()
+
+
+def _search(finder: FileFinder, name: str, kinds: Kinds) -> list[Path] | None:
+    """Return the files of the first kind in a folder or a glob; None if `name` is neither."""
+    files = finder.search(name)
+    if not files:
+        return files
+    wanted = set(first_kind(files, kinds))
+    return [
+        file
+        for index, file in enumerate(files)
+        # A subfolder that cannot be read may hold any kind.
+        if index in wanted or (file in finder.unreadable and suffix(file) not in SUFFIXES)
+    ]
 
 
 def _found_entries(

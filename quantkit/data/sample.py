@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.arrays import Array, Feed, digest
-from quantkit.data import array_files
+from quantkit.data import array_files, recordings
 from quantkit.data.images import (
     WHITE_LEVEL_FIX,
     Placement,
@@ -35,14 +35,15 @@ PIXEL_THRESHOLD = 16
 
 @dataclass(frozen=True, slots=True)
 class InputSource:
-    """The source of one input's values: an image, an array file, or the user's function."""
+    """The source of one input's values: an image, a recording, arrays, or the user's function."""
 
     model_input: Input
     location: str  # a Path uses five times the memory, which matters in a long list
     function: Callable[[Path], Any] | None = None
     array_layout: array_files.ArrayLayout | None = None
     exclusive: bool = True  # no other input reads this file
-    is_state: bool = False  # computed by a streaming model, and so not part of the user's data
+    is_state: bool = False  # not the user's data, but a streaming model's state, or the sample rate
+    clips: int = 0  # how many a recording gives; 0 for any other file
 
     @property
     def file(self) -> Path:
@@ -50,7 +51,12 @@ class InputSource:
 
     @property
     def is_image(self) -> bool:
-        return self.function is None and self.array_layout is None
+        return self.function is None and self.array_layout is None and not self.clips
+
+    @property
+    def rows(self) -> int:
+        """How many samples the file holds."""
+        return self.array_layout.count if self.array_layout else self.clips or 1
 
     @property
     def holds_pixels(self) -> bool:
@@ -59,11 +65,15 @@ class InputSource:
         return self.is_image or bool(has_mean and self.model_input.layout and self.function is None)
 
     def shape(self) -> tuple[int, ...]:
-        """Return the shape in which an image or an array file is fed."""
+        """Return the shape in which the file is fed, unless a function reads it."""
+        if self.clips:
+            return tuple(size or 1 for size in self.model_input.shape or ())
         return self.array_layout.shape if self.array_layout else self.model_input.image_shape()
 
     def stored_values(self, row: int) -> Array:
-        """Return one sample of an array file, before any preprocessing."""
+        """Return one sample of an array file or a recording, before any preprocessing."""
+        if self.clips and self.model_input.options.audio:
+            return recordings.read_clip(self.file, row, self.model_input.options.audio)
         assert self.array_layout
         content = array_files.open_arrays(self.file)
         array = array_files.pick(content, self.model_input, self.exclusive)
@@ -104,11 +114,12 @@ class Sample:
     order_doubt: str = ""  # why the user may expect the sample at another position
     label_doubt: str = ""  # why the label may not be what the user meant, and what to do
     truth: Truth | None = None
+    origin: str = ""  # the recording, video, animation or TIFF from which it is cut
 
     @property
     def file(self) -> Path:
-        """The first image, or else the first file."""
-        return (self._image or self.parts[0]).file
+        """The file from which it is cut, or else the first image, or else the first file."""
+        return Path(self.origin) if self.origin else (self._image or self.parts[0]).file
 
     @property
     def _image(self) -> InputSource | None:
@@ -131,7 +142,7 @@ class Sample:
             for part in self.parts:
                 if part.is_state:
                     continue
-                if part.array_layout:
+                if part.array_layout or part.clips:
                     hasher.update(digest({"": _as_float32(part.stored_values(self.row))}))
                 else:
                     hasher.update(files_digest([part.file]).encode())
@@ -156,6 +167,9 @@ class Sample:
                 layout = part.model_input.layout or ""
                 image = augment(image, layout, self.position, self.augmentation)
             return part.model_input.cast(image)
+        if part.clips:
+            clip = recordings.load_clip(part.file, self.row, part.model_input)
+            return part.model_input.cast(clip)
         array = array_files.pick(read(part.file, part.function), part.model_input, part.exclusive)
         array_layout = part.array_layout or array_files.find_layout(array.shape, part.model_input)
         if part.function and array_layout.count > 1:

@@ -6,6 +6,9 @@ from itertools import count
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
+from quantkit.errors import PAGES
+from quantkit.formatting import count_text
+
 Tag = ExifTags.Base
 
 COPY_OR_MASK = 0b101  # the bits of NewSubfileType for a reduced copy, and for a transparency mask
@@ -27,7 +30,7 @@ def page_numbers(file: Image.Image) -> list[int]:
 
 
 def starts_with_grey_page(file: Image.Image) -> bool:
-    """Return whether more should follow a grey first page, even if the file was cut off there."""
+    """Return whether more follows a grey first page."""
     is_grey = Image.getmodebase(file.mode) == "L"
     return isinstance(file, TiffImageFile) and file.is_animated and is_grey
 
@@ -50,8 +53,11 @@ def _areas(file: TiffImageFile) -> Iterator[tuple[int, int]]:
     for number in count():
         if tags.next in seen:
             return
-        seen.add(tags.next)
-        file.fp.seek(tags.next)
+        PAGES.check(len(seen))
+        seen.add(start := tags.next)
+        file.fp.seek(start)
         tags.load(file.fp)
+        if tags.next == start:  # Pillow only warns, and keeps the old value.
+            raise OSError(f"it is cut off after {count_text(number, 'page')}")
         if not tags.get(Tag.NewSubfileType, 0) & COPY_OR_MASK:
             yield number, tags.get(Tag.ImageWidth, 0) * tags.get(Tag.ImageLength, 0)

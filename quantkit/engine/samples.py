@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from typing_extensions import Self
 
 from quantkit.arrays import Feed, digest
-from quantkit.data.listing import shuffled_indices
+from quantkit.data.listing import held_apart, shuffled_indices
 from quantkit.data.sample import DIGEST_LENGTH, Sample
 from quantkit.engine.workers.threads import Kept, Result, Workers, in_order, in_parallel
 from quantkit.errors import located
@@ -192,6 +192,11 @@ class Samples:
             replace(self, items=[item for i, item in enumerate(self.items) if i in picked]),
             replace(self, items=[item for i, item in enumerate(self.items) if i not in picked]),
         )
+
+    def hold_out(self, count: int) -> tuple[Self, Self]:
+        """Like `split`, but neighbours in a recording or a video stay on one side."""
+        picked, others = held_apart(self.items, count)
+        return replace(self, items=picked), replace(self, items=others)
 
     def shuffled(self) -> Self:
         """Shuffle the samples, so that the first few are representative even of a sorted list."""

@@ -1,10 +1,12 @@
 """Describe a model's inputs: their shapes and preprocessing, from the recipe and the metadata."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from quantkit.arrays import Shape, fits
+from quantkit.data.audio_inputs import with_audio
 from quantkit.data.images import is_read_by_page
 from quantkit.data.inputs import Input, image_layouts
 from quantkit.data.sample import Sample
@@ -12,7 +14,8 @@ from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.formatting import count_text, hyphenated, shape_text
 from quantkit.graph.network import Network, Tensor, declared_shape
 from quantkit.recipe import Preprocessing, Recipe
-from quantkit.recipe.registry import PRESETS
+from quantkit.recipe.audio import Audio
+from quantkit.recipe.registry import AUDIO_PRESETS, PRESETS
 from quantkit.tasks.metadata import DETR_HEAD, ModelMetadata
 
 GEOMETRY = ("resize", "pad_value", "interpolation")
@@ -34,7 +37,8 @@ def describe_inputs(network: Network, recipe: Recipe) -> list[Input]:
             # The general --layout applies only to inputs of the same rank.
             specific = recipe.inputs.get(name)
             options = options.model_copy(update={"layout": specific.layout if specific else None})
-        inputs.append(_with_preset(Input(name, dtype, shape, options)))
+        model_input = _with_front_end(Input(name, dtype, shape, options), network, recipe)
+        inputs.append(_with_preset(model_input))
         inputs[-1].check()
     normalized = [model_input for model_input in inputs if model_input.options.mean is not None]
     if normalized and not any(model_input.layout for model_input in normalized):
@@ -112,6 +116,38 @@ def log_what_was_taken(
     ]
     if taken:
         log.info("taken from Ultralytics' metadata: %s", ", ".join(taken))
+
+
+def _with_front_end(model_input: Input, network: Network, recipe: Recipe) -> Input:
+    """Replace --audio and its --preset by a complete description, if they are for this input."""
+    options, name = model_input.options, model_input.name
+    if not options.describes_audio:
+        return model_input
+    given = options.audio.given() if options.audio else {}
+    audio = Audio(**AUDIO_PRESETS.get(options.preset or "", {}) | given)
+    if audio.rate_input:
+        _check_name("--audio rate-input", audio.rate_input, network)
+    if len(network.inputs) == 1 and (options.mean or options.std or options.preset in PRESETS):
+        raise QuantkitError(
+            "--mean, --std and the presets for images do not go with --audio. Give --audio "
+            "mean=A,std=B to normalize the features."
+        )
+    left_out = {"audio"} if options.preset in PRESETS else {"audio", "preset"}
+    if options.preprocess or name not in _audio_inputs(network, recipe, audio):
+        return replace(model_input, options=_without(options, left_out))
+    plain = replace(model_input, options=_without(options, {"audio", "preset", "mean", "std"}))
+    return with_audio(plain, audio, is_streaming=bool(recipe.feedback))
+
+
+def _audio_inputs(network: Network, recipe: Recipe, audio: Audio) -> list[str]:
+    """Return the inputs with a front end of their own, or else the first that takes samples."""
+    own = [name for name, options in recipe.inputs.items() if options.describes_audio]
+    others = [name for name in network.inputs if name not in (*recipe.feedback, audio.rate_input)]
+    return own or others[:1]
+
+
+def _without(options: Preprocessing, keys: Collection[str]) -> Preprocessing:
+    return Preprocessing(**{k: v for k, v in options.given().items() if k not in keys})
 
 
 def _with_preset(model_input: Input) -> Input:

@@ -1,8 +1,11 @@
-"""Settle the mean and std of each image input: the user's, or the model's, or else a guess."""
+"""Settle the mean and std of each image input: the user's, or the model's, or else a guess.
+
+An input that gets recordings without a front end takes their sample rate.
+"""
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +22,7 @@ from quantkit.graph.session import Session
 from quantkit.loading.inputs import describe_inputs
 from quantkit.loading.samples import DataSplit
 from quantkit.recipe import Recipe
+from quantkit.recipe.audio import Audio
 from quantkit.recipe.registry import HALF, IMAGENET_MEAN, IMAGENET_STD, PRESETS
 from quantkit.tasks.metadata import ModelMetadata
 
@@ -89,6 +93,13 @@ def with_normalization(
     sources, samples = PreprocessingSources(), [*split.calibration.items, *split.report.items]
     for index, first in enumerate(split.calibration.items[0].parts):
         each, are_images = first.model_input, [s.parts[index].is_image for s in samples]
+        if each.options.audio and not recipe.preprocessing(each.name).describes_audio:
+            rate = each.options.audio.sample_rate
+            recipe = _with_options(recipe, network, each.name, {"audio": Audio(sample_rate=rate)})
+            sources.found.append(
+                f"--audio sample-rate={rate} for {each.name!r}, taken from the recordings"
+            )
+            log.warning("%s. Give it if the model needs another.", sources.found[-1])
         if each.dtype.kind != "f" or each.options.mean is not None or not any(are_images):
             continue
         # Arrays are fed unchanged, which a mean and std would end. States were computed already.
@@ -101,10 +112,7 @@ def with_normalization(
             log.warning("--mean 0 --std 255 was assumed for input %r.", each.name)
             continue
         options = vars(evidence.normalization.in_order(each.options.color))
-        if len(network.inputs) == 1:
-            recipe = recipe.model_copy(update=options)
-        else:
-            recipe = recipe.with_input_options(each.name, options)
+        recipe = _with_options(recipe, network, each.name, options)
         flags = " ".join(f"--{key} {_numbers(values)}" for key, values in options.items())
         sources.found.append(f"{flags} for {each.name!r}, taken from {evidence.source}")
         log.info("%s", sources.found[-1])
@@ -128,6 +136,14 @@ def find_normalization(
     if found := _by_batch_norm(network, image_input, read_pixels):
         return Evidence(found, "the statistics of the model's first BatchNormalization")
     return None
+
+
+def _with_options(
+    recipe: Recipe, network: Network, name: str, options: Mapping[str, object]
+) -> Recipe:
+    if len(network.inputs) == 1:
+        return recipe.model_copy(update=options)
+    return recipe.with_input_options(name, options)
 
 
 def _built_in(network: Network, name: str) -> Normalization | None:

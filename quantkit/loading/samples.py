@@ -15,7 +15,8 @@ from quantkit.data.array_files import ArrayLayout
 from quantkit.data.datasets import Dataset, Datasets, Subset, choose_subsets, for_evaluation
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
-from quantkit.data.listing import in_time_order, split_as_listed
+from quantkit.data.kinds import Kinds, kinds_for
+from quantkit.data.listing import held_apart, in_time_order, split_as_listed
 from quantkit.data.loaders import is_loader
 from quantkit.data.sample import InputSource, Sample
 from quantkit.engine.samples import Samples
@@ -91,7 +92,7 @@ def read_samples(
     check_feedback(network, feedback)
     states = [each for each in inputs if each.name in feedback]
     others = [each for each in inputs if each.name not in feedback]
-    indexer = Indexer(others, scratch, _screen(network, recipe))
+    indexer = Indexer(others, scratch, _screen(network, recipe), in_sequence=bool(states))
 
     def read(dataset: Dataset, limit: int | None, labels: Sequence[Any] | None) -> _Listed:
         skipped_before = len(indexer.skipped)
@@ -103,7 +104,7 @@ def read_samples(
             samples = with_states(samples, network, states, feedback, scratch)
         return _Listed(samples, size)
 
-    datasets = _with_roles(datasets, recipe)
+    datasets = _with_roles(datasets, recipe, kinds_for(others))
     dataset, evaluation = datasets.calibration, datasets.evaluation
     _check_limits(recipe)
     limit = recipe.max_samples or _default_limit(dataset, TRAIN_SAMPLES, recipe)
@@ -156,9 +157,10 @@ def with_states(
 ) -> list[Sample]:
     """Run the float model along the sequences, and add its state to each sample.
 
-    A file with several rows is one sequence. If no file has several, the whole list is one.
+    A recording, a video or an array with several rows is one sequence. If there is none, the whole
+    list is one.
     """
-    session, by_file = Session(network), any(sample.row for sample in samples)
+    session, by_file = Session(network), any(each.row or each.origin for each in samples)
     steps = samples if by_file else in_time_order(samples)
     zeros = {
         state_input.name: np.zeros(
@@ -229,13 +231,13 @@ def _screen(network: Network, recipe: Recipe) -> Callable[[Feed], object] | None
         return Session(network).run
 
 
-def _with_roles(datasets: Datasets, recipe: Recipe) -> Datasets:
+def _with_roles(datasets: Datasets, recipe: Recipe, kinds: Kinds) -> Datasets:
     """Return what calibrates and what evaluates. `val` does, unless the user chose otherwise."""
     with_val = datasets.evaluation is None and not recipe.no_report and not recipe.holdout
-    calibration, val = choose_subsets(datasets.calibration, with_val)
+    calibration, val = choose_subsets(datasets.calibration, with_val, kinds)
     if datasets.evaluation is None or recipe.no_report:
         return Datasets(calibration, val, datasets.labels)
-    return Datasets(calibration, for_evaluation(datasets.evaluation), datasets.labels)
+    return Datasets(calibration, for_evaluation(datasets.evaluation, kinds), datasets.labels)
 
 
 def _held_out(
@@ -252,9 +254,12 @@ def _held_out(
         )
     if limit is None or size <= limit + count:
         whole = Samples(samples)
-        report, calibration = split_sequences(whole, count) if in_sequence else whole.split(count)
+        report, calibration = (
+            split_sequences(whole, count) if in_sequence else whole.hold_out(count)
+        )
     else:
-        picked, others = split_as_listed(samples, count)
+        has_neighbours = any(sample.origin for sample in samples)
+        picked, others = (held_apart if has_neighbours else split_as_listed)(samples, count)
         report, calibration = Samples(picked), Samples(split_as_listed(others, limit)[0])
         available = size - count
     positions = {sample.position for sample in (*report.items, *calibration.items)}

@@ -223,7 +223,7 @@ def _preprocessing_fields(options: Preprocessing) -> dict[str, object]:
 
     Its keys and their order must therefore never change. A preset is already resolved.
     """
-    left_out = {"preset"} if options.white_level else {"preset", "white_level"}
+    left_out = {"preset", *(key for key in ("white_level", "audio") if not getattr(options, key))}
     return {key: value for key, value in options if key not in left_out} | {
         "preprocess": options.function_name,
         "pad_value": float(options.pad_value),

@@ -9,7 +9,8 @@ from typing_extensions import Self
 
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.formatting import either, hyphenated
-from quantkit.recipe.registry import OBSERVERS, PRESETS, SKIPPABLE_STEPS, TASKS
+from quantkit.recipe.audio import Audio
+from quantkit.recipe.registry import AUDIO_PRESETS, OBSERVERS, PRESETS, SKIPPABLE_STEPS, TASKS
 from quantkit.recipe.values import (
     ByteSize,
     Commas,
@@ -29,6 +30,7 @@ Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "p
 Interpolation = Literal["bilinear", "bicubic", "nearest", "opencv"]
 Effort = Literal["fast", "balanced", "max"]
 OBSERVER_NAMES = ("auto", *OBSERVERS)
+PRESET_NAMES = (*PRESETS, *AUDIO_PRESETS)
 
 
 class Settings(BaseModel):
@@ -48,8 +50,10 @@ def _option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
 class Preprocessing(Settings):
     """The options that convert a sample into the array of one model input."""
 
-    preset: Annotated[str, Word, one_of(tuple(PRESETS))] | None = _option(
-        None, "NAME", f"A usual preprocessing, which other options override: {either(PRESETS)}."
+    preset: Annotated[str, Word, one_of(PRESET_NAMES)] | None = _option(
+        None,
+        "NAME",
+        f"A usual preprocessing, which other options override: {either(PRESET_NAMES)}.",
     )
     mean: Numbers | None = _option(
         None, "A[,B,C]", "The mean of 0-255 pixels, in --color order. Give --std too."
@@ -81,6 +85,13 @@ class Preprocessing(Settings):
         "MODULE:FUNCTION",
         "Your function that reads a sample's path and returns its array or feed.",
     )
+    audio: Audio | None = _option(
+        None, "KEY=VALUE,...", "The front end for recordings, such as sample-rate=16000."
+    )
+
+    @property
+    def describes_audio(self) -> bool:
+        return self.audio is not None or self.preset in AUDIO_PRESETS
 
     @property
     def is_stated(self) -> bool:
@@ -304,9 +315,12 @@ def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     path = [part for part in problem["loc"] if isinstance(part, str) and part]
     key = ".".join(path if path[0] in ("inputs", "tensors") else [hyphenated(path[0])])
+    if path[0] == "audio":
+        key = ".".join(map(hyphenated, path))
     if problem["type"] == "extra_forbidden":
-        table_types: dict[str, type[Settings]] = {"inputs": Preprocessing, "tensors": TensorOptions}
-        table_type = table_types.get(path[0], Recipe)
+        tables: dict[str, type[BaseModel]] = {"inputs": Preprocessing, "tensors": TensorOptions}
+        is_audio = path[-2:-1] == ["audio"] and path[:-2] != ["inputs"]
+        table_type = Audio if is_audio else tables.get(path[0], Recipe)
         known = [hyphenated(name) for name in table_type.model_fields]
         hint = suggestion(path[-1], known) or f" The options are: {', '.join(known)}."
         return f"unknown option {key!r}.{hint}"

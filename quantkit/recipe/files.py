@@ -42,8 +42,10 @@ NAMED_TABLES = ("inputs", "tensors")
 # Python keeps each byte of a file name that is not UTF-8 as a lone surrogate. No file can hold one.
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-PRESET_OPTIONS = ("mean", "std", "color", "resize", "pad_value", "resize_short", "interpolation")
-IMAGE_OPTIONS = ("preset", "white_level", *PRESET_OPTIONS)
+PRESET_OPTIONS = (
+    "mean", "std", "color", "resize", "pad_value", "resize_short", "interpolation", "audio",
+)  # fmt: skip
+READING_OPTIONS = ("preset", "white_level", *PRESET_OPTIONS)
 # Each option on the left, if it is given directly, switches off the recipe's on the right.
 OVERRIDES = {
     ("labels",): ("no_labels",),
@@ -51,8 +53,8 @@ OVERRIDES = {
     ("no_report",): LIMIT_NAMES,
     (*LIMIT_NAMES, "labels", "eval_dataset", "max_eval_samples"): ("no_report",),
     ("preset",): PRESET_OPTIONS,
-    ("preprocess",): IMAGE_OPTIONS,
-    IMAGE_OPTIONS: ("preprocess",),
+    ("preprocess",): READING_OPTIONS,
+    READING_OPTIONS: ("preprocess",),
     ("cache_size",): ("no_cache",),
     ("feedback",): ("max_samples", "max_eval_samples"),
     # These tensors were chosen for other limits.
@@ -138,6 +140,8 @@ def resolve(
         log.info("the given options switch off the recipe's %s", ", ".join(names))
     base = {key: value for key, value in base.items() if key not in contradicted}
     settings = base | given | Limits.merged(Recipe(**base), direct).given()
+    if "audio" in base and "audio" in given:
+        settings["audio"] = base["audio"] | given["audio"]
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 
 
@@ -204,6 +208,8 @@ def _convert_keys(table: Mapping[str, Any], convert: Callable[[str], str]) -> di
                 name: _convert_keys(own, convert) if isinstance(own, dict) else own
                 for name, own in value.items()
             }
+        elif convert(key) == "audio" and isinstance(value, Mapping):
+            value = _convert_keys(value, convert)
         converted[convert(key)] = value
     return converted
 

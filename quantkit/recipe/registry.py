@@ -122,3 +122,22 @@ PRESETS = {
     # PaddleOCR applies the mean and std of RGB to BGR pixels.
     "ppocr-det": Preset("stretch", IMAGENET_MEAN, IMAGENET_STD, "bgr", "opencv"),
 }
+
+# Each holds keys of `Audio`. benchmarks/front_ends.py compares them with their projects' own code.
+AUDIO_PRESETS: dict[str, dict[str, Any]] = {
+    "whisper": {
+        "sample_rate": 16000, "frame_length": 400, "hop_length": 160, "padding": "reflect",
+        "drop_last_frame": True, "mel_bands": 80, "mel_scale": "slaney", "mel_triangles": "hertz",
+        "mel_unit_area": True, "log": "log10", "dynamic_range": 8, "mean": -4, "std": 4,
+    },
+    "kaldi-fbank": {
+        "sample_rate": 16000, "gain": 32768, "frame_length": 400, "hop_length": 160,
+        "remove_dc": True, "preemphasis": 0.97, "window": "povey", "periodic": False,
+        "fft_length": 512, "mel_bands": 80, "low_frequency": 20, "log_floor": 2**-23,
+    },
+    "mlperf-kws": {
+        "sample_rate": 16000, "clip_length": 16000, "normalize": "maximum", "frame_length": 480,
+        "hop_length": 320, "fft_length": 512, "power": 1, "mel_bands": 40, "low_frequency": 20,
+        "high_frequency": 4000, "log_offset": 1e-6, "coefficients": 10, "dct": "htk",
+    },
+}  # fmt: skip

@@ -11,6 +11,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formatting import either, hyphenated
 
 POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+NEXT_KEY = re.compile(r"[,;\s]+(?=[\w-]+\s*=)")  # A value may be a list with commas.
 
 
 def spelling(value: Any) -> Any:
@@ -33,15 +34,24 @@ def check_no_booleans(settings: Mapping[str, Any], model: type[BaseModel]) -> No
     """Refuse true and false for options that are not switches. Pydantic reads them as 1 and 0."""
     for key, value in settings.items():
         field = model.model_fields.get(key)
-        if field and field.annotation is not bool and _holds_boolean(value):
+        if field and field.annotation is not bool and _holds_boolean({key: value}):
             raise QuantkitError(
                 f"option {hyphenated(key)!r} cannot be true or false. Give it a value."
             )
 
 
+def keywords(value: Mapping[Any, Any] | Iterable[Any]) -> dict[str, Any]:
+    """Parse a table, or texts such as `mel-bands=40,log=ln`. The keys become Python's names."""
+    if not isinstance(value, Mapping):
+        texts = map(str, _one_or_more(value))
+        value = _pairs([item for text in texts for item in re.split(NEXT_KEY, text.strip(", "))])
+    return {spelling(str(key)).replace("-", "_"): each for key, each in value.items()}
+
+
 def _holds_boolean(value: Any) -> bool:
-    items = list(value.values()) if isinstance(value, dict) else value
-    return any(map(_holds_boolean, items)) if isinstance(items, list) else isinstance(items, bool)
+    if isinstance(value, dict):  # The table `audio` has switches, and checks itself.
+        value = [each for key, each in value.items() if key != "audio"]
+    return any(map(_holds_boolean, value)) if isinstance(value, list) else isinstance(value, bool)
 
 
 def _items(value: Any) -> Any:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from pydantic import ConfigDict
 
 from quantkit.arrays import Array, Feed
 from quantkit.errors import QuantkitError
 from quantkit.files.structured import Record
+from quantkit.recipe.audio import Audio, Features
 from quantkit.run.reading import read_record
 from quantkit.run.records.common import Check, Decided, RunFile
 from quantkit.tasks.postprocessing import Postprocessing
@@ -131,6 +133,16 @@ class ImagePreprocessing(Record):
     mean_and_std_built_in: bool
 
 
+class AudioPreprocessing(Audio):
+    """How a clip becomes the values of an input. The keys are those of --audio, and these."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    kind: Features
+    frame_count: int
+    values_per_frame: int
+
+
 class ContractPort(DevicePort):
     """A port as deploy.json has it."""
 
@@ -142,6 +154,7 @@ class ContractInput(ContractPort):
     """An input, and where its values come from."""
 
     preprocessing: ImagePreprocessing | None  # None if the input is not an image
+    audio: AudioPreprocessing | None = None
     preprocess_function: str | None  # the name of the user's function, which replaces it
     fed_back_from: str | None  # the output that gives this state its next value
 

@@ -16,6 +16,7 @@ from quantkit.data.array_files import open_arrays
 from quantkit.data.datasets import Subset, for_evaluation
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
+from quantkit.data.kinds import kinds_for
 from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.network import Network
@@ -132,9 +133,9 @@ def _listed_samples(
         raise QuantkitError("they were given in Python, not as files.")
     screen = (lambda feed: None) if recipe.skip_bad_samples else None
     sample_inputs = [spec for spec in inputs if spec.name not in recipe.feedback]
-    dataset = for_evaluation(path)
+    dataset = for_evaluation(path, kinds_for(sample_inputs))
     limit = SEARCHED_SAMPLES if isinstance(dataset, Subset) else None
-    samples = Indexer(sample_inputs, scratch, screen).index(dataset, limit)
+    samples = Indexer(sample_inputs, scratch, screen, bool(recipe.feedback)).index(dataset, limit)
     if states := [spec for spec in inputs if spec.name in recipe.feedback]:
         return with_states(samples[:SEARCHED_SAMPLES], network, states, recipe.feedback, scratch)
     return samples

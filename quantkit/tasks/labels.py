@@ -14,11 +14,11 @@ from quantkit.data.columns import (
     candidate_splits,
     find_columns,
     find_label,
-    is_sample_name,
     label_column,
     unquoted,
 )
 from quantkit.data.datasets import class_folders, split_of, train_and_val
+from quantkit.data.kinds import first_kind
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.files.paths import check_path, plain, real_path
@@ -222,9 +222,8 @@ def _from_named_rows(
 
 def _named_label(text: str, columns: Sequence[str]) -> _NamedLabel | None:
     for fields in candidate_splits(text, len(columns)):
-        for index, name in enumerate(fields):
-            if is_sample_name(name):
-                return _NamedLabel(name, find_label(fields, columns, [index]))
+        if named := first_kind(fields):
+            return _NamedLabel(fields[named[0]], find_label(fields, columns, named[:1]))
     return None
 
 

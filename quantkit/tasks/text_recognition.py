@@ -12,8 +12,9 @@ import scipy
 from typing_extensions import Self
 
 from quantkit.arrays import Array, Feed
-from quantkit.data.columns import SUFFIXES, csv_fields
+from quantkit.data.columns import csv_fields
 from quantkit.data.images import Placement
+from quantkit.data.kinds import SUFFIXES
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
 from quantkit.files.structured import read_yaml

@@ -239,8 +239,6 @@ def test_three_pages_are_channels_only_on_request():
 @pytest.mark.parametrize(
     ("pages", "channels", "cause"),
     [
-        ([PIXELS[..., 0]] * 2, 1, "has 2 pages, but one image"),
-        ([PIXELS[..., :3]] * 5, 3, "has 5 pages, but one image"),
         ([PIXELS[..., 0]] * 3, 4, "has 3 pages, but the input has 4 channels"),
         ([PIXELS[..., :3]], 10, "has 1 page, but the input has 10 channels"),
         ([PIXELS[..., :3]] * 2, 2, "pages have colours"),
@@ -257,7 +255,7 @@ def test_a_file_that_ends_after_its_first_page_is_refused():
     with Image.open(write_pages("a.tif", PIXELS.T)) as file:
         end = file.tag_v2.next
     Path("a.tif").write_bytes(Path("a.tif").read_bytes()[:end])
-    with pytest.raises(QuantkitError, match="has 1 page, but the input has 4"):
+    with pytest.raises(QuantkitError, match="cut off after 1 page"):
         fed("a.tif", 4)
 
 
@@ -269,7 +267,7 @@ def test_thumbnails_and_masks_are_no_pages():
 
 
 @pytest.mark.parametrize("suffix", ["mpo", "gif", "png", "webp"])
-def test_an_animation_or_a_photo_with_a_preview_gives_its_first_frame(suffix):
+def test_an_animation_or_a_photo_with_a_preview_starts_with_its_first_frame(suffix):
     frames = [np.full((8, 8, 3), level, np.uint8) for level in (40, 200, 90, 120)]
     Path(write_pages(f"a.{suffix}", frames)).rename("a.jpg")
     assert fed("a.jpg", 4)[0, 0] == pytest.approx([40, 40, 40, 255], abs=2)

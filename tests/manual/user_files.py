@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from detector_nets import CLASSES, SIZE, anchor_free
+from media_files import spotter, tone, voice_detector, write_sound, write_video, write_words
 from nets import Net, run_model
 from PIL import Image
 
@@ -42,9 +43,12 @@ def write_all():
     write_dumps(images[0])
     write_yolo()
     write_streaming_model()
+    write_audio()
+    write_videos(images, evaluation)
     write_ncnn_model()
     write_paddle_model()
-    write_tflite_model()
+    classifier = trace(load_network(Path("model.onnx")), {})
+    write_tflite_model("float.tflite", classifier, {"images": "nchw"})
 
 
 def write_images(folder, count, listing):
@@ -97,6 +101,19 @@ def write_streaming_model():
         np.save(f"recordings/{index}.npy", net.rng.normal(size=(8, 4)).astype(np.float32))
 
 
+def write_audio():
+    write_words("words", ["down", "go", "left"], 12)
+    write_tflite_model("kws.tflite", spotter(12).network(), {})
+    onnx.save(voice_detector(), "vad.onnx")
+    for index in range(2):
+        write_sound(f"calls/{index}.flac", tone(300 + 100 * index, 0.2, 8000), 8000)
+
+
+def write_videos(*lists):
+    for name, images in zip(["camera.mp4", "other.mkv"], lists, strict=True):
+        write_video(name, [np.asarray(Image.open(image)) for image in images[:12]])
+
+
 def write_ncnn_model():
     Path("net.param").write_text(NCNN_PARAM)
     weights = np.random.default_rng(0).normal(0, 0.1, 768).astype("<f4")
@@ -114,10 +131,9 @@ def write_paddle_model():
     Path("inference/model.pdiparams").touch()
 
 
-def write_tflite_model():
-    network = trace(load_network(Path("model.onnx")), {})
-    graph = to_graph(network, Encodings(), load_target("tflite"), {"images": "nchw"})
-    Path("float.tflite").write_bytes(to_flatbuffer(graph))
+def write_tflite_model(name, network, layouts):
+    graph = to_graph(network, Encodings(), load_target("tflite"), layouts)
+    Path(name).write_bytes(to_flatbuffer(graph))
 
 
 def with_input_named_images(net):

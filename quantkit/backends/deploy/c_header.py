@@ -71,6 +71,8 @@ PORT_KEYS = (
 # These hold one of a few words. Each also gets a macro of that word, which #ifdef can test.
 CHOICES = {"type", "layout", "color", "resize", "interpolation", "task", "reads"}
 CHOICES |= {"box_format", "keypoint_format", "angle_format"}
+CHOICES |= {"audio_kind", "audio_normalize", "audio_padding", "audio_window", "audio_mel_scale"}
+CHOICES |= {"audio_mel_triangles", "audio_log", "audio_dct", "audio_order"}
 
 
 class _Code(str):
@@ -108,6 +110,7 @@ def _ports(side: str, ports: Sequence[ContractPort]) -> Iterator[str]:
         facts |= {"elements": math.prod(port.shape), "bytes": port.size_bytes}
         facts |= {key: every.get(key) for key in ("preprocess_function", "fed_back_from")}
         facts |= every.get("preprocessing") or {}
+        facts |= {f"audio_{key}": value for key, value in (every.get("audio") or {}).items()}
         element = C_TYPES.get(port.type, f"{port.type}_t")
         typedef = f"typedef {element} quantkit_{side}{index}_t;"
         yield _macros(f"{prefix}{index}", facts) + f"\n{typedef}"

@@ -20,6 +20,7 @@ from quantkit.run.export_file import (
     EXAMPLE,
     GOLDEN,
     HEADER,
+    AudioPreprocessing,
     Contract,
     ContractInput,
     ContractPort,
@@ -75,6 +76,7 @@ def write_contract(
             ContractInput(
                 **dict(golden),
                 preprocessing=None if state else _preprocessing(fed[name], port),
+                audio=_audio(fed[name], device.inputs),
                 preprocess_function=None if state else fed[name].options.function_name,
                 fed_back_from=device_names.get(state, state) if state else None,
             )
@@ -151,6 +153,19 @@ def _preprocessing(fed: Input, port: DevicePort) -> ImagePreprocessing | None:
         mean=np.broadcast_to(options.mean or 0, sizes["c"]).tolist(),
         std=np.broadcast_to(options.std or 1, sizes["c"]).tolist(),
         mean_and_std_built_in=port.built_in_mean is not None,
+    )
+
+
+def _audio(fed: Input, ports: Sequence[DevicePort]) -> AudioPreprocessing | None:
+    audio = fed.options.audio
+    if not audio:
+        return None
+    rate_input = next((port.name for port in ports if port.model_name == audio.rate_input), None)
+    return AudioPreprocessing(
+        **dict(audio) | {"rate_input": rate_input},
+        kind=audio.features,
+        frame_count=audio.frames,
+        values_per_frame=audio.frame_size,
     )
 
 

@@ -161,9 +161,12 @@ def _seen(
 def _in_seen_sequences(samples: Samples, is_seen: Sequence[bool]) -> int:
     """Count the seen steps of the sequences that were mostly seen. Most samples are one step.
 
-    Different recordings may well share a few steps, such as the silence at their start.
+    Different recordings may well share a few steps or clips, such as the silence at their start.
     """
-    starts = [index for index, sample in enumerate(samples.items) if not (index and sample.step)]
+    starts = [0]
+    for index, (before, sample) in enumerate(pairwise(samples.items), 1):
+        if not (sample.step or (sample.origin and sample.origin == before.origin)):
+            starts.append(index)
     sequences = [is_seen[start:end] for start, end in pairwise([*starts, len(samples)])]
     return sum(sum(steps) for steps in sequences if sum(steps) > len(steps) / 2)
 
