@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from soundfile import SoundFile
 
 SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus"}
-FORMATS = {"WAV", "WAVEX", "RF64", "FLAC", "OGG"}  # In these, a seek finds the exact sample.
+FORMATS = {"WAV", "WAVEX", "RF64", "FLAC", "OGG"}
 FIX = "Replace it with a WAV, FLAC or Ogg file, or remove it from the list."
 
 # libsndfile reads what is left of a damaged file, and only its log tells.
@@ -32,6 +32,7 @@ UNKNOWN_SIZE = (
     0x7FFF0000  # A program that writes a WAV to a pipe states this size, or a larger one.
 )
 UNKNOWN_LENGTH = 2**63 - 1
+LONGEST_VORBIS_PAGE = 255 * 4096  # samples
 FILTER_REACH = 10  # of scipy's resampling, in samples at the lower rate
 LOUDEST = 100  # Floats may pass 1, but not by this much.
 
@@ -44,7 +45,8 @@ def sample_rate(path: Path) -> int:
 def clip_count(path: Path, audio: Audio) -> int:
     """Count the clips. The last counts if the recording fills half of it, or if it is the first."""
     with _opened(path) as file:
-        _read(file, file.frames - 1, file.frames)  # A FLAC that is cut off fails here.
+        if file.format == "FLAC":  # One that is cut off fails here.
+            _read(file, file.frames - 1, file.frames)
         length = file.frames * audio.sample_rate / file.samplerate
     return max(int(length / (audio.clip_length - audio.context) + 0.5), 1)
 
@@ -87,7 +89,7 @@ def _read(file: "SoundFile", start: int, stop: int) -> Array:
     values = np.zeros(stop - start, np.float32)
     first, last = max(start, 0), min(stop, file.frames)
     if first < last:
-        file.seek(first)
+        _seek(file, first)
         channels = file.read(last - first, "float32", always_2d=True)
         if len(channels) < last - first or LOGGED_DAMAGE.search(file.extra_info):
             raise QuantkitError(f"a part of the recording is missing. {FIX}")
@@ -97,6 +99,15 @@ def _read(file: "SoundFile", start: int, stop: int) -> Array:
             f"its samples reach {peak:g}, but floats should go from -1 to 1. Scale them."
         )
     return values
+
+
+def _seek(file: "SoundFile", position: int) -> None:
+    """libsndfile misses a position in the last page of a Vorbis file, so read up to that one."""
+    start = position
+    if file.subtype == "VORBIS":
+        start = min(position, max(file.frames - LONGEST_VORBIS_PAGE, 0))
+    file.seek(start)
+    file.read(position - start, "int16")
 
 
 @contextmanager
@@ -118,6 +129,12 @@ def _opened(path: Path) -> Iterator["SoundFile"]:
 def _check(file: "SoundFile") -> None:
     if file.format not in FORMATS:
         raise QuantkitError(f"its format is {file.format}. {FIX}")
+    if not file.seekable():
+        raise QuantkitError(
+            f"its encoding is {file.subtype}, which allows no seek. Save it as PCM."
+        )
+    if LOGGED_DAMAGE.search(file.extra_info):
+        raise QuantkitError(f"it is damaged or cut off. {FIX}")
     size = LOGGED_SIZE.search(file.extra_info)
     if size and int(size[2]) + 1 < int(size[1]) < UNKNOWN_SIZE:  # A byte of padding may lack.
         raise QuantkitError(f"it is cut off after {size[2]} of {size[1]} bytes of sound. {FIX}")

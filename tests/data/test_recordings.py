@@ -72,6 +72,17 @@ def test_clips_are_pieces_of_the_whole_recording_resampled(rate):
     assert abs(actual - resample_poly(NOISE[:rate], 16000, rate)).max() < 1e-5
 
 
+def test_the_last_clips_of_an_ogg_are_not_shifted():
+    write_sound("a.ogg", tone(127, 7.3, 44100), 44100)
+    actual = clips("a.ogg", 32193, sample_rate=44100).ravel()
+    assert abs(actual - soundfile.read("a.ogg")[0]).max() < 1e-6
+
+
+def test_an_encoding_that_allows_no_seek_is_named():
+    with pytest.raises(QuantkitError, match=r"a.wav: its encoding is GSM610.*PCM"):
+        clips(write_sound("a.wav", NOISE[:800], 8000, subtype="GSM610"))
+
+
 def test_a_clip_decodes_only_its_own_part(monkeypatch):
     write_sound("a.flac", NOISE, 48000)
     samples, counts, read = index("a.flac", 1000, sample_rate=16000), [], soundfile.SoundFile.read
