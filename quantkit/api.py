@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Protocol, overload
 
 import onnx
 from threadpoolctl import threadpool_limits
@@ -39,7 +39,18 @@ from quantkit.run.records.common import Inspection
 from quantkit.run.records.results import DIVERGENCE_DB, Comparison
 from quantkit.run.stored import EncodingsFile, StoredRun, read_run
 
+
+class TorchModule(Protocol):
+    def state_dict(self) -> Any: ...
+
+
+class OnnxProgram(Protocol):
+    @property
+    def model_proto(self) -> onnx.ModelProto: ...
+
+
 Model = FilePath | onnx.ModelProto
+AnyModel = Model | TorchModule | OnnxProgram
 NO_SAMPLES = "no samples were given. Give a list or a folder with --dataset."
 
 
@@ -81,7 +92,7 @@ class Run(StoredRun):
 
 
 def calibrate(
-    model: Model | None = None,
+    model: AnyModel | None = None,
     dataset: FilePath | Iterable[Any] | None = None,
     *,
     eval_dataset: FilePath | Iterable[Any] | None = None,
@@ -90,13 +101,15 @@ def calibrate(
 ) -> Run:
     """Quantize a float model, write the run folder, and return it.
 
-    The model is a file or an `onnx.ModelProto`. A dataset is a list file or a folder, or any
-    iterable of arrays, feeds or paths. `options` are the fields of `Recipe`, and override those of
-    `recipe`, which defaults to the `quantkit.toml` or `[tool.quantkit]` of the current folder.
+    The model is a file, an `onnx.ModelProto`, or PyTorch's module or `ONNXProgram`. A dataset is a
+    list file or a folder, a DataLoader, or any iterable of arrays, batches or paths. `options` are
+    the fields of `Recipe`, and override those of `recipe`, which defaults to the `quantkit.toml` or
+    `[tool.quantkit]` of the current folder. `labels` may also be a sequence.
     """
     from quantkit.commands.calibrate import calibrate
 
     scheduler = _pop_dask_client(options)
+    model, dataset = _as_onnx(model, dataset, options.get("input_shape"))
     settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
     with _workspace() as scratch, launching(scheduler or settings.scheduler, scratch) as launcher:
         calibrate(_with_model_file(settings, model, scratch), datasets, launcher)
@@ -104,7 +117,7 @@ def calibrate(
 
 
 def observe_shard(
-    model: Model | None = None,
+    model: AnyModel | None = None,
     dataset: FilePath | Iterable[Any] | None = None,
     *,
     shard: str = "1/1",
@@ -119,6 +132,7 @@ def observe_shard(
     from quantkit.commands.observe import observe_shard
 
     scheduler = _pop_dask_client(options)
+    model, dataset = _as_onnx(model, dataset, options.get("input_shape"))
     settings, datasets = _settings(
         model, dataset, options.pop("eval_dataset", None), recipe, options
     )
@@ -141,7 +155,7 @@ def load(folder: FilePath) -> Run:
 
 @overload
 def inspect(
-    model: Model,
+    model: AnyModel,
     *,
     input_shape: Any = None,
     outputs: str | Sequence[str] | None = None,
@@ -150,7 +164,7 @@ def inspect(
 ) -> Inspection: ...
 @overload
 def inspect(
-    model: Model,
+    model: AnyModel,
     *,
     input_shape: Any = None,
     outputs: str | Sequence[str] | None = None,
@@ -158,7 +172,7 @@ def inspect(
     max_memory: str | int | None = None,
 ) -> NotebookChoice: ...
 def inspect(
-    model: Model,
+    model: AnyModel,
     *,
     input_shape: Any = None,
     outputs: str | Sequence[str] | None = None,
@@ -173,6 +187,7 @@ def inspect(
     from quantkit.commands.inspect import inspect, inspect_targets
 
     names = _several_targets(target)
+    given, _ = _as_onnx(model, None, input_shape)
 
     def inspected(settings: Recipe) -> Inspection | NotebookChoice:
         if names is None:
@@ -181,11 +196,11 @@ def inspect(
 
     options = {"input_shape": input_shape, "outputs": outputs, "max_memory": max_memory}
     single = target if names is None else None
-    settings = resolve({"model": _model_name(model), "target": single, **options}, Recipe())
-    if not isinstance(model, onnx.ModelProto):
+    settings = resolve({"model": _model_name(given), "target": single, **options}, Recipe())
+    if not isinstance(given, onnx.ModelProto):
         return inspected(settings)
     with _workspace() as scratch:
-        return inspected(_with_model_file(settings, model, scratch))
+        return inspected(_with_model_file(settings, given, scratch))
 
 
 def compare(
@@ -334,6 +349,20 @@ def _pop_dask_client(options: dict[str, Any]) -> Any:
     return None if isinstance(options.get("scheduler"), str | None) else options.pop("scheduler")
 
 
+def _as_onnx(model: AnyModel | None, dataset: Any, input_shape: Any) -> tuple[Model | None, Any]:
+    """Export a PyTorch model. The dataset comes back too, since it may be read only once."""
+    if isinstance(model, str | os.PathLike | onnx.ModelProto | None):
+        return model, dataset
+    from quantkit.loading.torch_models import exported, is_torch_model
+
+    if not is_torch_model(model):
+        raise QuantkitError(
+            f"a {type(model).__name__} is not a model. Give a path, an onnx.ModelProto, or "
+            "PyTorch's module or ONNXProgram."
+        )
+    return exported(model, dataset, Recipe(input_shape=input_shape or {}).input_shape)
+
+
 def _settings(
     model: Model | None,
     dataset: Any,
@@ -342,18 +371,22 @@ def _settings(
     options: dict[str, Any],
 ) -> tuple[Recipe, Datasets]:
     """Resolve the recipe, and return it with the datasets, which may be paths or in memory."""
-    given = {"dataset": dataset, "eval_dataset": eval_dataset}
+    given = {"dataset": dataset, "eval_dataset": eval_dataset, "labels": options.get("labels")}
     in_memory = {
         key: data for key, data in given.items() if not isinstance(data, str | os.PathLike | None)
     }
     on_disk = {key: data for key, data in given.items() if key not in in_memory}
     proto = model if isinstance(model, onnx.ModelProto) else None
-    direct = {"model": _model_name(model), **on_disk, **options}
+    direct = {"model": _model_name(model), **options, "labels": None, **on_disk}
     settings = resolve(direct, as_recipe(recipe), proto)
     settings = settings.model_copy(update=dict.fromkeys(in_memory))
     if (samples := in_memory.get("dataset", settings.dataset)) is None:
         raise QuantkitError(NO_SAMPLES)
-    return settings, Datasets(samples, in_memory.get("eval_dataset", settings.eval_dataset))
+    labels = in_memory.get("labels")
+    if labels is not None and (isinstance(labels, Mapping) or not isinstance(labels, Iterable)):
+        raise QuantkitError("labels= takes a path, or a sequence in the order of the samples.")
+    evaluation = in_memory.get("eval_dataset", settings.eval_dataset)
+    return settings, Datasets(samples, evaluation, None if labels is None else list(labels))
 
 
 def _model_name(model: Model | None) -> FilePath | None:

@@ -55,7 +55,7 @@ log = logging.getLogger(__name__)
 def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
     # 1. Read what the user gave. Bad input is refused here, before the slow work.
     target, scratch = load_target(recipe.target), launcher.scratch
-    _check_options(recipe, target)
+    _check_options(recipe, target, datasets)
     recipe, model, samples = load_with_samples(recipe, target, datasets, launcher)
     judging = None if recipe.no_report else _checked_judging(recipe, model, samples)
     source = statistics_source(recipe, model, samples)
@@ -143,12 +143,12 @@ def prepare_for_target(model: UserModel, recipe: Recipe, target: Target) -> Prep
     return graph
 
 
-def _check_options(recipe: Recipe, target: Target) -> None:
+def _check_options(recipe: Recipe, target: Target, datasets: Datasets) -> None:
     check_destination(recipe.out, [model_path(recipe)])
     prepare_destination(recipe.out)
     if recipe.no_report and recipe.has_limit:
         raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")
-    if recipe.no_labels and recipe.labels:
+    if recipe.no_labels and (recipe.labels or datasets.labels):
         raise QuantkitError("--no-labels contradicts --labels. Remove one of them.")
     if recipe.lower_is_better and not (callable(recipe.task) or ":" in (recipe.task or "")):
         raise QuantkitError(

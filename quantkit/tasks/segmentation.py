@@ -13,6 +13,7 @@ from quantkit.arrays import Array, Feed
 from quantkit.data.datasets import is_yaml, read_data_yaml
 from quantkit.data.images import THUMBNAIL_SIDE, Placement
 from quantkit.data.sample import Sample
+from quantkit.errors import QuantkitError
 from quantkit.tasks.mask_files import (
     IGNORED,
     WHITE,

@@ -1,0 +1,211 @@
+"""Export a PyTorch module to ONNX with the user's own torch, which quantkit never imports."""
+
+import copy
+import inspect
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from quantkit.arrays import Array, Feed
+from quantkit.data.array_files import as_array
+from quantkit.data.batches import Item, plain_values, take_apart
+from quantkit.data.loaders import items_of, rows_of
+from quantkit.errors import QuantkitError, located
+from quantkit.files.folders import temporary_folder
+from quantkit.formatting import shape_text
+from quantkit.graph.load import load_network
+from quantkit.graph.session import Session
+
+EXPORTED_DB = 20  # Less is another computation. Rounding alone can flip a trained model's levels.
+EXPORTERS = {"torch.export": {"dynamo": True}, "TorchScript": {"dynamo": False}}
+OPSET = 18  # the oldest that both exporters write
+EXPORT_IT = "Export it with torch.onnx.export, and give the result."
+
+log = logging.getLogger(__name__)
+
+
+def is_torch_model(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    is_module = torch is not None and isinstance(model, torch.nn.Module)
+    return is_module or type(model).__name__ == "ONNXProgram"
+
+
+def exported(
+    model: Any, dataset: Any, shapes: Mapping[str, Sequence[int]]
+) -> tuple[onnx.ModelProto, Any]:
+    """Return the model with a batch of 1, and the dataset, whose first item shows the shapes."""
+    if type(model).__name__ == "ONNXProgram":
+        return model.model_proto, dataset
+    with _for_inference(model) as module, located(type(module).__name__):
+        if isinstance(dataset, str | os.PathLike | None):
+            return _export(module, _from_shapes(module, shapes)), dataset
+        first, dataset = _first_item(dataset)
+        return _export(module, _example(module, first, shapes)), dataset
+
+
+@contextmanager
+def _for_inference(module: Any) -> Iterator[Any]:
+    """Yield the module in evaluation mode, in float32 on the CPU. The user's stays as it was."""
+    torch = sys.modules["torch"]
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        module = module.module
+    module = getattr(module, "_orig_mod", module)  # torch.compile wraps it.
+    weights = [each for each in module.parameters() if each.is_floating_point()]
+    if any(each.device.type != "cpu" or each.dtype != torch.float32 for each in weights):
+        module = copy.deepcopy(module).cpu().float()
+    with ExitStack() as stack:
+        for part in module.modules():
+            stack.callback(setattr, part, "training", part.training)
+        yield module.eval()
+
+
+def _first_item(dataset: Any) -> tuple[Any, Any]:
+    """Return the first item, and a dataset that still has it."""
+    if isinstance(dataset, np.ndarray | Mapping):
+        return dataset, dataset
+    if (rows := rows_of(dataset)) and rows.keys:
+        return rows.item(0), dataset
+    for first in items_of(dataset) if not isinstance(dataset, Iterator) else dataset:
+        return first, chain([first], dataset) if isinstance(dataset, Iterator) else dataset
+    raise QuantkitError("the dataset is empty. Give arrays, batches or paths.")
+
+
+def _parameters(module: Any) -> tuple[list[str], list[str]]:
+    """Return the names that `forward` takes, and those of them that it needs: at least one."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # TorchScript's has none.
+        return ["input"], ["input"]
+    named = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+    names = [each.name for each in named] or ["input"]
+    return names, [each.name for each in named if each.default is each.empty] or names[:1]
+
+
+def _example(module: Any, first: Any, shapes: Mapping[str, Sequence[int]]) -> Feed:
+    """Return the first row of the first item, by the names of `forward`'s parameters."""
+    names, needed = _parameters(module)
+    inner = first[0] if isinstance(first, list | tuple) and len(first) == 2 else first
+    if isinstance(inner, Mapping):
+        needed = [name for name in names if name in inner and name != "labels"] or needed
+    elif inner is not first and isinstance(inner, list | tuple):
+        needed = names[: len(inner)]
+    with located("item 0"):
+        item = take_apart(first, needed)
+        if isinstance(item.inputs, str | os.PathLike):
+            return _from_shapes(module, shapes)
+        arrays = _arrays(item, needed)
+    # An item of a Dataset, unlike one of its loader, has one label and no batch axis.
+    is_row = isinstance(plain_values(item.label), int | float | str)
+    example = {}
+    for name, array in arrays.items():
+        shape = shapes.get(name) or shapes.get("")
+        row = array[None] if is_row or not array.ndim else array[:1]
+        row = row.astype(np.float32) if row.dtype.kind == "f" else row
+        example[name] = np.resize(row, shape) if shape else row
+    return example
+
+
+def _arrays(item: Item, names: Sequence[str]) -> Feed:
+    values = item.inputs if isinstance(item.inputs, dict) else {names[0]: item.inputs}
+    if len(names) == len(values) == 1:
+        values = dict(zip(names, values.values(), strict=True))
+    if missing := [name for name in names if name not in values]:
+        raise QuantkitError(
+            f"it has no {missing[0]!r}, only {list(values)}. Key it as `forward` names its inputs."
+        )
+    return {name: as_array(values[name]) for name in names}
+
+
+def _from_shapes(module: Any, shapes: Mapping[str, Sequence[int]]) -> Feed:
+    if not shapes:
+        raise QuantkitError("files do not show its input's shape. Give input_shape=(1, 3, H, W).")
+    first = _parameters(module)[0][0]
+    random = np.random.default_rng(0)
+    return {name or first: random.random(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _export(module: Any, example: Feed) -> onnx.ModelProto:
+    """Each exporter fails on some modules that the other takes, and the first needs onnxscript."""
+    torch = sys.modules["torch"]
+    tensors = {name: torch.from_numpy(np.array(array)) for name, array in example.items()}
+    by_position = list(tensors) == _parameters(module)[0][: len(tensors)]
+    args, kwargs = (tuple(tensors.values()), {}) if by_position else ((), tensors)
+    try:
+        with torch.no_grad():
+            expected = dict(_outputs(module(*args, **kwargs), "output"))
+    except Exception as error:  # The user's module may raise anything.
+        shapes = ", ".join(f"{name} {shape_text(array.shape)}" for name, array in example.items())
+        raise QuantkitError(
+            f"fails on {shapes}: {_first_line(error)}. Give batches, or input_shape=."
+        ) from error
+    failures = []
+    for exporter, options in EXPORTERS.items():
+        try:
+            with temporary_folder() as folder, _quiet():
+                file = folder / "module.onnx"
+                names = {"input_names": list(tensors), "output_names": list(expected)}
+                torch.onnx.export(
+                    module, args, str(file), kwargs=kwargs, opset_version=OPSET, **names, **options
+                )
+                _check(file, example, expected)
+                model = onnx.load(file)
+        except Exception as error:  # The exporters raise many types.
+            failures.append(f"{exporter}: {_first_line(error)}")
+            continue
+        log.info("%s was exported by %s", type(module).__name__, exporter)
+        return model
+    raise QuantkitError(f"cannot be exported. {'; '.join(failures)}. {EXPORT_IT}")
+
+
+def _outputs(result: Any, name: str) -> Iterator[tuple[str, Array]]:
+    """Yield the tensors in the exporters' order, named by their keys or their places."""
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            yield from _outputs(value, str(key) if name == "output" else f"{name}_{key}")
+    elif isinstance(result, list | tuple):
+        for index, value in enumerate(result):
+            yield from _outputs(value, f"{name}_{index}")
+    elif hasattr(result, "detach"):
+        yield name, as_array(result)
+
+
+def _check(file: Path, example: Feed, expected: Feed) -> None:
+    network = load_network(file)
+    actual = Session(network, optimize=False).run({name: example[name] for name in network.inputs})
+    for name, values in expected.items():
+        is_finite = np.isfinite(values)
+        error = np.square(actual[name][is_finite] - values[is_finite].astype(float)).sum()
+        if not error <= np.square(values[is_finite], dtype=float).sum() / 10 ** (EXPORTED_DB / 10):
+            raise QuantkitError(f"its {name} differs from the module's")
+
+
+def _first_line(error: Exception) -> str:
+    cause = error.__cause__ or error  # torch.export wraps it in advice.
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:200]}".rstrip(".")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters print their progress, and whole graphs when they fail."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
