@@ -62,7 +62,7 @@ def plain():
         list(pool.map(lambda file: len(session.run(None, load(file))), files))
 
 
-def ort():
+def ort(per_channel=False):
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -71,11 +71,12 @@ def ort():
         def get_next(self):
             return next(self.remaining, None)
 
-    kind = quantization.QuantType.QUInt8
-    quantization.quantize_static(source, out, Reader(), activation_type=kind, weight_type=kind)
+    kind = quantization.QuantType.QInt8 if per_channel else quantization.QuantType.QUInt8
+    types = {"activation_type": kind, "weight_type": kind}
+    quantization.quantize_static(source, out, Reader(), per_channel=per_channel, **types)
 
 
-def nncf():
+def nncf(per_channel=False):
     import nncf
     import onnx
     from nncf.quantization import advanced_parameters as advanced
@@ -91,20 +92,20 @@ def nncf():
         subset_size=len(files),
         advanced_parameters=nncf.AdvancedQuantizationParameters(
             overflow_fix=advanced.OverflowFix.DISABLE,
-            weights_quantization_params=advanced.QuantizationParameters(per_channel=False),
+            weights_quantization_params=advanced.QuantizationParameters(per_channel=per_channel),
         ),
     )
     onnx.save(model, out)
 
 
-def aimet(adaround=False):
+def aimet(adaround=False, per_channel=False):
     import aimet_onnx
     import onnx
 
     config = json.loads(
         next(Path(aimet_onnx.__file__).parent.rglob("default_config.json")).read_text()
     )
-    config["defaults"]["per_channel_quantization"] = "False"
+    config["defaults"]["per_channel_quantization"] = str(per_channel)
     config["op_type"] = {
         op: {key: value for key, value in settings.items() if key != "per_channel_quantization"}
         for op, settings in config["op_type"].items()
@@ -121,4 +122,6 @@ def aimet(adaround=False):
 
 
 TOOLS = {"float": plain, "onnxruntime": ort, "nncf": nncf, "aimet": aimet}
-(TOOLS | {"adaround": lambda: aimet(adaround=True)})[tool]()
+name, is_per_channel, _ = tool.partition("-per-channel")
+run = (TOOLS | {"adaround": lambda: aimet(adaround=True)})[name]
+run(per_channel=True) if is_per_channel else run()

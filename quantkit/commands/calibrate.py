@@ -7,6 +7,7 @@ them does not wait.
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,7 @@ from quantkit.methods.rewrites.rewriting import without_unit_scales
 from quantkit.methods.search import search
 from quantkit.methods.standing import History, Outcome, Promotion, Rules
 from quantkit.methods.ties import away_from_ties
+from quantkit.methods.trained_scales import scale_fates, search_trained
 from quantkit.methods.trials import Trial, TrialNote
 from quantkit.recipe import Recipe
 from quantkit.recipe.registry import STRUCTURAL_STEPS, TASKS
@@ -74,7 +76,7 @@ def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
     fitter = Fitter(split.fitting, effort, recipe.max_memory)
     outcome = Outcome(first)
     if recipe.effort != "fast" and first.is_quantized:
-        evaluator = Evaluator(first.network, first.plan, split.validation)
+        evaluator = Evaluator(first.network, first.plan, split.validation, model.trained)
         outcome = _searched(first, _rules(recipe, target, graph), fitter, evaluator, split, cache)
         outcome = _unless_worse_by_task(outcome, first, model, recipe, evaluator, split, cache)
         del evaluator  # It holds the outputs of some candidates.
@@ -92,11 +94,12 @@ def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
             limits = LimitEvaluator.of(graph.network, recipe, judging.matcher, labels, split)
             promotion = promote_to_limits(outcome.best, limits, fitter, cache)
     history = outcome.history
+    fates = scale_fates(first, promotion.candidate) if model.trained else []
     del first, outcome  # The report needs the memory that their weights take.
 
     # 6. Lower the model to its files.
     final = without_unit_scales(promotion.candidate)
-    if target.rounds_twice and final.is_reconstructed:
+    if target.rounds_twice and final.is_reconstructed and not final.model.kept_weights:
         final = away_from_ties(final, split.fitting)
     written = written_model(final)
     faults = check_in_onnxruntime(written, target, model, graph.equivalence, scratch)
@@ -115,10 +118,10 @@ def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
         counts = sample_counts(samples, source.files, bool(recipe.feedback), looks)
         report = measure_run(final, written, graph, model, samples, counts, judging, recipe, cache)
         report = report.model_copy(update={"placement": placement_for(final, model, samples)})
-        report = with_steps(report, graph, history, promotion.trade_off)
+        report = with_steps(report, graph, history, promotion.trade_off, fates)
         health = cache.call(check_samples, final.network, final.plan, samples.calibration, looks)
         report = with_conclusions(report, health, faults, recipe)
-        gains = GainMeasurement.of(model.network, recipe.feedback, judging.matcher, split)
+        gains = GainMeasurement.of(model.given, recipe.feedback, judging.matcher, split)
         advice = Advisor(promotion.candidate, fitter, graph.network, gains, cache).advise(report)
         files |= report_files(with_advice(report, advice, recipe), advice, recipe, model, cache)
     else:
@@ -140,7 +143,7 @@ def prepare_for_target(model: UserModel, recipe: Recipe, target: Target) -> Prep
     if refusals:
         refusal = in_users_terms(refusals[0], graph.network, model.network)
         raise QuantkitError(f"{model.path}: {refusal}")
-    return graph
+    return replace(graph, trained=model.trained)
 
 
 def _check_options(recipe: Recipe, target: Target, datasets: Datasets) -> None:
@@ -192,7 +195,8 @@ def _searched(
     if not split.is_split:
         return Outcome(first, History().plus(Trial("all", note=TrialNote.TOO_FEW_SAMPLES)))
     key = "search", first, rules, fitter, split.validation
-    return cache.get(key, partial(search, first, rules, fitter, evaluator))
+    run = search_trained if first.model.range_options.trained else search
+    return cache.get(key, partial(run, first, rules, fitter, evaluator))
 
 
 def _unless_worse_by_task(

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantkit.arrays import detached
@@ -32,7 +32,10 @@ from quantkit.loading.inputs import (
 from quantkit.loading.model_files import model_path, read_model, source_files
 from quantkit.loading.normalization import PreprocessingSources, with_normalization
 from quantkit.loading.samples import DataSplit, read_samples
+from quantkit.loading.trained_model import with_needed_clips
 from quantkit.methods.memory import staffing
+from quantkit.quant.lifting import lift, with_float_outputs
+from quantkit.quant.trained import TrainedScales
 from quantkit.recipe import Recipe
 from quantkit.targets.target import Target
 from quantkit.tasks.metadata import ModelMetadata, read_metadata
@@ -42,15 +45,17 @@ REFERENCE_SAMPLES = 2
 
 @dataclass(frozen=True)
 class UserModel:
-    """The float model as the user gave it, and how it is fed."""
+    """The model as the user gave it, and how it is fed."""
 
     path: Path
     file_digests: Mapping[str, str]  # of its files when it was read; empty without a report
-    network: Network  # traced at the shapes of the largest calibration sample
+    network: Network  # in float, and traced at the shapes of the largest calibration sample
     inputs: Sequence[Input]
     metadata: ModelMetadata
     preprocessing: PreprocessingSources
     reference: EquivalenceCheck  # its results on a few samples, which every rewrite must keep
+    given: Network  # what the report compares with: `network`, or the quantized model behind it
+    trained: TrainedScales
 
 
 def load_with_samples(
@@ -67,8 +72,12 @@ def load_with_samples(
     """
     find_provider(recipe.provider)
     path, network = model_path(recipe), open_model(recipe)
+    quantized, lifted = None, None
     if is_quantized(network):
-        raise QuantkitError(f"{path} is already quantized. Give the float model instead.")
+        with located(path):
+            quantized = with_float_outputs(network)
+            lifted = lift(quantized)
+        network = lifted.network
     given, metadata = recipe, read_metadata(network, path)
     defaults = ModelMetadata() if is_stored else metadata
     recipe = with_ultralytics_options(recipe, defaults, network)
@@ -91,13 +100,16 @@ def load_with_samples(
     samples = samples.run_on(
         workers, recipe.provider, block_size(network, len(samples.calibration))
     )
+    trained = TrainedScales()
+    if lifted:
+        network, trained = with_needed_clips(replace(lifted, network=network), samples.calibration)
     digests = {} if recipe.no_report or only_observes or is_stored else _file_digests(path)
     reference = _reference(network, path, samples.calibration)
-    return (
-        recipe,
-        UserModel(path, digests, network, inputs, metadata, preprocessing, reference),
-        samples,
+    original = quantized if quantized and trained else network
+    model = UserModel(
+        path, digests, network, inputs, metadata, preprocessing, reference, original, trained
     )
+    return recipe, model, samples
 
 
 def open_model(recipe: Recipe, needs_weights: bool = True) -> Network:

@@ -84,6 +84,12 @@ class FloatModel:
     def time_on_chip(self) -> float:
         return estimated_time(self.network, self.plan, self.target)
 
+    @cached_property
+    def kept_weights(self) -> set[str]:
+        """The weights that keep their trained integers."""
+        trained, layers = self.range_options.trained, self.plan.layers
+        return {layer.weight for layer in layers if trained.kept_levels(self.network, layer)}
+
     def affordable(self, samples: Samples, budget: SampleBudget) -> Samples:
         return affordable(self.network, self.plan, samples, budget)
 

@@ -25,6 +25,7 @@ from quantkit.graph.storage import with_dequantized_weights
 from quantkit.methods.candidates import Candidate, affordable
 from quantkit.quant.encoding import Encodings
 from quantkit.quant.lowering import lower
+from quantkit.quant.trained import TrainedScales
 from quantkit.targets.plan import Plan
 from quantkit.tasks.results import interval
 from quantkit.tasks.scoring import bootstrap_repeats
@@ -46,8 +47,12 @@ class Evaluator:
     results, so a step that harms the choice itself loses too.
     """
 
-    def __init__(self, network: Network, plan: Plan, samples: Samples) -> None:
-        self.samples, self._network = samples, network
+    def __init__(
+        self, network: Network, plan: Plan, samples: Samples, trained: TrainedScales | None = None
+    ) -> None:
+        """With `trained` scales, the reference is the model that has them."""
+        self.samples = samples
+        self._network = lower(network, trained.simulation(network)) if trained else network
         ids = {
             name
             for name in id_outputs(network)
@@ -193,7 +198,8 @@ def is_clearly_worse(
         return False
     others = fitting.items[::-1]  # The steps use the last ones least.
     more = replace(validation, items=[*validation.items, *others][:MOST_TASK_SAMPLES])
-    on_more, resamples = Evaluator(start.network, start.plan, more), bootstrap_repeats(len(more))
+    on_more = Evaluator(start.network, start.plan, more, start.model.range_options.trained)
+    resamples = bootstrap_repeats(len(more))
     least_excess, _ = interval(_excess_losses(result, start, task, on_more, resamples[1:]))
     return least_excess is not None and least_excess > 0
 

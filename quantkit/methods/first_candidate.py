@@ -106,7 +106,8 @@ def first_candidate(
         options = replace(options, exempt={**options.exempt, **more_exempt})
 
     given = {name: each.range for name, each in recipe.tensors.items() if each.range}
-    ranges = RangeOptions(recipe.observer, _pixel_ranges(network, split.calibration), given)
+    pixels = _pixel_ranges(network, split.calibration)
+    ranges = RangeOptions(recipe.observer, pixels, given, graph.trained)
     ranges.check(plan)
     statistics = derived.completed(of_fitting) if split.is_split else of_all
     examples = graph.equivalence.feeds

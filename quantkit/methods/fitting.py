@@ -63,6 +63,7 @@ class Fitter:
             size,
             self.effort.reconstruction,
             self.memory,
+            model.kept_weights,
         )
         return replace(start, encodings=encodings, sensitivity=sensitivity, is_reconstructed=True)
 

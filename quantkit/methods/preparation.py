@@ -1,6 +1,6 @@
 """Rewrite the user's model into the float graph that is quantized."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantkit.errors import QuantkitError, located
 from quantkit.graph.cut import fix_declarations, pin_shapes
@@ -13,6 +13,7 @@ from quantkit.graph.passes.prepare import PASSES, Passes, Preparation
 from quantkit.graph.passes.spellings import add_norm_scales
 from quantkit.graph.queries import NORM_OPERATORS
 from quantkit.graph.shapes import trace, trace_with_ranks
+from quantkit.quant.trained import TrainedScales
 from quantkit.recipe import Recipe
 from quantkit.targets.decode import with_output_copies
 from quantkit.targets.float_fallback import requested
@@ -36,6 +37,7 @@ class PreparedGraph:
     network: Network  # traced at the original's input shapes
     equivalence: EquivalenceCheck  # for further rewrites
     rewrites: list[Rewrite]
+    trained: TrainedScales = field(default_factory=TrainedScales)  # of a quantized model
 
 
 def prepare(

@@ -27,12 +27,15 @@ from quantkit.quant.observers import (
     align_levels,
     least_consumer_error,
 )
-from quantkit.quant.weights import round_to_nearest
+from quantkit.quant.trained import TrainedScales, held_encoding
+from quantkit.quant.weights import Layer, WeightScales, round_to_nearest
 from quantkit.recipe.registry import OBSERVERS, resolve_entry
 from quantkit.targets.plan import Consumer, EncodingGroup, Plan
 
 SURE_LOGIT = 5.0  # a score of 0.99
 FEWEST_STEPS = 2  # of the smallest rough factor of a normalization
+# A trained range was fitted to other samples, so it may lack the last tenth of a tensor's.
+TOLERATED_SHARE = 0.9
 UNLIMITED = [-np.inf, np.inf]
 MOST_ALIGNED_BITS = 8  # with more bits, the lookup table is large and the gain is tiny
 
@@ -45,6 +48,7 @@ class RangeOptions:
     # The range that any image can have, by input.
     pixels: Mapping[str, Range] = field(default_factory=dict)
     given: Mapping[str, Range] = field(default_factory=dict)  # ranges set by the user
+    trained: TrainedScales = field(default_factory=TrainedScales)  # of a quantized model
     # The sensitivities by which `auto` weights the values.
     by_value: Mapping[str, ValueSensitivity] = field(default_factory=dict)
     # The weight of a clipping error relative to a rounding error of the same size. Clipping errors
@@ -85,8 +89,16 @@ def choose_encodings(
         for name in group.constants:
             constants[name] = chosen[name].stored(network.constants[name])
     for layer in plan.layers:
-        constants |= round_to_nearest(network, layer, chosen[layer.data]).constants
+        constants |= _rounded(network, layer, chosen[layer.data], options.trained).constants
     return Encodings(tensors, constants)
+
+
+def _rounded(network: Network, layer: Layer, data: Encoding, trained: TrainedScales) -> Encodings:
+    levels = trained.kept_levels(network, layer)
+    if levels is None:
+        return round_to_nearest(network, layer, data)
+    bias = network.constants[layer.bias] if layer.bias else None
+    return WeightScales.limited(layer, data, *levels, bias).to_nearest(network)
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,8 @@ class _RangeChooser:
         options, spec = self.options, group.spec
         if given := options.given.keys() & group.tensors:
             return spec.encoding(*options.given[given.pop()])  # They are all the same.
+        if trained := self._trained(group):
+            return trained
         ends = [0.0]
         for name in group.constants:
             values = self.network.constants[name]
@@ -158,10 +172,25 @@ class _RangeChooser:
         """Whether the group's encoding depends only on the error that `auto` minimizes."""
         if group.bounds or group.constants or self.options.given.keys() & group.tensors:
             return False
-        if _is_rough(group):
+        if _is_rough(group) or self._trained(group):
             return False
         spec = group.spec
         return bool(group.sources) and spec.is_unconstrained and spec.bits <= MOST_ALIGNED_BITS
+
+    def _trained(self, group: EncodingGroup) -> Encoding | None:
+        """Return the finest trained encoding in the group that clips none of its other values."""
+        network, trained = self.network, self.options.trained
+        if not trained:
+            return None
+        own = {name: trained.of(network, name) for name in (*group.tensors, *group.constants)}
+        for given in sorted(filter(None, own.values()), key=lambda each: each.scale):
+            ends = self._extremes([name for name in group.sources if own[name] != given])
+            for values in (network.constants[name] for name in group.constants):
+                ends += [values.min(initial=0), values.max(initial=0)]
+            held = held_encoding(given, group.spec)
+            if held and not given.clipped(np.array(ends) * TOLERATED_SHARE):
+                return held
+        return None
 
     def _observer_ends(self, group: EncodingGroup) -> list[float]:
         """Return the range that an observer other than `auto` chooses for all sources together."""

@@ -54,11 +54,14 @@ class WeightScales:
     def of(
         cls, layer: Layer, data: Encoding, lows: Array, highs: Array, bias: Array | None
     ) -> Self:
-        """Fit the scales to these ranges, and raise them where the bias would overflow int32.
+        """Fit the scales to these ranges. To try several sets at once, give them a first axis."""
+        return cls.limited(layer, data, *layer.spec.fit(lows, highs), bias)
 
-        To try several sets of ranges at once, give them an axis in front.
-        """
-        scale, zero_point = layer.spec.fit(lows, highs)
+    @classmethod
+    def limited(
+        cls, layer: Layer, data: Encoding, scale: Array, zero_point: Array, bias: Array | None
+    ) -> Self:
+        """Raise the scales where the bias would overflow int32, or where the target needs it."""
         if bias is not None and not layer.spec.float_bias:
             largest = np.abs(bias).reshape(layer.scale_count, -1).max(axis=1, initial=0)
             scale = np.maximum(scale, largest.astype(float) / (data.scale * LARGEST_QUANTIZED_BIAS))
@@ -77,6 +80,14 @@ class WeightScales:
     def errors(self, slices: Array) -> Array:
         """Return the squared error of each slice, after rounding to nearest."""
         return np.asarray(np.square(self.dequantized(self.rounded(slices)) - slices).sum(axis=1))
+
+    def to_nearest(self, network: Network) -> Encodings:
+        """Return the encodings of the layer's own weight and bias, rounded to nearest."""
+        layer, axis = self.layer, weight_axis(self.layer.node)
+        shape = np.moveaxis(network.constants[layer.weight], axis, 0).shape
+        integers = np.moveaxis(self.rounded(weight_slices(network, layer)).reshape(shape), 0, axis)
+        bias = network.constants[layer.bias] if layer.bias else None
+        return self.stored(integers, bias).with_arrays(network.stored)
 
     def stored(self, integers: Array, bias: Array | None) -> Encodings:
         """Return the encodings of the weight, given as `integers`, and of the float `bias`."""
@@ -103,15 +114,19 @@ class WeightScales:
         return QuantizedArray(np.asarray(integers, np.int32), scale, np.zeros_like(scale, np.int32))
 
 
+def weight_slices(network: Network, layer: Layer, by_channel: bool = False) -> Array:
+    """Return a row of weights for each of the layer's scales, or for each output channel."""
+    weight = np.moveaxis(network.constants[layer.weight], weight_axis(layer.node), 0)
+    return weight.reshape(len(weight) if by_channel else layer.scale_count, -1)
+
+
 def round_to_nearest(network: Network, layer: Layer, data: Encoding) -> Encodings:
     """Quantize a layer by rounding to nearest, over the min/max range of its weight.
 
     With few bits or power-of-two scales, the range is the one with the least squared error.
     """
     bias = network.constants[layer.bias] if layer.bias else None
-    axis = weight_axis(layer.node)
-    channels_first = np.moveaxis(network.constants[layer.weight], axis, 0)
-    slices = channels_first.reshape(layer.scale_count, -1)
+    slices = weight_slices(network, layer)
     lows, highs = slices.min(axis=1, initial=0), slices.max(axis=1, initial=0)
 
     def scales_for(fraction: Array | int) -> WeightScales:
@@ -123,5 +138,4 @@ def round_to_nearest(network: Network, layer: Layer, data: Encoding) -> Encoding
     else:
         errors = [scales_for(fraction).errors(slices) for fraction in fractions]  # tries x scales
         scales = scales_for(fractions[np.argmin(errors, axis=0)])
-    integers = scales.rounded(slices).reshape(channels_first.shape)
-    return scales.stored(np.moveaxis(integers, 0, axis), bias).with_arrays(network.stored)
+    return scales.to_nearest(network)

@@ -18,10 +18,11 @@ OBSERVERS = {
     "entropy": "quant.observers:entropy",
 }
 
-# The steps of `methods/search.py`, in their order. `refit` is layer reconstruction.
+# The steps of `methods/search.py`, in their order. `refit` is layer reconstruction. The last is
+# that of `methods/trained_scales.py`.
 STEPS = (
     "residual", "rotate", "qkv", "centre", "equalize", "stem", "ranges", "refit", "restructure",
-    "unroll", "variants",
+    "unroll", "variants", "recalibrate",
 )  # fmt: skip
 
 # Each is a subclass of `PricedRewrite`. They compete for --max-overhead in the step `restructure`.

@@ -14,6 +14,7 @@ from quantkit.loading.task import Judging
 from quantkit.methods.candidates import Candidate
 from quantkit.methods.preparation import PreparedGraph
 from quantkit.methods.standing import History
+from quantkit.methods.trained_scales import ScaleFate
 from quantkit.methods.trials import RewritePrice, TradeOff
 from quantkit.quant.lowering import lower
 from quantkit.recipe import Recipe
@@ -25,7 +26,7 @@ from quantkit.report.grades import grade_of
 from quantkit.report.measure.layers import analyse_layers, merge_parts
 from quantkit.report.measure.outputs import measure_outputs, output_encodings, with_silence_marked
 from quantkit.report.measure.precision import float_states, layer_states
-from quantkit.report.sentences import step_trial
+from quantkit.report.sentences import step_trial, trained_scales
 from quantkit.run.records.common import Finding
 from quantkit.run.records.report import (
     PricedRewriteResult,
@@ -54,7 +55,7 @@ def measure_run(
 ) -> Report:
     """Return the measurements of a run. The functions below fill in the other fields."""
     network, plan, encodings = candidate.network, candidate.plan, candidate.encodings
-    measure = partial(measure_outputs, model.network, samples.report, recipe.feedback, judging)
+    measure = partial(measure_outputs, model.given, samples.report, recipe.feedback, judging)
     measured = measure(written.whole, output_encodings(network, encodings))
     outputs = with_silence_marked(measured.outputs, network, encodings, measured.task)
     fused_outputs = []
@@ -118,7 +119,11 @@ def measure_run(
 
 
 def with_steps(
-    report: Report, prepared: PreparedGraph, history: History, trade_off: TradeOff | None
+    report: Report,
+    prepared: PreparedGraph,
+    history: History,
+    trade_off: TradeOff | None,
+    fates: Sequence[ScaleFate],
 ) -> Report:
     """Add what was done to the model, and what was tried."""
     rewrites = (*prepared.rewrites, *history.rewrites)
@@ -127,6 +132,7 @@ def with_steps(
         "steps": [step_trial(trial) for trial in history.trials],
         "priced_rewrites": [_priced_rewrite(price, prepared.network) for price in history.prices],
         "trade_off": trade_off,
+        "trained_scales": trained_scales(fates) if fates else None,
     }
     return Report(**dict(report) | fields)
 

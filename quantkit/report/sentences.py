@@ -1,11 +1,14 @@
 """The sentence for each reason that the planner and the methods return."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from quantkit.graph.operators.table import FloatReason
+from quantkit.methods.trained_scales import Fate, ScaleFate
 from quantkit.methods.trials import FEWEST_SAMPLES_TO_SELECT, Trial, TrialNote
 from quantkit.quant.encoding import Encodings
-from quantkit.run.records.report import StepTrial
+from quantkit.run.records.report import ChangedScale, StepTrial, TrainedScalesResult
 from quantkit.targets.plan import FusedOp, Plan
 
 _FLOAT_REASONS = {
@@ -54,6 +57,25 @@ _TRIAL_NOTES = {
     TrialNote.WORSE_BY_TASK: "--effort fast is clearly better by the task's metric",
     TrialNote.FLOAT_WEIGHTS: "weights in float",
 }
+_CHANGED_SCALES = {
+    Fate.NOT_ROUNDED: "the target fuses it with a neighbour, or leaves it in float",
+    Fate.NARROWED: "it keeps its scale, but the target lacks a few of its integers, such as -128",
+    Fate.PER_CHANNEL: "it has a scale for each channel, and the target has one for the tensor",
+    Fate.OTHER_TYPE: "the target's integers cannot have its scale and zero point",
+    Fate.SHARED: "it shares one scale with a neighbour",
+    Fate.RECALIBRATED: "calibrating all tensors again came closer to the given model",
+}
+
+
+def trained_scales(fates: Sequence[ScaleFate]) -> TrainedScalesResult:
+    """Count the scales that were kept, and give the reason for each that was not."""
+    counts = Counter(each.fate for each in fates)
+    changed = [each for each in fates if each.fate in _CHANGED_SCALES]
+    return TrainedScalesResult(
+        kept=counts[Fate.KEPT],
+        calibrated=counts[Fate.NONE_GIVEN],
+        changed=[ChangedScale(tensor=x.tensor, reason=_CHANGED_SCALES[x.fate]) for x in changed],
+    )
 
 
 def float_reason_text(fused_op: FusedOp) -> str | None:

@@ -5,7 +5,7 @@ linearly with the depth (Nagel et al. 2020, Hubara et al. 2021).
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from quantkit.engine.samples import Samples
@@ -44,8 +44,9 @@ def reconstruct(
     batch_size: int,
     config: ReconstructionConfig,
     memory: int,
+    kept: Collection[str] = (),
 ) -> Encodings:
-    """Return the encodings with reconstructed weights and biases.
+    """Return the encodings with reconstructed weights and biases, except for the `kept` weights.
 
     `sensitivity` must have been measured on these samples, or on a leading part of them.
     Activations that exceed `memory`, in bytes, go to temporary files.
@@ -53,6 +54,7 @@ def reconstruct(
     streams = Streams(network, encodings, samples, batch_size, memory)
     activations, provider = _activations(network, plan), fitting_provider(samples.provider)
     works = _affordable_work(network, plan, encodings, config, layer_budget(memory))
+    works = {layer: work for layer, work in works.items() if layer.weight not in kept}
     shares = {layer: work.memory_share for layer, work in works.items()}
     all_waves = list(waves(network, plan.fused_ops, shares))
 

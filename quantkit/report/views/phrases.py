@@ -19,6 +19,7 @@ from quantkit.run.records.report import (
     Sizes,
     StepTrial,
     TimeSlice,
+    TrainedScalesResult,
 )
 from quantkit.tasks.results import MetricLoss, TaskLoss
 
@@ -229,3 +230,17 @@ def _price(rewrites: Sequence[PricedRewriteResult]) -> str:
     gain = sum(each.gain_db or 0 for each in rewrites)
     overhead = sum(each.overhead for each in rewrites)
     return f"{gain:+.1f} dB for {overhead:+.1f}% of the estimated time on the chip"
+
+
+def trained_scales(result: TrainedScalesResult | None) -> list[str]:
+    """Return a line with the counts, and one for each reason why scales were changed."""
+    if result is None:
+        return []
+    by_reason: dict[str, list[str]] = {}
+    for each in result.changed:
+        by_reason.setdefault(each.reason, []).append(each.tensor)
+    counts = (
+        f"{count_text(result.kept, 'scale')} kept, {len(result.changed)} changed, "
+        f"{result.calibrated} added. All figures compare with the given quantized model."
+    )
+    return [counts, *(f"{listed(names)}: {reason}" for reason, names in by_reason.items())]

@@ -103,6 +103,7 @@ def _main_facts(report: Report) -> Facts:
         "Task": phrases.main_metrics(report.task) if report.task else None,
         "Samples": samples,
         "Input": report.found_preprocessing,
+        "Trained": phrases.trained_scales(report.trained_scales),
     }
 
 

@@ -207,6 +207,21 @@ class PricedRewriteResult(Record):
     overhead: float  # in percent of the original's estimated time on the chip
 
 
+class ChangedScale(Record):
+    """A tensor of a quantized model that did not keep its trained scale or integers."""
+
+    tensor: str
+    reason: str
+
+
+class TrainedScalesResult(Record):
+    """What became of the scales of a model that was given quantized."""
+
+    kept: int
+    calibrated: int  # tensors that had no scale
+    changed: list[ChangedScale]
+
+
 class TimeSlice(Record):
     """An output's SQNR over a span of steps of all sequences. Each model uses its own state."""
 
@@ -288,6 +303,8 @@ class Report(RunFile, Decided):
     rewrites: list[RewriteResult]
     steps: list[StepTrial]
     priced_rewrites: list[PricedRewriteResult]
+    # If it is set, each figure of "the float model" is one of the given quantized model.
+    trained_scales: TrainedScalesResult | None = None
     found_preprocessing: list[str]  # each with its source
     assumed_inputs: list[str]  # whose mean and std were a guess
     warnings: list[str]
