@@ -29,6 +29,8 @@ nav:
       - guides/yolo.md
       - guides/audio.md
       - guides/video.md
+      - guides/pytorch.md
+      - guides/trained-scales.md
       - guides/report.md
       - guides/lost-accuracy.md
       - guides/diff.md

@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 import onnx
-from measure import QUANTKIT
 from shared import MODELS, calibrate, referee, row
 
 import quantkit
@@ -39,17 +38,17 @@ def quantized_by(tool, entry, folder, python):
 
 def scored(entry, file):
     result = referee.score(entry, file)
-    return f"{result[entry.spec['float_metric']]:.1f}, {result['sqnr_db']:.1f}"
+    return f"{result['quantized']:.1f}, {result['sqnr_db']:.1f}"
 
 
 def taken_to(target, entry, given, out):
     calibrate(entry, out, "--model", given, "--target", target)
     run = quantkit.load(out)
     scales = run.report.trained_scales
-    cell = f"{scored(entry, run.model_path)}; {scales.kept}, {len(scales.changed)}, {scales.calibrated}"
+    counts = f"{scales.kept}, {len(scales.changed)}, {scales.calibrated}"
+    cell = f"{scored(entry, run.model_path)}; {counts}"
     if target == "tflite":
-        done = subprocess.run([*QUANTKIT, "export", out, "--format", target, "--allow-unfit"])
-        cell += "" if done.returncode == 0 else "; the export fails"
+        cell += "" if quantkit.export(run, target, allow_unfit=True) else "; the export fails"
     return cell
 
 

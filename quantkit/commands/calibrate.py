@@ -109,7 +109,12 @@ def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
     # 7. Measure those files on the report's samples, decide, and look for a fix.
     if judging:
         from quantkit.report.advice import with_advice
-        from quantkit.report.build import measure_run, with_conclusions, with_steps
+        from quantkit.report.build import (
+            measure_run,
+            with_conclusions,
+            with_steps,
+            with_trained_scales,
+        )
         from quantkit.report.fixes import Advisor, GainMeasurement
         from quantkit.report.measure.looks import look_at
         from quantkit.report.measure.samples import check_samples, sample_counts
@@ -118,7 +123,9 @@ def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
         counts = sample_counts(samples, source.files, bool(recipe.feedback), looks)
         report = measure_run(final, written, graph, model, samples, counts, judging, recipe, cache)
         report = report.model_copy(update={"placement": placement_for(final, model, samples)})
-        report = with_steps(report, graph, history, promotion.trade_off, fates)
+        report = with_steps(report, graph, history, promotion.trade_off)
+        if model.trained:
+            report = with_trained_scales(report, fates, model, samples, judging, recipe)
         health = cache.call(check_samples, final.network, final.plan, samples.calibration, looks)
         report = with_conclusions(report, health, faults, recipe)
         gains = GainMeasurement.of(model.given, recipe.feedback, judging.matcher, split)

@@ -19,6 +19,7 @@ from quantkit.engine.samples import Block, Samples
 from quantkit.engine.workers.threads import Kept, Workers
 from quantkit.errors import QuantkitError
 from quantkit.files.low_memory import on_disk
+from quantkit.graph.load import is_quantized
 from quantkit.graph.network import Network, Tensor
 from quantkit.graph.session import LazySession, Session
 
@@ -46,6 +47,7 @@ def runner(
 
     With feedback, the samples must be run in order, on one thread.
     """
+    is_float = is_float and not is_quantized(network)  # Other sums would flip a few of its levels.
     session = LazySession(network, is_float, samples.provider if is_float else "cpu")
     return StateLoop(session.run, feedback, samples) if feedback else session
 

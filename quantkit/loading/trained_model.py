@@ -1,6 +1,6 @@
 """Turn a quantized model into the float graph that the method works on, and its trained scales."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from quantkit.arrays import Array, Feed, merged
 from quantkit.engine.samples import Samples
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import without_dead_code
-from quantkit.graph.network import Network, Node
+from quantkit.graph.network import DisjointSets, Network, Node
 from quantkit.graph.queries import only_moves, operands
 from quantkit.graph.session import LazySession
 from quantkit.quant.encoding import Encoding
@@ -36,11 +36,11 @@ def with_needed_clips(lifted: Lifted, samples: Samples) -> tuple[Network, Traine
         limit = CUTTING_ERROR * count * float(levels.scale.min()) ** 2
         _add_clip(new, node, cuts_low=low > limit, cuts_high=high > limit)
     result = without_dead_code(new.result())
+    copies = _copies(result)
     quantizers = [
-        Quantizer(
-            tuple(_copies(result, node.output))[::-1], lifted.quantizers[node.output].encoding()
-        )
-        for node in clips
+        Quantizer(copies.get(name, (name,)), levels.encoding())
+        for name, levels in lifted.quantizers.items()
+        if name in network.producer
     ]
     tensors = _by_tensor(result, quantizers)
     constants = ((name, levels.encoding()) for name, levels in lifted.constants.items())
@@ -95,12 +95,13 @@ def _limits(network: Network, node: Node) -> tuple[float, float] | None:
     return low.item(), high.item()
 
 
-def _copies(network: Network, name: str) -> Iterator[str]:
-    """Yield the tensor, and those of which it is only a copy."""
-    yield name
-    node = network.producer.get(name)
-    if node and node.op in ("Identity", "Dropout"):
-        yield from _copies(network, node.inputs[0])
+def _copies(network: Network) -> dict[str, tuple[str, ...]]:
+    """Return all names of each tensor that has several. Preparation keeps one of them."""
+    sets: DisjointSets[str] = DisjointSets()
+    for node in network.nodes:
+        if node.op in ("Identity", "Dropout"):
+            sets.join(node.inputs[0], node.output)
+    return {name: tuple(names) for names in sets.groups() for name in names}
 
 
 def _by_tensor(network: Network, quantizers: list[Quantizer]) -> dict[str, Encoding]:
@@ -112,9 +113,6 @@ def _by_tensor(network: Network, quantizers: list[Quantizer]) -> dict[str, Encod
     given = [(each.encoding, each.tensors) for each in quantizers if each.encoding]
     for encoding, names in sorted(given, key=lambda pair: -pair[0].scale):  # The finest wins.
         tensors |= dict.fromkeys(names, encoding)
-    for node in network.nodes:  # Preparation may keep the name of a copy, such as an output.
-        if node.op == "Identity" and node.inputs[0] in tensors:
-            tensors.setdefault(node.output, tensors[node.inputs[0]])
     for node in reversed(network.nodes):
         passes_on = only_moves(network, node) or node.op in ("Relu", "Clip", "Identity")
         if passes_on and len(node.outputs) == 1 and node.output in tensors:

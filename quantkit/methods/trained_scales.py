@@ -29,11 +29,12 @@ class Fate(Enum):
     NARROWED = auto()  # A weight keeps its scale, but not its lowest integer.
     PER_CHANNEL = auto()
     OTHER_TYPE = auto()
+    PRESCRIBED = auto()
     SHARED = auto()
     RECALIBRATED = auto()
 
 
-LOST = (Fate.PER_CHANNEL, Fate.OTHER_TYPE, Fate.SHARED)
+LOST = (Fate.PER_CHANNEL, Fate.OTHER_TYPE)  # The model was made for another kind of chip.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def search_trained(start: Candidate, rules: Rules, fitter: Fitter, evaluator: Ev
     if len(start.model.kept_weights) == len(start.plan.layers):
         forbidden.append("refit")
     kept = Outcome(start)
-    if not fates.isdisjoint((*LOST, Fate.NONE_GIVEN)):
+    if not fates.isdisjoint((*LOST, Fate.SHARED, Fate.NONE_GIVEN)):
         kept = search(start, replace(rules, forbidden=forbidden), fitter, evaluator)
     if fates.isdisjoint(LOST):
         return kept
@@ -99,6 +100,8 @@ def _of_quantizer(candidate: Candidate, quantizer: Quantizer) -> ScaleFate:
     if candidate.encodings.tensors[name].scale == quantizer.encoding.scale:
         return ScaleFate(name, Fate.KEPT)
     spec = next(group.spec for group in candidate.plan.groups if name in group.tensors)
+    if spec.fixed:
+        return ScaleFate(name, Fate.PRESCRIBED)
     is_held = held_encoding(quantizer.encoding, spec)
     return ScaleFate(name, Fate.SHARED if is_held else Fate.OTHER_TYPE)
 

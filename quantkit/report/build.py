@@ -22,7 +22,7 @@ from quantkit.recipe.files import recipe_text
 from quantkit.report.decision import with_decision
 from quantkit.report.findings import find
 from quantkit.report.gate import about_drop, check_limits, verdict_of
-from quantkit.report.grades import grade_of
+from quantkit.report.grades import grade_of, worst_output
 from quantkit.report.measure.layers import analyse_layers, merge_parts
 from quantkit.report.measure.outputs import measure_outputs, output_encodings, with_silence_marked
 from quantkit.report.measure.precision import float_states, layer_states
@@ -123,7 +123,6 @@ def with_steps(
     prepared: PreparedGraph,
     history: History,
     trade_off: TradeOff | None,
-    fates: Sequence[ScaleFate],
 ) -> Report:
     """Add what was done to the model, and what was tried."""
     rewrites = (*prepared.rewrites, *history.rewrites)
@@ -132,9 +131,23 @@ def with_steps(
         "steps": [step_trial(trial) for trial in history.trials],
         "priced_rewrites": [_priced_rewrite(price, prepared.network) for price in history.prices],
         "trade_off": trade_off,
-        "trained_scales": trained_scales(fates) if fates else None,
     }
     return Report(**dict(report) | fields)
+
+
+def with_trained_scales(
+    report: Report,
+    fates: Sequence[ScaleFate],
+    model: UserModel,
+    samples: DataSplit,
+    judging: Judging,
+    recipe: Recipe,
+) -> Report:
+    """Add which scales were kept, and what the given model loses by its own quantizers."""
+    arguments = model.network, samples.report, recipe.feedback, judging, model.given
+    outputs = measure_outputs(*arguments, ports={}, with_task=False).outputs
+    result = trained_scales(fates, worst_output(outputs) if outputs else None)
+    return report.model_copy(update={"trained_scales": result})
 
 
 def with_conclusions(

@@ -157,6 +157,15 @@ def _doubts(report: Report) -> Iterator[Reason]:
     if task and task.against == "labels" and metric_fault(task):
         text = f"The drop in {task.metrics[0].name} is {metric_fault(task)}."
         yield Reason(kind="metric", decision="check first", text=text)
+    own = report.trained_scales.own_loss if report.trained_scales else None
+    has_labels = task and task.against == "labels"
+    if own and not has_labels and grades.grade_of_output(own) in ("damaged", "ruined"):
+        text = (
+            "The given model may be damaged itself: against its own weights with float "
+            f"activations, {own.judged_text}."
+        )
+        fix = "Give --labels to measure it, or give the float model."
+        yield Reason(kind="given-model", decision="check first", text=text, fix=fix)
     if count < FEWEST_SAMPLES_TO_SHIP:
         text = f"The figures rest on only {count_text(count, 'sample')}."
         yield Reason(kind="few-samples", decision="check first", text=text, fix=MORE_SAMPLES)
@@ -184,6 +193,8 @@ def _loss(report: Report) -> Reason:
     elif grade == "fair":
         words = DIFFER_SOMEWHAT
         fix = "" if task else "Give --task and --labels, to see what that costs."
+    if report.trained_scales:
+        words = words.replace("float", "the given model").replace("The model is", "The result is")
     return Reason(kind="loss", decision=DECISION_OF[grade], text=f"{words}: {figures}.", fix=fix)
 
 

@@ -8,7 +8,7 @@ from quantkit.graph.operators.table import FloatReason
 from quantkit.methods.trained_scales import Fate, ScaleFate
 from quantkit.methods.trials import FEWEST_SAMPLES_TO_SELECT, Trial, TrialNote
 from quantkit.quant.encoding import Encodings
-from quantkit.run.records.report import ChangedScale, StepTrial, TrainedScalesResult
+from quantkit.run.records.report import ChangedScale, OutputLoss, StepTrial, TrainedScalesResult
 from quantkit.targets.plan import FusedOp, Plan
 
 _FLOAT_REASONS = {
@@ -62,12 +62,13 @@ _CHANGED_SCALES = {
     Fate.NARROWED: "it keeps its scale, but the target lacks a few of its integers, such as -128",
     Fate.PER_CHANNEL: "it has a scale for each channel, and the target has one for the tensor",
     Fate.OTHER_TYPE: "the target's integers cannot have its scale and zero point",
+    Fate.PRESCRIBED: "the target prescribes its scale",
     Fate.SHARED: "it shares one scale with a neighbour",
     Fate.RECALIBRATED: "calibrating all tensors again came closer to the given model",
 }
 
 
-def trained_scales(fates: Sequence[ScaleFate]) -> TrainedScalesResult:
+def trained_scales(fates: Sequence[ScaleFate], own_loss: OutputLoss | None) -> TrainedScalesResult:
     """Count the scales that were kept, and give the reason for each that was not."""
     counts = Counter(each.fate for each in fates)
     changed = [each for each in fates if each.fate in _CHANGED_SCALES]
@@ -75,6 +76,7 @@ def trained_scales(fates: Sequence[ScaleFate]) -> TrainedScalesResult:
         kept=counts[Fate.KEPT],
         calibrated=counts[Fate.NONE_GIVEN],
         changed=[ChangedScale(tensor=x.tensor, reason=_CHANGED_SCALES[x.fate]) for x in changed],
+        own_loss=own_loss,
     )
 
 

@@ -158,8 +158,11 @@ class Segmentation(Task):
             mask_classes=[int(index) for index in largest],
         )
 
-    def show_label(self, label: MaskFile, placement: Placement | None) -> Answer:
-        classes = read_mask(label, self.class_count, self._sides, placement)
+    def show_label(self, label: MaskFile | Array, placement: Placement | None) -> Answer:
+        if isinstance(label, MaskFile):
+            classes = read_mask(label, self.class_count, self._sides, placement)
+        else:
+            classes = label[0]
         return self.show(classes[None], placement)
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -98,11 +97,6 @@ BAD_INPUTS = {
         ["model.onnx", "Export"],
     ),
     "empty model": (lambda: Path("model.onnx").write_text(""), [], ["model.onnx", "Export"]),
-    "quantized model": (
-        lambda: shutil.copy("quantkit-out/model.quant.onnx", "model.onnx"),
-        [],
-        ["already quantized"],
-    ),
     "missing sample": (lambda: Path("img/2.png").unlink(), [], ["dataset.txt:3", "img/2.png"]),
     "corrupt image": (lambda: Path("img/1.png").write_text("?"), [], ["dataset.txt:2", "1.png"]),
     "wrong shape": (lambda: listing(np.zeros((5, 7))), [], ["dataset.txt:2", "[1,3,12,12]"]),

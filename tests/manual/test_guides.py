@@ -52,6 +52,8 @@ def dask_scheduler(page, monkeypatch):
 @pytest.mark.usefixtures("dask_scheduler")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_page_can_be_followed(page, readers_folder, monkeypatch):
+    if "import torch" in page.read_text("utf-8"):
+        pytest.importorskip("torch", reason="torch is no dependency; see benchmarks/in_pytorch.py")
     shutil.copytree(readers_folder, ".", dirs_exist_ok=True)
     if "datasets.txt" in page.read_text("utf-8"):
         for name in BUNDLED_DEMO:
@@ -59,14 +61,14 @@ def test_the_page_can_be_followed(page, readers_folder, monkeypatch):
     monkeypatch.delenv("QUANTKIT_NO_CACHE")
     monkeypatch.setenv("QUANTKIT_CACHE_DIR", str(readers_folder.parent / "manual-cache"))
 
-    missing = []
+    missing, names = [], {}
     blocks = code_blocks(page)
     assert {block.info for block in blocks} & {"sh", "python"}
     for block in blocks:
         if name := FILE_NAME.match(block.content):
             Path(name[1]).write_text(block.content)
         elif block.info == "python":
-            exec(block.content, {})
+            exec(block.content, names)
         elif block.info == "sh":
             for line in commands_in(block):
                 try:

@@ -1,6 +1,8 @@
 """Tiny stand-ins for the files that the guides expect their reader to have."""
 
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from media_files import spotter, tone, voice_detector, write_sound, write_video,
 from nets import Net, run_model
 from PIL import Image
 
+import quantkit
 from quantkit.backends.paddle import PADDLE
 from quantkit.backends.tflite.flatbuffer import to_flatbuffer
 from quantkit.backends.tflite.writer import to_graph
@@ -40,6 +43,7 @@ def write_all():
     labels = [f"{path} {index % CLASSES}" for index, path in enumerate(evaluation)]
     Path("labels.txt").write_text("\n".join(labels))
     write_classifier()
+    write_trained_model()
     write_dumps(images[0])
     write_yolo()
     write_streaming_model()
@@ -72,6 +76,13 @@ def write_classifier():
     net.op("Gemm", pooled, 4 * np.eye(3) - 1, np.zeros(3), out="logits")
     net.nodes[-1].name = "/head/Gemm"
     onnx.save(with_input_named_images(net), "model.onnx")
+
+
+def write_trained_model():
+    options = {"preset": "inception", "target": "tflite", "effort": "fast", "no_report": True}
+    with tempfile.TemporaryDirectory() as folder:
+        run = quantkit.calibrate("model.onnx", "images", out=folder, **options)
+        shutil.copy(run.model_path, "trained.onnx")
 
 
 def write_dumps(image):

@@ -6,6 +6,8 @@ from nets import ROOT
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_the_notebook_runs_and_shows_its_results(path, tmp_path):
+    if "import torch" in path.read_text("utf-8"):
+        pytest.importorskip("torch", reason="torch is no dependency; see benchmarks/in_pytorch.py")
     for name in ("calibration", "datasets.txt", "pyproject.toml"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "notebooks").mkdir()

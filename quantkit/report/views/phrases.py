@@ -178,6 +178,8 @@ def main_metrics(task: TaskLoss) -> list[str]:
 
 
 def _metric(task: TaskLoss, metric: MetricLoss) -> str:
+    if metric.float_value is None and metric.quantized_value is None:
+        return f"{metric.name}: cannot be measured on these samples"
     if task.against == "float" and metric.is_in_db:  # It drops from infinity.
         return f"{metric.name}: {figure(metric.quantized_value)} dB against the float model"
     before, after = metric.value_text(metric.float_value), metric.value_text(metric.quantized_value)

@@ -220,6 +220,7 @@ class TrainedScalesResult(Record):
     kept: int
     calibrated: int  # tensors that had no scale
     changed: list[ChangedScale]
+    own_loss: OutputLoss | None  # of the given model's worst output, against its weights in float
 
 
 class TimeSlice(Record):
