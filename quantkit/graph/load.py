@@ -23,7 +23,7 @@ def load_network(path: Path) -> Network:
     from quantkit.graph.passes.decompose import without_unreadable_operators
 
     if not path.is_file():
-        raise QuantkitError(f"{path}: no such model file. Give an ONNX file with --model.")
+        raise QuantkitError(f"{path}: no such model file. Give the model's file with --model.")
     with located(path):
         try:
             network = _read(path)

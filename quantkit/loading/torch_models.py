@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import logging
 import os
 import sys
@@ -28,6 +27,7 @@ from quantkit.graph.session import Session
 
 EXPORTED_DB = 20  # Less is another computation. Rounding alone can flip a trained model's levels.
 EXPORTERS = {"torch.export": {"dynamo": True}, "TorchScript": {"dynamo": False}}
+STDOUT = 1
 OPSET = 18  # the oldest that both exporters write
 EXPORT_IT = "Export it with torch.onnx.export, and give the result."
 
@@ -61,12 +61,18 @@ def _for_inference(module: Any) -> Iterator[Any]:
         module = module.module
     module = getattr(module, "_orig_mod", module)  # torch.compile wraps it.
     weights = [each for each in module.parameters() if each.is_floating_point()]
-    if any(each.device.type != "cpu" or each.dtype != torch.float32 for each in weights):
+    is_plain = all(each.device.type == "cpu" and each.dtype == torch.float32 for each in weights)
+    if not is_plain or _has_observers(module):
         module = copy.deepcopy(module).cpu().float()
     with ExitStack() as stack:
         for part in module.modules():
             stack.callback(setattr, part, "training", part.training)
         yield module.eval()
+
+
+def _has_observers(module: Any) -> bool:
+    """Those of quantization-aware training learn from every call, also in evaluation mode."""
+    return any("FakeQuantize" in type(part).__name__ for part in module.modules())
 
 
 def _first_item(dataset: Any) -> tuple[Any, Any]:
@@ -164,7 +170,8 @@ def _export(module: Any, example: Feed) -> onnx.ModelProto:
             continue
         log.info("%s was exported by %s", type(module).__name__, exporter)
         return model
-    raise QuantkitError(f"cannot be exported. {'; '.join(failures)}. {EXPORT_IT}")
+    fix = "Convert it first, with convert or convert_fx." if _has_observers(module) else EXPORT_IT
+    raise QuantkitError(f"cannot be exported. {'; '.join(failures)}. {fix}")
 
 
 def _outputs(result: Any, name: str) -> Iterator[tuple[str, Array]]:
@@ -200,12 +207,16 @@ def _quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with (
-            warnings.catch_warnings(),
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
-        ):
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
+            nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+            saved = os.dup(STDOUT)  # TorchScript prints from C++.
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, STDOUT)
+            os.dup2(nowhere.fileno(), STDOUT)
             yield
     finally:
         logging.disable(before)

@@ -4,7 +4,7 @@ A quantizer also clips, and tools rely on that: they leave out a ReLU that it ma
 each becomes a Clip, until samples show whether it ever cuts anything off.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -107,8 +107,15 @@ def lift(given: Network) -> Lifted:
         elif node.op in DEQUANTIZE:
             levels = _levels(given, node, values, None)
             add_clip(_read_as_float(new, node, levels), levels, node)
+        elif node.op == "Clip" and source in integers and _narrows(given, node, values):
+            levels = integers[node.output] = integers[source]
+            for end, name in zip(("low", "high"), node.inputs[1:], strict=False):
+                if name:
+                    steps = int(values[name]) - int(levels.zero_point[0])
+                    new.constants[f"{source}/{end}"] = np.array(steps * levels.scale[0])
+            new.op("Identity", source, output=node.output, name=node.name)
         elif not (integers.keys().isdisjoint(node.reads) or node.has(Trait.READS_SHAPE)):
-            integers |= dict.fromkeys(node.outputs, _move_in_float(new, node, integers, values))
+            integers |= dict.fromkeys(node.outputs, _move_in_float(new, node, integers))
         else:
             new.add(node)
     new.constants = {name: np.asarray(array) for name, array in new.constants.items()}
@@ -192,18 +199,19 @@ def _read_as_float(new: NetworkBuilder, node: Node, levels: Levels) -> str:
     return new.op("Mul", shifted, levels.scale[0])
 
 
-def _move_in_float(
-    new: NetworkBuilder, node: Node, integers: Mapping[str, Levels], values: Mapping[str, Array]
-) -> Levels:
+def _narrows(network: Network, clip: Node, values: Mapping[str, Array]) -> bool:
+    """Whether a Clip is a part of the quantizer before it, as in PyTorch's range of 0 to 127."""
+    quantizer = network.producer[clip.inputs[0]]
+    is_own = quantizer.op in QUANTIZE and network.sole_reader(quantizer.output)
+    are_fixed = all(name in values for name in clip.inputs[1:] if name)
+    return bool(is_own and are_fixed and values[quantizer.inputs[1]].size == 1)
+
+
+def _move_in_float(new: NetworkBuilder, node: Node, integers: Mapping[str, Levels]) -> Levels:
     """Add a node that works on a quantizer's integers. Return the levels that it passes on."""
     levels, sources = integers.get(node.input(0)), operands(node)
     if levels and node.op == "Cast" and _keeps_type(node, levels):
         new.op("Identity", node.inputs[0], output=node.output, name=node.name)
-    elif levels and levels.is_uniform and node.op == "Clip" and _are_fixed(node.inputs[1:], values):
-        zero, scale = int(levels.zero_point[0]), levels.scale[0]
-        new.prefix = node.output
-        ends = [(int(values[name]) - zero) * scale if name else None for name in node.inputs[1:]]
-        new.op("Clip", node.inputs[0], *ends, output=node.output, name=node.name)
     elif levels and node.op != "Pad" and only_moves(new.network, node) and levels.is_uniform:
         if any(name not in integers or integers[name].ends() != levels.ends() for name in sources):
             raise QuantkitError(f"{node} joins integers of different scales. {FIX}")
@@ -215,7 +223,3 @@ def _move_in_float(
 
 def _keeps_type(cast: Node, levels: Levels) -> bool:
     return bool(helper.tensor_dtype_to_np_dtype(cast.attributes["to"]) == levels.zero_point.dtype)
-
-
-def _are_fixed(names: Sequence[str], values: Mapping[str, Array]) -> bool:
-    return all(name in values for name in names if name)

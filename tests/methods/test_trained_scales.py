@@ -172,7 +172,7 @@ def test_ports_in_integers_and_moves_between_a_pair():
         "DequantizeLinear", net.input("x", (1, 3, 12, 12), np.uint8), 1 / 255, np.uint8(0)
     )
     integers = net.op("QuantizeLinear", trained_conv(net, pixels, 3, 4)[0], 1 / 32, np.int8(0))
-    limited = net.op("Clip", net.op("Transpose", integers), np.int8(-9), np.int8(60))
+    limited = net.op("Transpose", net.op("Clip", integers, np.int8(-9), np.int8(60)))
     net.op(
         "QuantizeLinear",
         net.op("DequantizeLinear", limited, 1 / 32, np.int8(0)),
