@@ -139,7 +139,7 @@ def observe(
 @app.command()
 @recipe_flags("input_shape", "outputs", "max_memory")
 def inspect(
-    model: Annotated[Path, typer.Argument(help="An ONNX, ncnn or Paddle model.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX, TFLite, ncnn or Paddle model.")],
     *,
     target: Annotated[
         str | None,

@@ -67,7 +67,7 @@ def split_off_validation(
         count *= 2
     input_bytes = sum(network.tensors[name].nbytes for name in network.inputs)
     room = int(LOADED_SHARE * recipe.max_memory) // max(input_bytes, 1)
-    parts = samples.split(max(count, FEWEST_SAMPLES_TO_SELECT // 2))
+    parts = samples.hold_out(max(count, FEWEST_SAMPLES_TO_SELECT // 2))
     validation, fitting = (replace(part, loaded=LoadedBlocks(room)) for part in parts)
     return ValidationSplit(samples, fitting.shuffled(), validation)
 
