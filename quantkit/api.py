@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, overload
 
@@ -35,6 +36,7 @@ from quantkit.report.views.run import run_view
 from quantkit.report.views.terminal import as_text
 from quantkit.run.export_file import Export
 from quantkit.run.folder import FLOAT_MODEL, QUANTIZED_MODEL, folder_of, is_run
+from quantkit.run.reading import check_one_model, model_folders
 from quantkit.run.records.common import Inspection
 from quantkit.run.records.results import DIVERGENCE_DB, Comparison
 from quantkit.run.stored import EncodingsFile, StoredRun, read_run
@@ -63,6 +65,11 @@ class Run(StoredRun):
     encodings: EncodingsFile
     report: NotebookReport | None
 
+    @cached_property
+    def models(self) -> dict[str, "Run"]:
+        """The run of each model of a pipeline, by name. It is empty for a single model."""
+        return {name: load(folder) for name, folder in model_folders(self.folder).items()}
+
     def __repr__(self) -> str:
         return as_text(run_view(self))
 
@@ -83,6 +90,7 @@ class Run(StoredRun):
         """
         from quantkit.commands.what_if import what_if
 
+        check_one_model(self.folder)
         if samples < 1:
             raise QuantkitError(f"samples cannot be {samples}. Give 1 or more.")
         change = Recipe(keep_float=keep_float, tensors=tensors or {})
@@ -92,7 +100,7 @@ class Run(StoredRun):
 
 
 def calibrate(
-    model: AnyModel | None = None,
+    model: AnyModel | Mapping[str, Model | OnnxProgram] | None = None,
     dataset: FilePath | Iterable[Any] | None = None,
     *,
     eval_dataset: FilePath | Iterable[Any] | None = None,
@@ -105,14 +113,24 @@ def calibrate(
     list file or a folder, a DataLoader, or any iterable of arrays, batches or paths. `options` are
     the fields of `Recipe`, and override those of `recipe`, which defaults to the `quantkit.toml` or
     `[tool.quantkit]` of the current folder. `labels` may also be a sequence.
+
+    With `pipeline`, `model` is a dict of models by name, and a dataset holds the program's samples.
     """
     from quantkit.commands.calibrate import calibrate
 
     scheduler = _pop_dask_client(options)
+    named = _named_models(model, options)
+    if isinstance(model, Mapping) or named:
+        model = None
     model, dataset = _as_onnx(model, dataset, options.get("input_shape"))
     settings, datasets = _settings(model, dataset, eval_dataset, recipe, options)
     with _workspace() as scratch, launching(scheduler or settings.scheduler, scratch) as launcher:
-        calibrate(_with_model_file(settings, model, scratch), datasets, launcher)
+        if settings.pipeline or settings.models:
+            from quantkit.commands.pipeline import calibrate_pipeline
+
+            calibrate_pipeline(_with_model_files(settings, named, scratch), datasets, launcher)
+        else:
+            calibrate(_with_model_file(settings, model, scratch), datasets, launcher)
     return load(settings.out)
 
 
@@ -136,6 +154,8 @@ def observe_shard(
     settings, datasets = _settings(
         model, dataset, options.pop("eval_dataset", None), recipe, options
     )
+    if settings.pipeline or settings.models:
+        raise QuantkitError("observe takes no pipeline. Give it one model.")
     path = Path(out or f"statistics-{shard.replace('/', '-of-').replace(' ', '')}.npz")
     with _workspace() as scratch, launching(scheduler or settings.scheduler, scratch) as launcher:
         settings = _with_model_file(settings, model, scratch)
@@ -285,11 +305,15 @@ def export(
     refused without `allow_unfit`.
     """
     from quantkit.commands.export import export
+    from quantkit.commands.export_pipeline import export_pipeline
 
     stored, name = read_run(folder_of(run)), spelling(format)
     with _workspace() as scratch:
-        destination = stored.folder / name if out is None else Path(out)
         interpreter = None if python is None else Path(python)
+        if model_folders(stored.folder):
+            top = None if out is None else Path(out)
+            return export_pipeline(stored, name, top, interpreter, allow_unfit, scratch)
+        destination = stored.folder / name if out is None else Path(out)
         return export(stored, name, destination, interpreter, allow_unfit, scratch)
 
 
@@ -347,6 +371,30 @@ def _several_targets(target: object) -> list[str] | None:
 def _pop_dask_client(options: dict[str, Any]) -> Any:
     """Remove a Dask client from the options and return it, since a recipe holds only an address."""
     return None if isinstance(options.get("scheduler"), str | None) else options.pop("scheduler")
+
+
+def _named_models(model: Any, options: dict[str, Any]) -> dict[str, Model]:
+    """Return the models of a pipeline, and put their names in the options."""
+    if not isinstance(model, Mapping):
+        if model is None or not options.get("pipeline"):
+            return {}
+        model = {Path(model).stem if isinstance(model, str | os.PathLike) else "model": model}
+    named, tables = {}, dict(options.get("models") or {})
+    for name, each in model.items():
+        own = tables.get(name, {})
+        named[name] = _as_onnx(each, None, own.get("input_shape"))[0] or ""
+        tables[name] = own | {"model": _model_name(named[name])}
+    options["models"] = tables
+    return named
+
+
+def _with_model_files(settings: Recipe, named: Mapping[str, Model], scratch: Path) -> Recipe:
+    models = dict(settings.models)
+    for name, model in named.items():
+        if isinstance(model, onnx.ModelProto):
+            file = model_files.save_model(model, scratch, f"{model_files.IN_MEMORY} {name}")
+            models[name] = models[name] | {"model": file}
+    return settings.model_copy(update={"models": models})
 
 
 def _as_onnx(model: AnyModel | None, dataset: Any, input_shape: Any) -> tuple[Model | None, Any]:
@@ -409,13 +457,16 @@ def _quantized_if_run(model: Model | Run) -> Path | onnx.ModelProto:
             "onnx.ModelProto; give samples as dataset=."
         )
     path = folder_of(model)
+    check_one_model(path)
     return path / QUANTIZED_MODEL if isinstance(model, Run) or is_run(path) else path
 
 
 def _own_float_model(run: Model | Run) -> Path:
     """Return the float graph that a run stores, since the user's file may have moved or changed."""
-    if isinstance(run, Run | str | os.PathLike) and is_run(folder_of(run)):
-        return folder_of(run) / FLOAT_MODEL
+    if isinstance(run, Run | str | os.PathLike):
+        check_one_model(folder_of(run))
+        if is_run(folder_of(run)):
+            return folder_of(run) / FLOAT_MODEL
     raise QuantkitError("compare needs two models, or a run folder. Give the second model.")
 
 

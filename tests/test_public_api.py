@@ -42,10 +42,10 @@ def test_options():
         "audio cache_size color dataset effort eval_dataset feedback holdout input_shape inputs "
         "interpolation keep_float labels layout lower_is_better max_cpu_operators max_drop "
         "max_eval_samples max_float_layers max_memory max_overhead max_samples max_size max_sram "
-        "mean min_cosine min_samples min_sqnr mixed_precision model names no_cache no_labels "
-        "no_report observer opset out output_range outputs pad_value preprocess preset promoted "
-        "provider resize resize_short scheduler skip_bad_samples skip_steps static_shapes "
-        "statistics std target task tensors threads white_level"
+        "mean metric min_cosine min_samples min_sqnr mixed_precision model models names no_cache "
+        "no_labels no_report observer opset out output_range outputs pad_value pipeline preprocess "
+        "preset promoted provider resize resize_short scheduler skip_bad_samples skip_steps "
+        "static_shapes statistics std target task tensors threads white_level"
     )
 
 
@@ -58,6 +58,7 @@ def test_a_run():
         "encodings",
         "folder",
         "model_path",
+        "models",
         "recipe",
         "report",
         "what_if",

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from quantkit.cli.flags import (
     recipe_flags,
 )
 from quantkit.formatting import either
-from quantkit.recipe import FEEDING_OPTIONS, Limits
+from quantkit.recipe import FEEDING_OPTIONS, MODEL_NAME, Limits
 from quantkit.recipe.registry import BACKENDS
 
 app = typer.Typer(
@@ -30,7 +31,7 @@ LIMIT_MISSED = 1
 FOR_OBSERVING = [
     name
     for name, heading in HEADINGS.items()
-    if heading not in (TASK, LIMITS) and name not in ("out", "statistics")
+    if heading not in (TASK, LIMITS) and name not in ("out", "statistics", "pipeline")
 ]
 RecipeFile = Annotated[
     Path | None,
@@ -44,6 +45,20 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"quantkit {quantkit.__version__}")
         raise typer.Exit
+
+
+def _models(given: list[str] | None, is_pipeline: bool) -> str | dict[str, str] | None:
+    """Return the file of --model, or the files of a pipeline by name. A file's name may hold =."""
+    pairs = [text.partition("=") for text in given or ()]
+    are_named = [MODEL_NAME.fullmatch(name) and file for name, _, file in pairs]
+    if not given or not all(are_named) or (os.path.exists(given[0]) and not is_pipeline):
+        if given and len(given) > 1 and (is_pipeline or any(are_named)):
+            raise quantkit.QuantkitError("give each model of a pipeline as --model NAME=FILE.")
+        return given[-1] if given else None
+    models = {name: file for name, _, file in pairs}
+    if len(models) < len(pairs):
+        raise quantkit.QuantkitError("two models have the same name. Give each its own.")
+    return models
 
 
 @app.callback()
@@ -94,6 +109,7 @@ def calibrate(
                 "with --dataset."
             )
         options["statistics"] += more
+    options["model"] = _models(options["model"], is_pipeline=bool(options["pipeline"]))
     run = quantkit.calibrate(recipe=recipe, **options)
     if json:
         result = run.report.without_pictures() if run.report else run.encodings
@@ -133,6 +149,7 @@ def observe(
       quantkit calibrate --model detector.onnx --dataset dataset.txt \\
           --mean 0 --std 255 --statistics statistics-*.npz
     """
+    options["model"] = _models(options["model"], is_pipeline=False)
     print(f"Wrote {quantkit.observe_shard(shard=shard, out=out, recipe=recipe, **options)}.")
 
 
@@ -292,12 +309,20 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a run as the files of a vendor's toolchain, and check them in that toolchain."""
-    from quantkit.report.views.terminal import export_view, show
-    from quantkit.run.export_file import read_contract
+    from quantkit.commands.export_pipeline import export_folders
+    from quantkit.report.views.terminal import decision_view, export_view, paragraphs, show
+    from quantkit.run.export_file import Export, read_contract
+    from quantkit.run.folder import EXPORT
+    from quantkit.run.reading import read_record
 
     result = quantkit.export(run, format, out=out, python=python, allow_unfit=allow_unfit)
     if json:
         print(result.model_dump_json(indent=1))
+    elif folders := export_folders(run, result.format, out):
+        show(decision_view(result, f"The pipeline: {result.verdict}"))
+        for model, folder in folders.items():
+            own = read_record(folder / EXPORT, Export)
+            show(paragraphs("", export_view(folder, own, read_contract(folder), f"{model} alone")))
     else:
         folder = out or run / result.format
         show(export_view(folder, result, read_contract(folder)))

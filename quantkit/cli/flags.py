@@ -12,7 +12,8 @@ from quantkit.recipe import Recipe
 
 Command = TypeVar("Command", bound=Callable[..., None])
 REPEATED = (
-    "audio", "input_shape", "keep_float", "feedback", "statistics", "min_sqnr", "min_cosine",
+    "model", "audio", "input_shape", "keep_float", "feedback", "statistics", "min_sqnr",
+    "min_cosine",
 )  # fmt: skip
 SAMPLES, WRITTEN = "Model and samples", "What is written"
 TASK, LIMITS = "Task metric", "Limits, as in `quantkit gate`"

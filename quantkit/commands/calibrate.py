@@ -5,10 +5,11 @@ them does not wait.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.backends.backend import all_refusals
@@ -28,7 +29,7 @@ from quantkit.graph.provenance import in_users_terms
 from quantkit.loading.model import UserModel, load_with_samples
 from quantkit.loading.model_files import model_path, source_copies
 from quantkit.loading.samples import DataSplit
-from quantkit.loading.statistics import statistics_source
+from quantkit.loading.statistics import StatisticsSource, statistics_source
 from quantkit.methods.candidates import Candidate
 from quantkit.methods.efforts import effort_of
 from quantkit.methods.evaluation import Evaluator, is_clearly_worse
@@ -39,106 +40,179 @@ from quantkit.methods.rewrites.rewriting import without_unit_scales
 from quantkit.methods.search import search
 from quantkit.methods.standing import History, Outcome, Promotion, Rules
 from quantkit.methods.ties import away_from_ties
-from quantkit.methods.trained_scales import scale_fates, search_trained
+from quantkit.methods.trained_scales import ScaleFate, scale_fates, search_trained
 from quantkit.methods.trials import Trial, TrialNote
 from quantkit.recipe import Recipe
 from quantkit.recipe.registry import STRUCTURAL_STEPS, TASKS
 from quantkit.run.destination import check_destination, write_run
-from quantkit.run.written_model import written_model
+from quantkit.run.records.common import Finding
+from quantkit.run.written_model import Files, WrittenModel, written_model
 from quantkit.targets.plan import PlanOptions
 from quantkit.targets.target import Target, load_target
 
 if TYPE_CHECKING:
     from quantkit.loading.task import Judging
+    from quantkit.run.records.report import Report, SampleHealth
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Job:
+    """What every step needs to know of one model."""
+
+    recipe: Recipe
+    target: Target
+    model: UserModel
+    samples: DataSplit
+    judging: "Judging | None"  # None without a report
+    source: StatisticsSource
+    graph: PreparedGraph
+    split: ValidationSplit
+    fitter: Fitter
+    cache: Cache
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Found:
+    """The best candidate, and how it was found."""
+
+    promotion: Promotion
+    history: History
+    fates: Sequence[ScaleFate]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The finished model, with all its files but those of the report."""
+
+    final: Candidate
+    written: WrittenModel
+    faults: Sequence[Finding]
+    recipe: Recipe  # as it is stored
+    files: Files
+
+
 def calibrate(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> None:
+    check_options(recipe, datasets, [model_path(recipe)])
     # 1. Read what the user gave. Bad input is refused here, before the slow work.
+    # 2. Simplify the float graph, and spell it as the chip needs it.
+    job = prepared_job(recipe, datasets, launcher)
+    # 3. Observe the tensors, choose their ranges, and round the weights: `--effort fast`.
+    # 4. Search for a better model: rewrites, equalization, ranges, layer reconstruction.
+    # 5. With --mixed-precision, give more bits to the fewest tensors that meet the limits.
+    found = best_found(job, first_of(job))
+    # 6. Lower the model to its files.
+    lowered = lowered_model(job, found.promotion)
+    # 7. Measure those files on the report's samples, decide, and look for a fix.
+    files = lowered.files | (_report_files(job, found, lowered) if job.judging else {})
+    if job.cache.reused:
+        log.info("results of an earlier run were taken from the cache")
+    write_run(recipe.out, files)
+    job.source.checkpoint.unlink(missing_ok=True)
+
+
+def prepared_job(recipe: Recipe, datasets: Datasets, launcher: Launcher) -> Job:
     target, scratch = load_target(recipe.target), launcher.scratch
-    _check_options(recipe, target, datasets)
+    if recipe.mixed_precision or recipe.promoted:
+        from quantkit.methods.mixed_precision.search import check_promotion
+
+        check_promotion(recipe, target)
     recipe, model, samples = load_with_samples(recipe, target, datasets, launcher)
     judging = None if recipe.no_report else _checked_judging(recipe, model, samples)
     source = statistics_source(recipe, model, samples)
     cache = open_cache(recipe, model.network, [samples.calibration, samples.report], scratch)
-
-    # 2. Simplify the float graph, and spell it as the chip needs it.
-    graph = prepare_for_target(model, recipe, target)
-
-    # 3. Observe the tensors, choose their ranges, and round the weights: `--effort fast`.
-    effort = effort_of(recipe, target)
+    graph, effort = prepare_for_target(model, recipe, target), effort_of(recipe, target)
     split = split_off_validation(samples.calibration, graph.network, recipe, effort)
-    observe_fitting = partial(source.statistics, graph.network, split.fitting, cache)
-    first = first_candidate(graph, target, recipe, split, observe_fitting, cache)
-
-    # 4. Search for a better model: rewrites, equalization, ranges, layer reconstruction.
     fitter = Fitter(split.fitting, effort, recipe.max_memory)
+    return Job(
+        recipe, target, model, samples, judging, source, graph, split, fitter, cache, scratch
+    )
+
+
+def first_of(job: Job) -> Candidate:
+    observe = partial(job.source.statistics, job.graph.network, job.split.fitting, job.cache)
+    return first_candidate(job.graph, job.target, job.recipe, job.split, observe, job.cache)
+
+
+def best_found(job: Job, first: Candidate) -> Found:
+    recipe, model, split, cache = job.recipe, job.model, job.split, job.cache
     outcome = Outcome(first)
     if recipe.effort != "fast" and first.is_quantized:
+        rules = _rules(recipe, job.target, job.graph)
         evaluator = Evaluator(first.network, first.plan, split.validation, model.trained)
-        outcome = _searched(first, _rules(recipe, target, graph), fitter, evaluator, split, cache)
+        outcome = _searched(first, rules, job.fitter, evaluator, split, cache)
         outcome = _unless_worse_by_task(outcome, first, model, recipe, evaluator, split, cache)
         del evaluator  # It holds the outputs of some candidates.
-
-    # 5. With --mixed-precision, give more bits to the fewest tensors that meet the limits.
     promotion = Promotion((), outcome.best)
     if recipe.mixed_precision and first.is_quantized:
-        from quantkit.methods.mixed_precision.limits import LimitEvaluator
-        from quantkit.methods.mixed_precision.search import promote_listed, promote_to_limits
-
-        if recipe.promoted is not None:
-            promotion = promote_listed(outcome.best, recipe.promoted, fitter, cache)
-        elif judging:
-            labels = None if samples.source == "eval-dataset" else judging.labels
-            limits = LimitEvaluator.of(graph.network, recipe, judging.matcher, labels, split)
-            promotion = promote_to_limits(outcome.best, limits, fitter, cache)
-    history = outcome.history
+        promotion = _promoted(job, outcome.best)
     fates = scale_fates(first, promotion.candidate) if model.trained else []
-    del first, outcome  # The report needs the memory that their weights take.
+    return Found(promotion, outcome.history, fates)
 
-    # 6. Lower the model to its files.
+
+def _promoted(job: Job, best: Candidate) -> Promotion:
+    from quantkit.methods.mixed_precision.limits import LimitEvaluator
+    from quantkit.methods.mixed_precision.search import promote_listed, promote_to_limits
+
+    if job.recipe.promoted is not None:
+        return promote_listed(best, job.recipe.promoted, job.fitter, job.cache)
+    assert job.judging, "limits need the report"
+    labels = None if job.samples.source == "eval-dataset" else job.judging.labels
+    limits = LimitEvaluator.of(
+        job.graph.network, job.recipe, job.judging.matcher, labels, job.split
+    )
+    return promote_to_limits(best, limits, job.fitter, job.cache)
+
+
+def lowered_model(job: Job, promotion: Promotion) -> Lowered:
     final = without_unit_scales(promotion.candidate)
-    if target.rounds_twice and final.is_reconstructed and not final.model.kept_weights:
-        final = away_from_ties(final, split.fitting)
+    if job.target.rounds_twice and final.is_reconstructed and not final.model.kept_weights:
+        final = away_from_ties(final, job.split.fitting)
     written = written_model(final)
-    faults = check_in_onnxruntime(written, target, model, graph.equivalence, scratch)
-    recipe = stored_recipe(recipe, promotion.promoted, scratch)
-    files = run_files(final, written, recipe, model, samples)
+    faults = check_in_onnxruntime(
+        written, job.target, job.model, job.graph.equivalence, job.scratch
+    )
+    for fault in [] if job.judging else faults:
+        log.warning("%s", fault)
+    recipe = stored_recipe(job.recipe, promotion.promoted, job.scratch)
+    return Lowered(
+        final, written, faults, recipe, run_files(final, written, recipe, job.model, job.samples)
+    )
 
-    # 7. Measure those files on the report's samples, decide, and look for a fix.
-    if judging:
-        from quantkit.report.advice import with_advice
-        from quantkit.report.build import (
-            measure_run,
-            with_conclusions,
-            with_steps,
-            with_trained_scales,
-        )
-        from quantkit.report.fixes import Advisor, GainMeasurement
-        from quantkit.report.measure.looks import look_at
-        from quantkit.report.measure.samples import check_samples, sample_counts
 
-        looks = cache.call(look_at, samples.calibration)
-        counts = sample_counts(samples, source.files, bool(recipe.feedback), looks)
-        report = measure_run(final, written, graph, model, samples, counts, judging, recipe, cache)
-        report = report.model_copy(update={"placement": placement_for(final, model, samples)})
-        report = with_steps(report, graph, history, promotion.trade_off)
-        if model.trained:
-            report = with_trained_scales(report, fates, model, samples, judging, recipe)
-        health = cache.call(check_samples, final.network, final.plan, samples.calibration, looks)
-        report = with_conclusions(report, health, faults, recipe)
-        gains = GainMeasurement.of(model.given, recipe.feedback, judging.matcher, split)
-        advice = Advisor(promotion.candidate, fitter, graph.network, gains, cache).advise(report)
-        files |= report_files(with_advice(report, advice, recipe), advice, recipe, model, cache)
-    else:
-        for fault in faults:
-            log.warning("%s", fault)
+def measured(job: Job, found: Found, lowered: Lowered) -> tuple["Report", "SampleHealth"]:
+    """Return the report without its conclusions, and what the calibration samples are like."""
+    from quantkit.report.build import measure_run, with_steps, with_trained_scales
+    from quantkit.report.measure.looks import look_at
+    from quantkit.report.measure.samples import check_samples, sample_counts
 
-    if cache.reused:
-        log.info("results of an earlier run were taken from the cache")
-    write_run(recipe.out, files)
-    source.checkpoint.unlink(missing_ok=True)
+    model, samples, judging, cache = job.model, job.samples, job.judging, job.cache
+    final, written, recipe = lowered.final, lowered.written, lowered.recipe
+    assert judging
+    looks = cache.call(look_at, samples.calibration)
+    counts = sample_counts(samples, job.source.files, bool(recipe.feedback), looks)
+    report = measure_run(final, written, job.graph, model, samples, counts, judging, recipe, cache)
+    report = report.model_copy(update={"placement": placement_for(final, model, samples)})
+    report = with_steps(report, job.graph, found.history, found.promotion.trade_off)
+    if model.trained:
+        report = with_trained_scales(report, found.fates, model, samples, judging, recipe)
+    return report, cache.call(check_samples, final.network, final.plan, samples.calibration, looks)
+
+
+def _report_files(job: Job, found: Found, lowered: Lowered) -> Files:
+    from quantkit.report.advice import with_advice
+    from quantkit.report.build import with_conclusions
+    from quantkit.report.fixes import Advisor, GainMeasurement
+
+    assert job.judging
+    recipe, model, cache = lowered.recipe, job.model, job.cache
+    report = with_conclusions(*measured(job, found, lowered), lowered.faults, recipe)
+    gains = GainMeasurement.of(model.given, recipe.feedback, job.judging.matcher, job.split)
+    advisor = Advisor(found.promotion.candidate, job.fitter, job.graph.network, gains, cache)
+    advice = advisor.advise(report)
+    return report_files(with_advice(report, advice, recipe), advice, recipe, model, cache)
 
 
 def prepare_for_target(model: UserModel, recipe: Recipe, target: Target) -> PreparedGraph:
@@ -153,21 +227,20 @@ def prepare_for_target(model: UserModel, recipe: Recipe, target: Target) -> Prep
     return replace(graph, trained=model.trained)
 
 
-def _check_options(recipe: Recipe, target: Target, datasets: Datasets) -> None:
-    check_destination(recipe.out, [model_path(recipe)])
+def check_options(recipe: Recipe, datasets: Datasets, models: Sequence[Path]) -> None:
+    check_destination(recipe.out, models)
     prepare_destination(recipe.out)
     if recipe.no_report and recipe.has_limit:
         raise QuantkitError("limits need the report. Remove the limits, or remove --no-report.")
     if recipe.no_labels and (recipe.labels or datasets.labels):
         raise QuantkitError("--no-labels contradicts --labels. Remove one of them.")
-    if recipe.lower_is_better and not (callable(recipe.task) or ":" in (recipe.task or "")):
+    if recipe.task and recipe.metric:
+        raise QuantkitError("--task contradicts --metric. Remove one of them.")
+    has_function = recipe.metric or callable(recipe.task) or ":" in (recipe.task or "")
+    if recipe.lower_is_better and not has_function:
         raise QuantkitError(
             "--lower-is-better is for your own metric. Give --task module:function."
         )
-    if recipe.mixed_precision or recipe.promoted:
-        from quantkit.methods.mixed_precision.search import check_promotion
-
-        check_promotion(recipe, target)
 
 
 def _checked_judging(recipe: Recipe, model: UserModel, samples: DataSplit) -> "Judging":
@@ -234,7 +307,7 @@ def _unless_worse_by_task(
         return False
 
     key = "worse by task", outcome.best, first, split, example, recipe.task
-    is_users_code = recipe.task and recipe.task not in TASKS  # It may have changed.
+    is_users_code = recipe.metric or (recipe.task and recipe.task not in TASKS)  # It may change.
     goes_back = is_worse() if is_users_code else cache.get(key, is_worse)
     if goes_back:
         return Outcome(first, outcome.history.all_dropped(TrialNote.WORSE_BY_TASK))

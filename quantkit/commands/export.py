@@ -41,7 +41,7 @@ def export(
     backend = _backend_for(run, name)
     check_own_files(run.folder, backend.source_copies)
     decided = run_decision(run.folder, run.recipe, run.report)
-    overridden = _check_fit(run, decided, allow_unfit)
+    overridden = check_fit(run, decided, allow_unfit)
     check_export_destination(out)
     prepare_destination(out)
     network = stored_float_model(run)
@@ -143,7 +143,7 @@ def _check_same_model(run: StoredRun, model: ChipModel, feeds: Sequence[Feed]) -
         raise changed_run(run.folder / folder.FLOAT_MODEL, f"or {folder.ENCODINGS} was changed")
 
 
-def _check_fit(run: StoredRun, decided: Decided, allow_unfit: bool) -> list[str]:
+def check_fit(run: StoredRun, decided: Decided, allow_unfit: bool) -> list[str]:
     """Refuse a model that must not reach a device. Return the kinds of the waived reasons."""
     refusals = [
         reason

@@ -23,9 +23,11 @@ from quantkit.report.gate import (
 )
 from quantkit.run.exports import StoredExport, export_at, exports_in
 from quantkit.run.folder import HasFolder, folder_of
-from quantkit.run.reading import read_recipe_and_report
-from quantkit.run.records.common import Decided
+from quantkit.run.reading import model_folders, read_recipe_and_report
+from quantkit.run.records.common import Check, Decided
 from quantkit.run.records.report import Report
+
+PER_MODEL = ("max_cpu_operators", "max_sram")  # The other limits hold for a pipeline as a whole.
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +54,15 @@ def gate(
     recipe = recipe or _current_folder_recipe(own, report, given)
     merged = Limits.merged(own, recipe, given)
     old = None if baseline is None else _read_baseline(folder_of(baseline), merged)
-    exports = _exports(folder, report, merged, export)
+    of_models = _checks_of_models(folder, merged, export)
+    exports = [] if report.pipeline else _exports(folder, report, merged, export)
     with located(folder):
-        if not (merged.has_limit or old):
+        if not (merged.has_limit or old or of_models):
             raise QuantkitError(
                 "no limit was given. Give one, such as --min-sqnr 20, or a --baseline."
             )
-        checks = check_limits(report, merged, exports)
+        of_whole = merged.model_copy(update=dict.fromkeys(PER_MODEL if report.pipeline else ()))
+        checks = [*check_limits(report, of_whole, exports), *of_models]
         if old:
             checks += check_baseline(report, old)
         verdict = verdict_of(run_decision(folder, own, report, [recipe.model]), checks, merged)
@@ -79,6 +83,19 @@ def _read(folder: Path) -> tuple[Recipe, Report]:
         missing = " ".join(f"{reason.text} {reason.fix}" for reason in decided.reasons)
         raise QuantkitError(f"{folder}: {decided.decision}. {missing}")
     return recipe, report
+
+
+def _checks_of_models(folder: Path, limits: Limits, export: FilePath | None) -> list[Check]:
+    """Check each model of a pipeline against its own limits, and against those of a chip."""
+    checks: list[Check] = []
+    of_chip = Limits(**{key: value for key, value in limits.given().items() if key in PER_MODEL})
+    for name, path in model_folders(folder).items():
+        recipe, report = _read(path)
+        own = Limits.merged(recipe, of_chip)
+        exports = _exports(path, report, own, export and Path(export, name))
+        with located(path):
+            checks += (each.of_model(name) for each in check_limits(report, own, exports))
+    return checks
 
 
 def _exports(
@@ -107,6 +124,8 @@ def _current_folder_recipe(own: Recipe, report: Report, given: Recipe) -> Recipe
     The model is known by its file name or its content. Its path would change if the run is moved.
     """
     recipe = read_folder_recipe()
+    if bool(recipe.model) if report.pipeline else bool(recipe.pipeline):
+        return Recipe()
     if not recipe.model:
         return recipe
     own_names = {report.model, own.model and own.model.name}

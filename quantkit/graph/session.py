@@ -80,6 +80,10 @@ class Session:
         # For an output that is also an input, onnxruntime up to 1.25 returns the input's memory.
         return {n: inputs.get(n, result) for n, result in zip(self.outputs, results, strict=True)}
 
+    @property
+    def in_onnxruntime(self) -> Any:
+        return self._session
+
     def output_types(self) -> dict[str, tuple[str, list[Any]]]:
         """Return each output's type, such as `tensor(float)`, and shape, as onnxruntime infers."""
         return {value.name: (value.type, value.shape) for value in self._session.get_outputs()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.arrays import Array, Feed
 from quantkit.data.datasets import DataYaml, is_yaml, read_data_yaml, split_of
-from quantkit.data.inputs import Input
+from quantkit.data.inputs import Input, load_function
 from quantkit.data.sample import Sample, Truth, with_resolved_defaults
 from quantkit.engine.matching import OutputMatcher, class_counts
 from quantkit.engine.samples import Samples
@@ -22,6 +22,7 @@ from quantkit.graph.session import Session
 from quantkit.loading.model import UserModel
 from quantkit.loading.samples import DataSplit
 from quantkit.recipe import Recipe
+from quantkit.tasks.answers import PooledMetric
 from quantkit.tasks.choose import guessed_task, named_task
 from quantkit.tasks.classes import read_class_names
 from quantkit.tasks.classification import Classification, names_in_class_order
@@ -104,6 +105,8 @@ def choose_task(
 
 def task_of(recipe: Recipe, example: Example) -> Task | None:
     """Return the task that the recipe names, or else the one that the outputs identify."""
+    if recipe.metric:
+        return PooledMetric(load_function(recipe.metric), recipe.lower_is_better)
     if recipe.task:
         return named_task(recipe.task, example, recipe.lower_is_better)
     return guessed_task(example)

@@ -116,6 +116,14 @@ def first_candidate(
     return Candidate(model, cache.call(choose_encodings, network, plan, of_all, ranges), of_all)
 
 
+def with_given_ranges(first: Candidate, ranges: Mapping[str, Range]) -> Candidate:
+    """Return the first candidate as it would be if the recipe had given these ranges too."""
+    model, old = first.model, first.model.range_options
+    options = replace(old, given={**old.given, **ranges})
+    encodings = choose_encodings(model.network, model.plan, first.statistics, options)
+    return replace(first, model=replace(model, range_options=options), encodings=encodings)
+
+
 def _pixel_ranges(network: Network, samples: Samples) -> dict[str, Range]:
     """Return the range of each tensor that holds an input image.
 

@@ -1,16 +1,32 @@
 """The settings of a run. Flags, recipe files and Python keywords all map to one type, `Recipe`."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import Self
 
-from quantkit.errors import QuantkitError, suggestion
-from quantkit.formatting import either, hyphenated
+from quantkit.errors import QuantkitError, located, suggestion
+from quantkit.formatting import either, hyphenated, listed
 from quantkit.recipe.audio import Audio
-from quantkit.recipe.registry import AUDIO_PRESETS, OBSERVERS, PRESETS, SKIPPABLE_STEPS, TASKS
+from quantkit.recipe.registry import (
+    AUDIO_PRESETS,
+    OBSERVERS,
+    PRESETS,
+    PROGRAM_TASKS,
+    SKIPPABLE_STEPS,
+    TASKS,
+)
 from quantkit.recipe.values import (
     ByteSize,
     Commas,
@@ -29,6 +45,7 @@ Layout = Literal["nchw", "nhwc", "chw", "hwc"]
 Resize = Literal["stretch", "letterbox", "letterbox-top-left", "center-crop", "pad-right"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "opencv"]
 Effort = Literal["fast", "balanced", "max"]
+MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 OBSERVER_NAMES = ("auto", *OBSERVERS)
 PRESET_NAMES = (*PRESETS, *AUDIO_PRESETS)
 
@@ -204,6 +221,9 @@ class Recipe(Limits, Preprocessing):
         None, "N", "The most to take for the report. Default: 1000 of val, all of a list.", gt=0
     )
     skip_bad_samples: bool = _option(False, "", "Skip bad samples, and list them in the report.")
+    pipeline: str | Callable[[Any, Any], Any] | None = _option(
+        None, "MODULE:FUNCTION", "Your program. Give each of its models as --model NAME=FILE."
+    )
     out: Path = _option(Path("quantkit-out"), "DIR", "The run folder: new, empty, or a past run.")
     input_shape: Shapes = _option(
         {}, "[NAME=]1,3,H,W", "The shape to calibrate at; repeat it for each input."
@@ -244,9 +264,12 @@ class Recipe(Limits, Preprocessing):
         {}, "INPUT=OUTPUT", "An output that feeds an input at the next time step; may be repeated."
     )
     task: str | Callable[[Any, Any], float] | None = _option(
-        None, "NAME", f"{either([*TASKS, 'module:function'])}."
+        None, "NAME", f"{either([*TASKS, *PROGRAM_TASKS, 'module:function'])}."
     )
-    lower_is_better: bool = _option(False, "", "Your own --task function measures an error.")
+    metric: str | Callable[[Any, Any], float] | None = _option(
+        None, "MODULE:FUNCTION", "Your metric of all answers and labels at once, such as F1."
+    )
+    lower_is_better: bool = _option(False, "", "Your own function measures an error.")
     labels: Path | None = _option(
         None, "PATH", "The task's ground truth. Default: the dataset's, or float's predictions."
     )
@@ -278,6 +301,22 @@ class Recipe(Limits, Preprocessing):
     no_report: bool = _option(False, "", "Write the model and its encodings only.")
     inputs: dict[str, Preprocessing] = {}
     tensors: dict[str, TensorOptions] = {}
+    models: dict[str, dict[str, Any]] = {}  # of a pipeline: each one's file and own options
+
+    @field_validator("models")
+    @classmethod
+    def _as_options(cls, tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        folders = {name.lower() for name in tables}  # Each name is that of a folder.
+        if len(folders) < len(tables) or not all(map(MODEL_NAME.fullmatch, tables)):
+            raise QuantkitError(
+                f"the models cannot be named {listed(tables)}. Give different names of letters, "
+                "digits, - and _."
+            )
+        options = {}
+        for name, table in tables.items():
+            with located(f"[models.{name}]"):
+                options[name] = Recipe(**table).given()
+        return options
 
     def __init__(self, **options: Any) -> None:
         try:

@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 PATHS = ("model", "dataset", "eval_dataset", "labels", "names", "out")
-FUNCTIONS = ("preprocess", "task")
+FUNCTIONS = ("preprocess", "task", "metric", "pipeline")
 # In these tables, the empty name means all inputs or all outputs.
 BY_NAME = ("input_shape", "min_sqnr", "min_cosine")
 NOT_STORED = ("out", "scheduler", "no_cache", "cache_size")  # They change nothing in the run.
-NAMED_TABLES = ("inputs", "tensors")
+NAMED_TABLES = ("inputs", "tensors", "models")
 
 # Python keeps each byte of a file name that is not UTF-8 as a lone surrogate. No file can hold one.
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -55,6 +55,8 @@ OVERRIDES = {
     ("preset",): PRESET_OPTIONS,
     ("preprocess",): READING_OPTIONS,
     READING_OPTIONS: ("preprocess",),
+    ("task",): ("metric",),
+    ("metric",): ("task",),
     ("cache_size",): ("no_cache",),
     ("feedback",): ("max_samples", "max_eval_samples"),
     # These tensors were chosen for other limits.
@@ -126,7 +128,10 @@ def resolve(
     direct = direct.model_copy(update=paths)
     if source is None:
         source = read_folder_recipe()
-        if not _is_for_model(source, direct.model, in_memory):
+        if (direct.pipeline and source.model) or (direct.model and source.pipeline):
+            log.warning("%s is ignored: it is for another job.", find_recipe(Path()))
+            source = Recipe()
+        elif not _is_for_model(source, direct.model, in_memory):
             source = set_aside(source, direct, Recipe.model_fields, in_memory)
     base, given = source.given(), direct.given()
     contradicted = set(_contradicted(source, direct))
@@ -142,6 +147,11 @@ def resolve(
     settings = base | given | Limits.merged(Recipe(**base), direct).given()
     if "audio" in base and "audio" in given:
         settings["audio"] = base["audio"] | given["audio"]
+    if direct.models:  # The recipe's tables still hold for the models of those names.
+        tables = {name: source.models.get(name, {}) | own for name, own in direct.models.items()}
+        settings["models"] = source.models | tables
+    if settings.keys() & {"pipeline", "models"}:
+        return Recipe(**settings)
     return Recipe(**settings | {"model": settings.get("model") or _only_model()})
 
 
@@ -228,7 +238,7 @@ def _convert_paths(
             converted[key] = [convert(file).as_posix() for file in value]
         elif key == "target" and value.lower().endswith(".toml"):
             converted[key] = str(convert(Path(value)))
-        elif key == "inputs":
+        elif key in ("inputs", "models"):
             converted[key] = {
                 name: _convert_paths(own, convert, base_folder) for name, own in value.items()
             }

@@ -56,6 +56,12 @@ TASKS = {
     "ctc": "tasks.text_recognition:TextRecognition",
     "restoration": "tasks.restoration:Restoration",
 }
+# These score the answers of a --pipeline.
+PROGRAM_TASKS = {
+    "wer": "tasks.answers:WordErrors",
+    "cer": "tasks.answers:CharacterErrors",
+    "accuracy": "tasks.answers:Accuracy",
+}
 # Without labels, the metric of these compares values, as the SQNR does, and not answers.
 SIMILARITY_TASKS = ("embedding", "restoration")
 

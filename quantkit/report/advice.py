@@ -15,7 +15,7 @@ from pathlib import Path
 from quantkit.data.inputs import DEFAULT_MEAN, DEFAULT_STD
 from quantkit.recipe import Recipe
 from quantkit.report.grades import grade_of_drop, grade_of_sqnr, is_notable
-from quantkit.run.folder import FIX, RECIPE
+from quantkit.run.folder import FIX, RECIPE, REPORT_PAGE
 from quantkit.run.records.common import Finding
 from quantkit.run.records.report import Fix, Report
 from quantkit.run.stored import StoredRun
@@ -201,6 +201,8 @@ def next_step(run: StoredRun, report: Report) -> NextStep:
     for finding in report.findings:
         if finding.kind in OF_THE_SAMPLES:
             return NextStep(finding.mend)
+    if report.pipeline and is_notable(report.task):
+        return _for_pipeline(run, recipe, report)
     if report.fixes:
         return _try_and_compare(report.fixes[0], recipe)
     if "calibration-samples" in reasons and report.samples.source == "calibration":
@@ -218,6 +220,23 @@ def next_step(run: StoredRun, report: Report) -> NextStep:
     return _export_or_gate(run, report)
 
 
+def _for_pipeline(run: StoredRun, recipe: Recipe, report: Report) -> NextStep:
+    """Point to the model that costs the most. No fix was tried, since each runs the program."""
+    assert report.pipeline and report.task  # noqa: PT018
+    worst = max(report.pipeline.models, key=lambda model: model.alone.drop or 0).name
+    text = f"{worst} costs the most, and {run.folder / worst / REPORT_PAGE} shows where."
+    promotions = run.encodings.target.usable_promotions
+    if recipe.effort == "fast":
+        options = ["--effort=balanced"]
+    elif promotions and not recipe.mixed_precision:
+        limit = 1 if report.task.is_in_points else (report.task.metrics[0].drop or 0) / 3
+        limit = limit if recipe.max_drop is None else recipe.max_drop
+        options = [f"--mixed-precision={promotions[0]}", f"--max-drop={limit:.2g}"]
+    else:
+        return NextStep(text)
+    return NextStep(f"{text} Try this:", [_calibrate_command(recipe, options)])
+
+
 def _try_and_compare(fix: Fix, recipe: Recipe) -> NextStep:
     commands = [_fix_command(recipe, fix.options)]
     if _is_repeatable(recipe):
@@ -231,6 +250,9 @@ def _export_or_gate(run: StoredRun, report: Report) -> NextStep:
     if target.export:
         text = "build the file for the device:"
         command = f"quantkit export {folder} --format={target.export}"
+    elif report.pipeline:
+        text = "keep later versions as good, in CI:"
+        command = f"quantkit gate NEW --baseline={folder}"
     else:
         text = "keep later versions as good, in CI:"
         lowest = min(60, *(output.worst_db for output in report.worse_outputs()))
@@ -274,7 +296,8 @@ def _calibrate_command(recipe: Recipe, options: Sequence[str], file: str = RECIP
 
 def _is_repeatable(recipe: Recipe) -> bool:
     """A model or samples that were given in Python are not in the stored recipe."""
-    return bool(recipe.dataset and recipe.model)
+    has_files = recipe.models and all("model" in own for own in recipe.models.values())
+    return bool(recipe.dataset and (recipe.model or has_files))
 
 
 def _next_folder(out: Path) -> Path:

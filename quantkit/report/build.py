@@ -153,9 +153,14 @@ def with_trained_scales(
 def with_conclusions(
     report: Report, health: SampleHealth, runtime_findings: Sequence[Finding], recipe: Recipe
 ) -> Report:
-    """Add the findings and the decision, and check the recipe's limits as the gate would."""
+    """Add the findings, the decision and the checks."""
     findings = [*runtime_findings, *find(report, health)]
-    report = with_decision(report.model_copy(update={"findings": findings}))
+    return with_checks(report.model_copy(update={"findings": findings}), recipe)
+
+
+def with_checks(report: Report, recipe: Recipe) -> Report:
+    """Add the decision, and check the recipe's limits as the gate would."""
+    report = with_decision(report)
     report = report.model_copy(update={"summary": report.verdict})
     if not recipe.has_limit:
         return report

@@ -24,7 +24,8 @@ from quantkit.report.baseline import (
 from quantkit.report.decision import run_decision
 from quantkit.report.grades import metric_fault, worst_output
 from quantkit.run.exports import StoredExport, exports_in, left_to_the_cpu, most_memory
-from quantkit.run.folder import QUANTIZED_WEIGHTS
+from quantkit.run.folder import QUANTIZED_MODEL, QUANTIZED_WEIGHTS
+from quantkit.run.reading import model_folders
 from quantkit.run.records.common import NodeState
 from quantkit.run.records.report import BY_VARIATION, OutputLoss, Report
 from quantkit.run.records.results import (
@@ -76,8 +77,9 @@ def diff(folder_a: Path, folder_b: Path) -> RunDiff:
 
 
 def run_summary(run: StoredRun) -> RunSummary:
-    files = filter(Path.exists, (run.model_path, run.folder / QUANTIZED_WEIGHTS))
-    size = sum(file.stat().st_size for file in files)
+    models = model_folders(run.folder).values() or [run.folder]
+    files = (model / name for model in models for name in (QUANTIZED_MODEL, QUANTIZED_WEIGHTS))
+    size = sum(file.stat().st_size for file in files if file.exists())
     size += run.encodings.decode.float_bytes if run.encodings.decode else 0
     decided = dict(run_decision(run.folder, run.recipe, run.report))
     summary = RunSummary(

@@ -12,7 +12,7 @@ from quantkit.report import grades
 from quantkit.report.findings import floats_on_chip, silent_outputs
 from quantkit.report.grades import is_significant, metric_fault
 from quantkit.run.folder import ENCODINGS
-from quantkit.run.reading import EncodingsHeader, read_record
+from quantkit.run.reading import EncodingsHeader, model_folders, read_recipe_and_report, read_record
 from quantkit.run.records.common import DECISIONS, Decided, Decision, Finding, NodeState, Reason
 from quantkit.run.records.report import Grade, Report
 from quantkit.tasks.results import TaskLoss
@@ -73,15 +73,27 @@ def run_decision(
 
     `more_models` are other places where the float model may be.
     """
+    if models := model_folders(folder):
+        runs = {path: read_recipe_and_report(path) for path in models.values()}
+        if report is None:
+            facts = [_facts_without_report(path, own) for path, (own, _) in runs.items()]
+            return decide(None, RunFacts((), [x for each in facts for x in each.floats_on_chip]))
+        changed = [x for own, part in runs.values() if part for x in _changed_models(own, part, ())]
+        return decide(report, RunFacts.of(report), changed)
     if report is None:
         return decide(None, _facts_without_report(folder, recipe))
+    return decide(report, RunFacts.of(report), _changed_models(recipe, report, more_models))
+
+
+def _changed_models(
+    recipe: Recipe, report: Report, more_models: Iterable[Path | None]
+) -> list[Path]:
     own = recipe.model
     if own and not os.path.exists(own):
         own = Path(own.name)  # A run that was moved may find it in the current folder.
     places = [place for place in (own, *more_models) if place and os.path.exists(place)]
     models = dict.fromkeys(place.resolve() for place in places)
-    changed = [model for model in models if report.source_sha256 and not is_source(report, model)]
-    return decide(report, RunFacts.of(report), changed)
+    return [model for model in models if report.source_sha256 and not is_source(report, model)]
 
 
 def is_source(report: Report, model: Path) -> bool:
@@ -186,13 +198,15 @@ def _loss(report: Report) -> Reason:
     if task and not metric_fault(task):
         figures, by_metric = _metric_text(task), grades.grade_of_metric(task)
         metric_decides = grade != "close" and is_significant(task) and by_metric == grade
-        if grade == grades.grade_of_output(worst) and not metric_decides:
+        if grade == grades.grade_of_output(worst) and not (metric_decides or task.program):
             figures += f", and {by_sqnr}"
         if grade == "fair":
             words, fix = _words_for_fair(task, count), _fix_for_fair(task)
     elif grade == "fair":
         words = DIFFER_SOMEWHAT
         fix = "" if task else "Give --task and --labels, to see what that costs."
+    if report.pipeline:
+        words = words.replace("The model", "The pipeline")
     if report.trained_scales:
         words = words.replace("float", "the given model").replace("The model is", "The result is")
     return Reason(kind="loss", decision=DECISION_OF[grade], text=f"{words}: {figures}.", fix=fix)

@@ -249,7 +249,7 @@ def _wrong_normalization(report: Report, health: SampleHealth) -> Iterator[Findi
         )
     elif report.task and report.task.against == "labels" and report.task.is_in_points:
         metric = report.task.metrics[0]
-        if metric.float_value is not None and 0 <= metric.float_value < 2:
+        if metric.float_value is not None and report.task.score(metric.float_value) < 2:
             yield Finding(
                 kind="normalization",
                 cause="The float model itself fails, so its inputs or the labels are wrong.",
@@ -288,7 +288,16 @@ def _unseen_values(report: Report) -> Iterator[Finding]:
 
 
 def silent_outputs(report: Report) -> Iterator[Finding]:
-    """Find the outputs that the samples did not excite."""
+    """Find the outputs that the samples did not excite. A program is judged by its answers."""
+    if report.pipeline and report.pipeline.has_one_answer:
+        yield Finding(
+            kind="silent-outputs",
+            cause="The float program gives the same answer for every sample.",
+            evidence="So no loss may show there.",
+            mend="Add samples that change it, to --dataset and to --eval-dataset.",
+        )
+    if report.task and report.task.program:
+        return
     if names := [output.name for output in report.outputs if output.never_varied]:
         yield Finding(
             kind="silent-outputs",

@@ -190,7 +190,7 @@ def _sample_worth(report: Report) -> float:
     """Return by how much one sample can change the first metric, or 0 if that has no bound."""
     task, count = task_of(report), report.samples.distinct
     if task.is_in_points:
-        return 0 if task.metrics[0].is_in_db else 100 / count
+        return 0 if task.metrics[0].is_in_db else 100 / (task.units or count)
     # The user's own metric has a known scale only if each sample is either right or wrong.
     values = {score.float_value for score in report.sample_scores}
     values |= {score.quantized_value for score in report.sample_scores}

@@ -55,9 +55,15 @@ def grade_of(outputs: Sequence[OutputLoss], task: TaskLoss | None, sample_count:
         beyond_chance = "close" if by_metric == "close" else "fair"
     else:
         beyond_chance = "close"
-    if _metric_held(outputs, task, sample_count):
+    if _metric_held(outputs, task, sample_count) or _judges_alone(task, sample_count):
         by_sqnr = min(by_sqnr, "fair", key=_badness)
     return max(by_sqnr, beyond_chance, key=_badness)
+
+
+def _judges_alone(task: TaskLoss, sample_count: int) -> bool:
+    """A program's answers are all that its user sees, whatever the tensors between its models."""
+    has_evidence = sample_count >= FEWEST_SAMPLES_TO_OUTWEIGH and not metric_fault(task)
+    return bool(task.program) and has_evidence
 
 
 def _metric_held(outputs: Sequence[OutputLoss], task: TaskLoss, sample_count: int) -> bool:
@@ -68,7 +74,7 @@ def _metric_held(outputs: Sequence[OutputLoss], task: TaskLoss, sample_count: in
     if sample_count < FEWEST_SAMPLES_TO_OUTWEIGH or metric_fault(task) or task.is_similarity:
         return False
     reads_all_outputs = len(outputs) == 1 or task.is_detection
-    if not reads_all_outputs or any(output.is_constant for output in outputs):
+    if not task.program and (not reads_all_outputs or any(each.is_constant for each in outputs)):
         return False
     if task.against == "labels" and is_significant(task):
         return grade_of_metric(task) in ("close", "fair")
@@ -84,7 +90,7 @@ def labels_show_small_loss(
     metric = task.metrics[0]
     if metric.drop_high is None or not _metric_held(outputs, task, sample_count):
         return False
-    has_enough = metric.is_in_db or sample_count >= FEWEST_CONVINCING_SAMPLES
+    has_enough = metric.is_in_db or (task.units or sample_count) >= FEWEST_CONVINCING_SAMPLES
     return has_enough and grade_of_drop(task, highest_drop(task, sample_count)) == "close"
 
 
@@ -140,7 +146,7 @@ def drop_in_percent(task: TaskLoss) -> float:
 def _relative_drop(task: TaskLoss, drop: float) -> float:
     """Return the drop as a fraction of the float model's score."""
     metric = task.metrics[0]
-    score = abs(metric.float_value or 0)
+    score = abs(task.score(metric.float_value or 0))
     if not task.is_in_points:  # Only its distance from chance gives such a metric a scale.
         score = abs((metric.float_value or 0) - (metric.chance_value or 0))
     return drop / score if score else 0
@@ -176,7 +182,7 @@ def highest_drop(task: TaskLoss, sample_count: int) -> float:
     metric = task.metrics[0]
     high = max(metric.drop_high or 0, metric.drop or 0)
     if task.is_in_points and metric.drop_low == metric.drop_high:
-        return high + UNSEEN_POINTS * metric.point / sample_count
+        return high + UNSEEN_POINTS * metric.point / (task.units or sample_count)
     return high
 
 
@@ -187,11 +193,12 @@ def metric_fault(task: TaskLoss) -> str | None:
     if value is None or metric.drop is None:
         return "not a number"
     if task.is_in_points:
-        if value >= LOWEST_POINTS and metric.beats_chance is not False:
+        if task.score(value) >= LOWEST_POINTS and metric.beats_chance is not False:
             return None
+        only = "" if metric.lower_is_better else "only "
         guess = f", and guessing scores {chance:.1f}" if chance else ""
         return (
-            f"unknown, because the float model itself scores only {value:.1f}{guess} "
+            f"unknown, because the float model itself scores {only}{value:.1f}{guess} "
             "(check the labels and the preprocessing, or give more samples)"
         )
     direction = "remove --lower-is-better" if metric.lower_is_better else "give --lower-is-better"

@@ -21,6 +21,7 @@ from quantkit.run.folder import (
     changed_files,
     file_digests,
     files_in,
+    is_pipeline,
     is_run,
     settings_digest,
 )
@@ -28,6 +29,8 @@ from quantkit.run.reading import read_record
 
 # File managers, notebooks and Python create these without the user's knowledge.
 IGNORED = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__pycache__"}
+
+Files = Mapping[str, Pieces]
 
 log = logging.getLogger(__name__)
 
@@ -95,11 +98,18 @@ def check_export_destination(folder: Path) -> list[str]:
     return found.to_save
 
 
-def write_run(folder: Path, files: Mapping[str, Pieces]) -> None:
-    """Replace the run folder atomically with one that holds these files and their digests."""
+def write_run(folder: Path, files: Files, models: Mapping[str, Files] | None = None) -> None:
+    """Replace the run folder atomically with one that holds these files and their digests.
+
+    A pipeline has `models`, each with the files of its own run.
+    """
     with replacing(folder) as new:
+        for name, own in (models or {}).items():
+            (new / name).mkdir()
+            write_files(new / name, own)
+            write_digests(new / name, own)
         write_files(new, files)
-        write_digests(new, files)
+        write_digests(new, [*files, *(f"{name}/{names.DIGESTS}" for name in models or ())])
         _save(folder, check_destination(folder))  # It may have changed during calibration.
 
 
@@ -123,7 +133,7 @@ def _entries(folder: Path) -> list[str]:
 
 
 def _in_run(run: Path) -> _UsersFiles:
-    if not is_run(run):
+    if not (is_run(run) or is_pipeline(run)):
         return _UsersFiles(added=_entries(run))
     try:
         digests = read_record(run / names.DIGESTS, DigestsFile).files
@@ -133,12 +143,14 @@ def _in_run(run: Path) -> _UsersFiles:
     else:
         own, changed = {names.DIGESTS, *digests}, changed_files(run, digests)
         found = _UsersFiles(
-            edited=[name for name in changed if name not in names.RECIPES],
+            edited=[name for name in changed if name not in names.RECIPES and "/" not in name],
             to_save=[name for name in changed if name in names.RECIPES],
         )
     for name in _entries(run):
         if export := _in_export(run / name):
             found.include(name, export)
+        elif f"{name}/{names.DIGESTS}" in own and (run / name).is_dir():  # A pipeline's model.
+            found.include(name, _in_run(run / name))
         elif name not in own or (run / name).is_dir():
             found.added.append(name)
     return found

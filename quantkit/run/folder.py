@@ -23,6 +23,7 @@ SAMPLES = "samples.json"
 INPUTS = "inputs.npz"
 DIGESTS = "digests.json"
 EXPORT = "export.json"
+PIPELINE = "pipeline.json"
 QUANTIZED_WEIGHTS, FLOAT_WEIGHTS = "model.quant.onnx.data", "model.float.onnx.data"
 DECODE_WEIGHTS = "decode.onnx.data"
 SOURCE_COPY = "model.float."  # how the name of a copy of the user's own model begins
@@ -56,6 +57,12 @@ def is_run(folder: Path) -> bool:
 
 
 @file_errors()
+def is_pipeline(folder: Path) -> bool:
+    marker = folder / PIPELINE
+    return marker.is_file() and b'"quantkit.pipeline"' in marker.read_bytes()
+
+
+@file_errors()
 def model_digest(folder: Path) -> str:
     """Return the SHA-256 of the quantized model's file, followed by its external data, if any."""
     return files_digest(filter(Path.exists, (folder / QUANTIZED_MODEL, folder / QUANTIZED_WEIGHTS)))
@@ -67,6 +74,11 @@ def file_digest(path: Path) -> str:
     if path.suffix in TEXT_SUFFIXES:
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     return files_digest([path])
+
+
+def joint_digest(digests: Iterable[str]) -> str:
+    """Return the digest that stands for all models of a pipeline."""
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def file_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 from quantkit.errors import QuantkitError
 from quantkit.files.paths import check_path
 from quantkit.files.structured import Record
-from quantkit.recipe import Recipe
+from quantkit.recipe import MODEL_NAME, Recipe
 from quantkit.recipe.files import read_recipe
 from quantkit.run import folder as names
 from quantkit.run.folder import (
@@ -22,11 +22,13 @@ from quantkit.run.folder import (
     REPORT,
     DigestsFile,
     changed_files,
+    is_pipeline,
     model_digest,
     settings_digest,
     verified_decode,
 )
 from quantkit.run.records.common import Decode, NodeState, RunFile
+from quantkit.run.records.pipeline import PipelineFile
 from quantkit.run.records.report import Report
 from quantkit.run.upgrade import upgraded
 
@@ -48,6 +50,8 @@ class EncodingsHeader(RunFile):
 
 def read_recipe_and_report(folder: Path) -> tuple[Recipe, Report | None]:
     """Every reader of a run starts here."""
+    if models := model_folders(folder):
+        return _read_pipeline(folder, models.values())
     for name in (ENCODINGS, QUANTIZED_MODEL, RECIPE):
         check_path(folder / name)
         if not (folder / name).is_file():
@@ -62,6 +66,32 @@ def read_recipe_and_report(folder: Path) -> tuple[Recipe, Report | None]:
     else:
         _check_models(folder, header, report)
     return recipe, report
+
+
+def model_folders(folder: Path) -> dict[str, Path]:
+    """Return the run of each of a pipeline's models. The run of one model has none."""
+    check_path(folder / names.PIPELINE)
+    if not is_pipeline(folder):
+        return {}
+    models = read_record(folder / names.PIPELINE, PipelineFile).models
+    if not (models and all(map(MODEL_NAME.fullmatch, models))):
+        raise changed_run(folder / names.PIPELINE)
+    return {name: folder / name for name in models}
+
+
+def check_one_model(folder: Path) -> None:
+    if models := model_folders(folder):
+        first = next(iter(models.values()))
+        raise QuantkitError(f"{folder} is a pipeline. Give one of its models, such as {first}.")
+
+
+def _read_pipeline(folder: Path, models: Iterable[Path]) -> tuple[Recipe, Report | None]:
+    """Its digests cover those of its models."""
+    _check_files(folder)
+    for model in models:
+        _check_files(model)
+    report = read_record(folder / REPORT, Report) if (folder / REPORT).exists() else None
+    return read_recipe(folder / RECIPE), report
 
 
 def check_own_files(folder: Path, files: Iterable[str]) -> None:
@@ -100,6 +130,8 @@ def _check_files(folder: Path) -> None:
     if not (folder / DIGESTS).is_file():
         raise changed_run(folder / DIGESTS, "is missing")
     digests = read_record(folder / DIGESTS, DigestsFile)
+    if not (folder / RECIPE).is_file():
+        raise changed_run(folder / RECIPE, "is missing")
     for name in changed_files(folder, digests.files):
         if name not in names.RECIPES:
             raise changed_run(folder / name)

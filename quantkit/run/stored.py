@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -18,8 +18,14 @@ from quantkit.graph.provenance import Scaling, scalings, stored_factors
 from quantkit.quant.encoding import Encodings
 from quantkit.quant.weights import Layer
 from quantkit.recipe import Preprocessing, Recipe
-from quantkit.run.folder import DECODE, ENCODINGS, QUANTIZED_MODEL, SAMPLES
-from quantkit.run.reading import EncodingsHeader, read_recipe_and_report, read_record
+from quantkit.run.folder import DECODE, ENCODINGS, QUANTIZED_MODEL, SAMPLES, joint_digest
+from quantkit.run.reading import (
+    EncodingsHeader,
+    check_one_model,
+    model_folders,
+    read_recipe_and_report,
+    read_record,
+)
 from quantkit.run.records.common import Decode, NodeState, RunFile
 from quantkit.run.records.report import Report
 from quantkit.targets.plan import FusedOp, Plan
@@ -117,6 +123,7 @@ class StoredRun:
     @property
     def model_path(self) -> Path:
         """The path of the quantized model."""
+        check_one_model(self.folder)
         return self.folder / QUANTIZED_MODEL
 
     @property
@@ -127,7 +134,21 @@ class StoredRun:
 
 def read_run(folder: Path) -> StoredRun:
     recipe, report = read_recipe_and_report(folder)
-    return StoredRun(folder, recipe, read_record(folder / ENCODINGS, EncodingsFile), report)
+    models = model_folders(folder) or {"": folder}
+    encodings = {name: read_record(run / ENCODINGS, EncodingsFile) for name, run in models.items()}
+    return StoredRun(folder, recipe, encodings.get("") or _joined(encodings), report)
+
+
+def _joined(models: Mapping[str, EncodingsFile]) -> EncodingsFile:
+    """Return the encodings of all models of a pipeline, with names of the form `model/tensor`."""
+    fields: dict[str, Any] = {
+        key: {f"{m}/{n}": x for m, own in models.items() for n, x in getattr(own, key).items()}
+        for key in ("tensors", "float_tensors")
+    }
+    fields["floats_on_chip"] = [node for own in models.values() for node in own.floats_on_chip]
+    fields["model_sha256"] = joint_digest(own.model_sha256 for own in models.values())
+    first = next(iter(models.values()))
+    return first.model_copy(update=fields | {"decode": None, "plan": None, "equalization": []})
 
 
 def read_samples_file(folder: Path) -> SamplesFile | None:

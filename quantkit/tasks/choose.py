@@ -1,25 +1,17 @@
 """Create the task that the user named, or guess it from the model's metadata and outputs."""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from quantkit.arrays import Array, Feed, numeric
-from quantkit.data.images import Placement
 from quantkit.data.inputs import load_function
-from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.formatting import count_text, either, shape_text
-from quantkit.recipe.registry import TASKS, resolve_entry
+from quantkit.recipe.registry import PROGRAM_TASKS, TASKS, resolve_entry
 from quantkit.tasks.detection.task import Detection
-from quantkit.tasks.labels import read_texts
+from quantkit.tasks.own_metric import OwnMetric
 from quantkit.tasks.task import Example, Task, UnsupportedOutputsError
-
-POOLED_PER_SAMPLE, LARGEST_POOL = 16, 2**14  # values of one output, from which chance is drawn
 
 ULTRALYTICS_TASKS = {
     "detect": "yolov8",
@@ -39,8 +31,13 @@ def named_task(
 ) -> Task:
     """Create the task for `--task`: a registered name, or the user's own function."""
     if callable(name) or ":" in name:
-        return _OwnMetric(load_function(name), lower_is_better)
+        return OwnMetric(load_function(name), lower_is_better)
     name = name.strip().lower()
+    if name in PROGRAM_TASKS:
+        raise QuantkitError(
+            f"--task {name} scores the answers of a program. Give it with --pipeline, or give "
+            "--task ctc for one model that reads text."
+        )
     if name not in TASKS:
         fix = either([*TASKS, "module:function"])
         if name in ULTRALYTICS_TASKS:
@@ -114,54 +111,3 @@ def _warn_of_odd_values(task: Task | None) -> None:
 
 def _shapes(example: Example) -> str:
     return ", ".join(shape_text(array.shape) for array in example.outputs.values())
-
-
-class _OwnMetric(Task):
-    """The user's own metric: the mean of `function(outputs, truth)` over the samples."""
-
-    takes_any_label = True
-
-    def __init__(self, function: Callable[[Feed, Any], float], lower_is_better: bool) -> None:
-        self._function, self.lower_is_better = function, lower_is_better
-        self._random = np.random.RandomState(0)
-        self._pools: dict[str, Array] = {}
-        self._metric = getattr(function, "__name__", "custom")
-        # A report knows the built-in tasks by their names, so a function must not take one.
-        self.name = f"{self._metric}()" if self._metric in TASKS else self._metric
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Workers only predict, so the user's function stays in the user's process."""
-        return {**vars(self), "_function": None}
-
-    def predict(self, outputs: Feed) -> Feed:
-        return outputs
-
-    def useless_prediction(self, prediction: Feed) -> Feed:
-        """Draw each value at random from those that its output has had so far.
-
-        The function thus gets values of the type and range that it expects.
-        """
-        drawn = {}
-        for name, array in numeric(prediction).items():
-            if array.size:
-                new = self._random.choice(array.ravel(), POOLED_PER_SAMPLE)
-                pool = np.concatenate([new, self._pools.get(name, new[:0])])[:LARGEST_POOL]
-                drawn[name], self._pools[name] = self._random.choice(pool, array.shape), pool
-        return prediction | drawn
-
-    def read_labels(self, path: Path | None, samples: Sequence[Sample]) -> Mapping[str, str] | None:
-        return read_texts(path, samples)
-
-    def given_label(self, value: Any) -> Any:
-        return value
-
-    def score_sample(
-        self, prediction: Feed, truth: Any, placement: Placement | None
-    ) -> dict[str, float]:
-        try:
-            return {self._metric: float(self._function(prediction, truth))}
-        except Exception as error:  # The user's function may raise anything.
-            raise QuantkitError(
-                f"--task raised {type(error).__name__}: {error}. "
-                "It must take (outputs, truth) and return a number."
-            ) from error

@@ -158,7 +158,7 @@ def find_label_images(
     return {sample.name: files[sample.file.stem][0] for sample in samples}
 
 
-def by_position(path: Path, labels: Sequence[str], samples: Sequence[Sample]) -> dict[str, str]:
+def by_position(path: Path, labels: Sequence[Label], samples: Sequence[Sample]) -> dict[str, Label]:
     """Give each sample the label at its position in the list, if that order is clear."""
     if doubts := [sample.order_doubt for sample in samples if sample.order_doubt]:
         raise QuantkitError(

@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from quantkit.arrays import Array
 from quantkit.files.structured import Measurement, Record
-from quantkit.recipe.registry import DETECTION_TASKS, SIMILARITY_TASKS, TASKS
+from quantkit.recipe.registry import DETECTION_TASKS, PROGRAM_TASKS, SIMILARITY_TASKS, TASKS
 from quantkit.tasks.postprocessing import Postprocessing
 
 DB_PER_POINT = 0.2  # Papers on restoration count a few tenths of a dB as a clear difference.
@@ -25,6 +25,7 @@ class MetricLoss(Record):
     drop_high: Measurement
     lower_is_better: bool = False  # if so, a rise of the value counts as a drop
     is_in_db: bool = False  # as PSNR is
+    is_in_points: bool = True  # False for the user's own, whose scale is not known
     # What a model that knows nothing scores, and whether the float model is clearly better. They
     # are None if they are not known.
     chance_value: Measurement = None
@@ -47,18 +48,25 @@ class MetricLoss(Record):
         """Write a value of this metric. The user's own may lie between 0 and 1."""
         if value is None:
             return "-"
-        if 0 < abs(value) < 1:
-            return f"{value:.3g}"
+        if 0 < abs(value) < 1 or self._is_small:
+            return f"{value:.{4 if self._is_small else 3}g}"
         return f"{value:.2f}" if self.is_in_db else f"{value:.1f}"
 
     @property
     def drop_text(self) -> str:
         if self.drop is None or self.drop_low is None or self.drop_high is None:
             return "not a number"
+        figures = (self.drop, self.drop_low, self.drop_high)
         # Adding zero turns -0.0 into 0.0.
-        drop, low, high = (round(x, 2) + 0.0 for x in (self.drop, self.drop_low, self.drop_high))
-        unit = " dB" if self.is_in_db else ""
-        return f"{drop:.2f}{unit} (95% interval {low:.2f} to {high:.2f})"
+        drop, low, high = (
+            f"{x + 0.0:.2g}" if self._is_small else f"{round(x, 2) + 0.0:.2f}" for x in figures
+        )
+        return f"{drop}{' dB' if self.is_in_db else ''} (95% interval {low} to {high})"
+
+    @property
+    def _is_small(self) -> bool:
+        """Whether one decimal would hide a change in the user's own metric."""
+        return not self.is_in_points and abs(self.float_value or 0) < 10
 
 
 class ClassLoss(Record):
@@ -80,11 +88,18 @@ class TaskLoss(Record):
     metrics: list[MetricLoss]  # the first is the one that --max-drop limits
     classes: Sequence[ClassLoss] = ()  # those in the ground truth, the largest drop first
     postprocessing: Postprocessing | None = None
+    units: int | None = None  # the words or characters that it counts, if it counts no samples
+    # If it scores the answers of a program: which of its models were quantized.
+    program: Literal["all models", "this model"] | None = None
 
     @property
     def is_in_points(self) -> bool:
         """Whether the metrics have a known scale: 0 to 100, or dB. The user's own may have any."""
-        return self.name in TASKS
+        return self.name in (*TASKS, *PROGRAM_TASKS)
+
+    def score(self, value: float) -> float:
+        """Return a value of the first metric so that 0 is useless, also for an error rate."""
+        return 100 - value if self.is_in_points and self.metrics[0].lower_is_better else value
 
     @property
     def is_detection(self) -> bool:

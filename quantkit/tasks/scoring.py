@@ -9,6 +9,7 @@ from quantkit.arrays import Array
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
+from quantkit.recipe.registry import PROGRAM_TASKS, TASKS
 from quantkit.tasks.results import Answer, ClassLoss, MetricLoss, TaskLoss, interval
 from quantkit.tasks.task import Task
 
@@ -37,8 +38,8 @@ class Scoring:
         if useless is not None:
             self._useless_scores.append(self._useless_score(useless, truth, placement))
         return {
-            "float_value": self._first_metric(self._float_scores[-1]),
-            "quantized_value": self._first_metric(self._quantized_scores[-1]),
+            "float_value": task.sample_value(self._float_scores[-1]),
+            "quantized_value": task.sample_value(self._quantized_scores[-1]),
         }
 
     def true_answer(self, sample: Sample) -> Answer | None:
@@ -53,11 +54,6 @@ class Scoring:
         except QuantkitError:  # The user's own metric may reject nonsense.
             return dict.fromkeys(self._float_scores[-1], np.nan)
 
-    def _first_metric(self, score: Any) -> float:
-        with np.errstate(invalid="ignore"):  # A sample without ground truth has no value.
-            first, *_ = self.task.metrics([score], np.ones((1, 1))).values()
-        return float(first[0])
-
     def result(self, digests: Sequence[str] = ()) -> TaskLoss:
         """Compute the metrics. Both models use the same resamples, so sampling noise cancels.
 
@@ -68,6 +64,7 @@ class Scoring:
             repeats = repeats[:, np.argsort(np.argsort(digests, kind="stable"))]
         before = self.task.metrics(self._float_scores, repeats)
         after = self.task.metrics(self._quantized_scores, repeats)
+        self._useless_scores += self.task.shuffled(self._float_scores)
         if self._useless_scores:
             chance = self.task.metrics(self._useless_scores, repeats)
         else:
@@ -78,6 +75,7 @@ class Scoring:
             metrics=[self._loss(name, before[name], after[name], chance[name]) for name in before],
             classes=sorted(self._classes(), key=lambda loss: -(loss.drop or 0)),
             postprocessing=self.task.postprocessing(),
+            units=self.task.unit_count(self._float_scores),
         )
 
     def _classes(self) -> Iterator[ClassLoss]:
@@ -107,6 +105,7 @@ class Scoring:
             drop_high=high,
             lower_is_better=lower_is_better,
             is_in_db=name in self.task.decibel_metrics,
+            is_in_points=self.task.name in (*TASKS, *PROGRAM_TASKS),
             chance_value=chance[0],
             beats_chance=self._beats_chance(sign * (before - chance), chance[0]),
             resampled_float=_stored(before[1:]),

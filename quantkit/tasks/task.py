@@ -148,6 +148,20 @@ class Task(ABC):
             means[name] = repeats @ points / repeats.sum(axis=1)
         return means
 
+    def sample_value(self, score: Any) -> float:
+        """Return the first metric of one sample alone. Without ground truth it has none."""
+        with np.errstate(invalid="ignore"):
+            first, *_ = self.metrics([score], np.ones((1, 1))).values()
+        return float(first[0])
+
+    def unit_count(self, sample_scores: Sequence[Any]) -> int | None:
+        """Return how many words or the like the metric counts, if it does not count samples."""
+        return None
+
+    def shuffled(self, sample_scores: Sequence[Any]) -> list[Any]:
+        """Return the scores with each answer moved to another sample, if that shows chance."""
+        return []
+
     def by_class(self, sample_scores: Sequence[Any]) -> dict[int, ClassScore]:
         """Return the score of each class that the ground truth has."""
         return {}

@@ -35,12 +35,6 @@ from quantkit.tasks.task import (
 log = logging.getLogger(__name__)
 
 
-_SUFFIX = "|".join(map(re.escape, sorted(SUFFIXES)))
-NAMED = re.compile(
-    rf'(?P<quote>"?)(?P<file>[^\t"]+?(?:{_SUFFIX}))(?P=quote)'
-    r" *(?P<separator>[\t,;]| |$)(?P<text>.*)",
-    re.IGNORECASE,
-)
 # Between tabs, quotes belong to the text, unless it holds what makes a spreadsheet add them.
 QUOTED_BY_SPREADSHEET = re.compile(r'"(?=.*(?:,|"").*"$)(?:[^"]|"")*"')
 
@@ -332,9 +326,20 @@ def _has_one_case(text: str) -> bool:
     return text.isupper() or text.islower()
 
 
+def _named_line(own_suffix: str) -> re.Pattern[str]:
+    """Match a file and its text. The user's function may read files of any other kind."""
+    suffix = "|".join(map(re.escape, sorted(filter(None, {*SUFFIXES, own_suffix}))))
+    return re.compile(
+        rf'(?P<quote>"?)(?P<file>[^\t"]+?(?:{suffix}))(?P=quote)'
+        r" *(?P<separator>[\t,;]| |$)(?P<text>.*)",
+        re.IGNORECASE,
+    )
+
+
 def _transcripts_in(file: TextFile, samples: Sequence[Sample]) -> dict[str, str]:
     lines = {number: text for number, text in file.all_lines() if text.strip()}
-    matches = {number: NAMED.fullmatch(text.lstrip(" ")) for number, text in lines.items()}
+    pattern = _named_line(samples[0].file.suffix)
+    matches = {number: pattern.fullmatch(text.lstrip(" ")) for number, text in lines.items()}
     named = {number: match for number, match in matches.items() if match}
 
     def transcript(number: int) -> str:

@@ -47,7 +47,7 @@ def test_json_goes_to_stdout_and_warnings_to_stderr(project):
 
 def test_help_lists_every_option_and_imports_nothing_heavy():
     done = command("calibrate", "--help", python=["-X", "importtime"])
-    for name in quantkit.Recipe.model_fields.keys() - {"inputs", "tensors", "promoted"}:
+    for name in quantkit.Recipe.model_fields.keys() - {"inputs", "models", "tensors", "promoted"}:
         assert f"--{name.replace('_', '-')} " in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported

@@ -18,6 +18,7 @@ from quantkit.engine.slices import ErrorSums
 from quantkit.graph.network import Network
 from quantkit.methods.first_candidate import ValidationSplit
 from quantkit.recipe import Limits, Recipe
+from quantkit.tasks.results import MetricLoss
 from quantkit.tasks.scoring import Scoring
 
 RESAMPLES = 32
@@ -90,8 +91,7 @@ class LimitEvaluator:
         slack, drop = min([FAR_DB, *self._safe_slacks(all_sums)]), None
         if scoring and max_drop is not None:
             metric = scoring.result().metrics[0]
-            drop, high = (100 if x is None else x for x in (metric.drop, metric.drop_high))
-            slack = min(slack, _drop_slack((drop + high) / 2, max_drop))
+            slack, drop = min(slack, drop_slack(metric, max_drop)), metric.drop
         losses = (sums.loss(name) for name, sums in merged(all_sums).items())
         worst = min((loss.worst_db for loss in losses), default=0)
         return LimitResult(float(slack), max(worst, -FAR_DB), drop)
@@ -127,10 +127,11 @@ class LimitEvaluator:
                 yield 10 * math.log10(max(allowed, 1e-12) / max(found, 1e-13))
 
 
-def _drop_slack(drop: float, max_drop: float) -> float:
+def drop_slack(metric: MetricLoss, max_drop: float) -> float:
     """Return a rough slack: the ratio of the limit to the drop, in dB.
 
-    To be safe, `drop` is the midpoint between the measured one and its upper confidence bound.
+    To be safe, the drop is the midpoint between the measured one and its upper confidence bound.
     """
+    drop = sum(100 if x is None else x for x in (metric.drop, metric.drop_high)) / 2
     ratio_db = abs(20 * math.log10(max(max_drop, 0.01) / max(drop, 0.01)))
     return min(ratio_db, 6) if drop <= max_drop else -min(max(ratio_db, 1), 12)

@@ -8,6 +8,7 @@ next point to try. So a few tries are enough for any number of layers.
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,6 +28,8 @@ from quantkit.quant.lowering import lower
 from quantkit.recipe import Recipe
 from quantkit.targets.plan import PROMOTED_BITS
 from quantkit.targets.target import Target
+
+Result = TypeVar("Result")
 
 MOST_TRIES = 7
 MOST_POINTS = 60
@@ -80,21 +83,22 @@ def promote_to_limits(
     start: Candidate, evaluator: LimitEvaluator, fitter: Fitter, cache: Cache
 ) -> Promotion:
     """Search for the fewest tensors whose promotion meets the limits."""
-    points = _search_points(start, fitter.sensitivity_of(start), evaluator.limits.max_float_layers)
-    promotion = search_promotions(
-        points, lambda names: _promoted(start, names, fitter, cache), evaluator
-    )
-    if promotion.trade_off and not promotion.trade_off.met:
-        log.warning("No promotion that was tried meets the limits. The best one is written.")
-    return promotion
+    points = search_points(start, fitter.sensitivity_of(start), evaluator.limits.max_float_layers)
+
+    def attempt(index: int) -> tuple[Promotion, LimitResult]:
+        names = tuple(name for point in points[: index + 1] for name in point.names)
+        candidate = _promoted(start, names, fitter, cache)
+        margin = evaluator.margin(lower(candidate.network, candidate.encodings))
+        return Promotion(names, candidate), margin
+
+    promotion, trade_off = search_promotions(points, attempt)
+    return replace(promotion, trade_off=trade_off)
 
 
 def search_promotions(
-    points: Sequence[SearchPoint],
-    make: Callable[[Sequence[str]], Candidate],
-    evaluator: LimitEvaluator,
-) -> Promotion:
-    """Measure up to `MOST_TRIES` search points, and return the smallest promotion that passes."""
+    points: Sequence[SearchPoint], attempt: Callable[[int], tuple[Result, LimitResult]]
+) -> tuple[Result, TradeOff]:
+    """Try up to `MOST_TRIES` search points, and return the result of the first that passes."""
     noises = np.array([point.noise for point in points])
     # The estimated SQNR gain of each point over the first, in dB.
     gains = -10 * np.log10(noises / (noises[0] or 1) + FLOOR)
@@ -103,13 +107,14 @@ def search_promotions(
     for _ in progress(range(MOST_TRIES), "Promoting", MOST_TRIES, "try"):
         if index is None:
             break
-        names = tuple(name for point in points[: index + 1] for name in point.names)
-        candidate = make(names)
-        tried[index] = evaluator.margin(lower(candidate.network, candidate.encodings))
+        result, tried[index] = attempt(index)
         if index == _chosen(tried):
-            best = Promotion(names, candidate)
+            best = result
         index = _next(tried, gains, is_last=len(tried) == MOST_TRIES - 1)
-    return replace(best, trade_off=_trade_off(points, tried, gains))
+    trade_off = _trade_off(points, tried, gains)
+    if not trade_off.met:
+        log.warning("No promotion that was tried meets the limits. The best one is written.")
+    return best, trade_off
 
 
 def _chosen(tried: dict[int, LimitResult]) -> int:
@@ -169,7 +174,7 @@ def _promoted(start: Candidate, names: Sequence[str], fitter: Fitter, cache: Cac
     return cache.call(requantized, start, options, fitter)
 
 
-def _search_points(
+def search_points(
     start: Candidate, sensitivity: Sensitivity, max_float_layers: int | None
 ) -> list[SearchPoint]:
     model = start.model

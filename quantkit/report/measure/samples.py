@@ -125,8 +125,8 @@ def sample_counts(
         report=len(split.report),
         source=split.source,
         shared=_in_seen_sequences(split.report, is_seen),
-        fingerprint=_fingerprint(sample.short_name for sample in split.report.items),
-        content_fingerprint=_fingerprint(digests),
+        fingerprint=fingerprint(sample.short_name for sample in split.report.items),
+        content_fingerprint=fingerprint(digests),
         distinct=len(digests if is_streaming else set(digests)),
         skipped=split.report_skipped,
         compared_by_content=by_content,
@@ -171,5 +171,5 @@ def _in_seen_sequences(samples: Samples, is_seen: Sequence[bool]) -> int:
     return sum(sum(steps) for steps in sequences if sum(steps) > len(steps) / 2)
 
 
-def _fingerprint(texts: Iterable[str]) -> str:
+def fingerprint(texts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(texts)).encode(errors="replace")).hexdigest()[:16]

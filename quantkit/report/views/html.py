@@ -34,6 +34,8 @@ GOLDEN_RATIO = 0.618  # As a step in hue, it keeps the colours of any number of 
 
 
 def report_page(report: Report, results: Cache | None = None) -> str:
+    if report.pipeline:
+        return _render("pipeline.html", report=report)
     if not report.layers:
         return _render("report.html", report=report, graph=None)
     scripts = (*COMMON_SCRIPTS, "charts.js", "layers.js")

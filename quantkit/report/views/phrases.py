@@ -1,8 +1,10 @@
 """The figures and phrases that the terminal, Markdown and the HTML page share."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 
 from quantkit.arrays import EXACT_DB
 from quantkit.engine.losses import ChannelSlice, TensorLoss
@@ -174,10 +176,11 @@ def main_metrics(task: TaskLoss) -> list[str]:
     firsts: dict[tuple[str, bool], MetricLoss] = {}
     for metric in task.metrics:
         firsts.setdefault((metric.unit, metric.lower_is_better), metric)
-    return [_metric(task, metric) for metric in firsts.values()]
+    scope = {"all models": "The program's ", "this model": "With only this model quantized, "}
+    return [scope.get(task.program or "", "") + metric_text(task, each) for each in firsts.values()]
 
 
-def _metric(task: TaskLoss, metric: MetricLoss) -> str:
+def metric_text(task: TaskLoss, metric: MetricLoss) -> str:
     if metric.float_value is None and metric.quantized_value is None:
         return f"{metric.name}: cannot be measured on these samples"
     if task.against == "float" and metric.is_in_db:  # It drops from infinity.
@@ -246,3 +249,22 @@ def trained_scales(result: TrainedScalesResult | None) -> list[str]:
         f"{result.calibrated} added. All figures compare with the given quantized model."
     )
     return [counts, *(f"{listed(names)}: {reason}" for reason, names in by_reason.items())]
+
+
+RELATIONS = {
+    "shared": "one encoding, so the integers can be passed on",
+    "float": "in float on both sides",
+    "converted": "the two sides differ, so the firmware must convert",
+}
+
+
+def changed_answers(report: Report) -> str:
+    assert report.pipeline
+    return f"{report.pipeline.changed_count} of {report.samples.report} differ from float's"
+
+
+def differences(text: str, other: str) -> Iterator[tuple[str, bool]]:
+    """Yield the parts of a text, each with whether the other text lacks its words."""
+    words, others = (re.findall(r"\s+|\S+", each) for each in (text, other))
+    for kind, start, end, *_ in SequenceMatcher(None, words, others, autojunk=False).get_opcodes():
+        yield "".join(words[start:end]), kind != "equal"

@@ -8,6 +8,7 @@ from quantkit.report.advice import next_step
 from quantkit.report.decision import run_decision
 from quantkit.report.grades import worst_output
 from quantkit.report.views import phrases
+from quantkit.report.views.pipeline import pipeline_view
 from quantkit.report.views.terminal import (
     Facts,
     advice_view,
@@ -37,6 +38,8 @@ def run_view(run: StoredRun, verbose: bool = False) -> RenderableType:
         return paragraphs(decision_view(decided), facts_view(facts))
     report = run.report.model_copy(update=dict(decided))
     names = [QUANTIZED_MODEL, DECODE if report.decode else None, REPORT_PAGE]
+    if report.pipeline:
+        names = [*(model.name for model in report.pipeline.models), REPORT_PAGE]
     written = ", ".join(str(run.folder / name) for name in names if name)
     body = report_view(report, written) if verbose else _summary_view(report, written)
     step = next_step(run, report)
@@ -44,6 +47,8 @@ def run_view(run: StoredRun, verbose: bool = False) -> RenderableType:
 
 
 def _summary_view(report: Report, written: str) -> RenderableType:
+    if report.pipeline:
+        return pipeline_view(report, written, verbose=False)
     in_verdict = {reason.kind for reason in report.reasons if reason.decision == report.decision}
     causes = [finding.cause for finding in report.findings if finding.kind not in in_verdict]
     if len(causes) > MOST_CAUSES:
@@ -62,6 +67,8 @@ def _summary_view(report: Report, written: str) -> RenderableType:
 
 def report_view(report: Report, written: str | None = None) -> RenderableType:
     """Show everything but the layers' table."""
+    if report.pipeline:
+        return pipeline_view(report, written, verbose=True)
     rows: list[list[str]] = []
     for output in report.outputs:
         rows += loss_rows(output, *phrases.range_figures(output))

@@ -196,7 +196,9 @@ def _outcome_figures(outcome: Outcome) -> dict[str, str]:
     return figures
 
 
-def export_view(folder: Path, export: Export, contract: Contract) -> RenderableType:
+def export_view(
+    folder: Path, export: Export, contract: Contract, title: str = "The run"
+) -> RenderableType:
     def row(side: str, index: int, port: ContractPort) -> list[str]:
         return _port_row(
             f"{side} {index} {port.name}", port, (port.layout or "-").upper(), port.type
@@ -214,7 +216,7 @@ def export_view(folder: Path, export: Export, contract: Contract) -> RenderableT
         "Note": export.notes,
     }
     return paragraphs(
-        decision_view(export, f"The run: {export.verdict}"),
+        decision_view(export, f"{title}: {export.verdict}"),
         checks_view(export.checks),
         table(("on the device", "shape", "layout", "type", "zp", "scale"), ports),
         facts_view(facts),

@@ -68,6 +68,10 @@ class Check(Record):
     def __str__(self) -> str:
         return f"{self.name}: {self.finding}"
 
+    def of_model(self, model: str) -> "Check":
+        """Return the check with the name of its model in a pipeline."""
+        return self.model_copy(update={"name": f"{model}: {self.name}"})
+
     @property
     def finding(self) -> str:
         return f"{self.found}; the limit is {self.limit}" if self.limit else self.found

@@ -18,6 +18,7 @@ from quantkit.run.records.common import (
     Placement,
     RunFile,
 )
+from quantkit.run.records.pipeline import PipelineResult
 from quantkit.tasks.results import Answer, TaskLoss
 
 Grade = Literal["close", "fair", "damaged", "ruined"]
@@ -306,6 +307,8 @@ class Report(RunFile, Decided):
     priced_rewrites: list[PricedRewriteResult]
     # If it is set, each figure of "the float model" is one of the given quantized model.
     trained_scales: TrainedScalesResult | None = None
+    # If it is set, this joins the reports of a program's models. Names are `model/name`.
+    pipeline: PipelineResult | None = None
     found_preprocessing: list[str]  # each with its source
     assumed_inputs: list[str]  # whose mean and std were a guess
     warnings: list[str]

@@ -1,0 +1,142 @@
+"""Run the program on its float models, and keep some calls of each, and what it hands over."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quantkit.arrays import Array, Feed
+from quantkit.files.folders import writing_in
+from quantkit.formatting import progress
+from quantkit.pipelines.cases import Case
+from quantkit.pipelines.program import Program
+
+MOST_BYTES = 2**31  # of one model's calls on disk
+FEWEST_CALLS = 16  # that are kept, however large they are
+
+
+class Port(NamedTuple):
+    """An input or an output of one of the models."""
+
+    model: str
+    tensor: str
+
+    def __str__(self) -> str:
+        return f"{self.model}/{self.tensor}"
+
+
+class Handover(NamedTuple):
+    """An output whose values the program gives, unchanged, to an input."""
+
+    source: Port
+    destination: Port
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What the float program did on some samples."""
+
+    answers: Sequence[Any]
+    files: Mapping[str, Sequence[Path]]  # the inputs of the kept calls, by model
+    calls: Mapping[str, int]  # all calls, by model
+    handovers: Mapping[Handover, int]  # how often each was seen
+
+
+def record(
+    program: Program, cases: Sequence[Case], most_calls: Mapping[str, int], folder: Path
+) -> Recording:
+    """Each sample gives an equal share of a model's calls, drawn from all its steps."""
+    keepers = {name: _Keeper(folder / name, most) for name, most in most_calls.items()}
+    finder, answers = _HandoverFinder(), []
+
+    def listen(model: str, inputs: Feed, outputs: Feed) -> None:
+        keepers[model].add(inputs)
+        finder.add(model, inputs, outputs)
+
+    for index, case in enumerate(progress(cases, "Recording", len(cases), "sample")):
+        for keeper in keepers.values():
+            keeper.start(case.sample.short_name, index, remaining=len(cases) - index)
+        finder.sources.clear()
+        answers.append(program.answer(case, {}, listen))
+    files = {name: [*keeper.kept, *keeper.of_sample] for name, keeper in keepers.items()}
+    calls = {name: keeper.calls for name, keeper in keepers.items()}
+    return Recording(answers, files, calls, finder.handovers)
+
+
+class _Keeper:
+    """Keeps a seeded selection of one model's calls in files (reservoir sampling)."""
+
+    def __init__(self, folder: Path, most: int) -> None:
+        self._folder, self._most, self._random = folder, most, np.random.RandomState(0)
+        self._name, self._remaining, self._step, self._quota = "", 1, 0, 0
+        self.kept: list[Path] = []
+        self.of_sample: list[Path] = []
+        self.calls = 0
+
+    def start(self, name: str, number: int, remaining: int) -> None:
+        """Begin a sample. `remaining` counts it too."""
+        self.kept += self.of_sample
+        self.of_sample, self._step, self._remaining = [], 0, remaining
+        self._name = f"{number}/{re.sub(r'[^A-Za-z0-9._ -]', '_', name)[:100]}"
+
+    def add(self, inputs: Feed) -> None:
+        if not self.calls:
+            size = sum(array.nbytes for array in inputs.values())
+            self._most = min(self._most, max(MOST_BYTES // max(size, 1), FEWEST_CALLS))
+        if not self._step:  # What earlier samples did not use is left for the others.
+            share = (self._most - len(self.kept)) / self._remaining
+            self._quota = (
+                math.floor(share + self._random.random_sample()) if self.kept else math.ceil(share)
+            )
+        self.calls, self._step = self.calls + 1, self._step + 1
+        if len(self.of_sample) == self._quota:
+            slot = self._random.randint(self._step)
+            if slot >= self._quota:
+                return
+            self.of_sample.pop(slot).unlink()
+        file = self._folder / f"{self._name}, call {self._step}.npz"
+        with writing_in(self._folder):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            _save(file, inputs)
+        self.of_sample.append(file)
+
+
+def _save(file: Path, arrays: Feed) -> None:
+    """`numpy.savez` cannot store an array named `file`."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+@dataclass
+class _HandoverFinder:
+    """Matches inputs with the earlier outputs of the same sample, by their values."""
+
+    sources: dict[tuple[int, int], set[Port]] = field(default_factory=lambda: defaultdict(set))
+    handovers: Counter[Handover] = field(default_factory=Counter)
+
+    def add(self, model: str, inputs: Feed, outputs: Feed) -> None:
+        for name, array in inputs.items():
+            key = _key(array) if self.sources else None
+            for source in sorted(self.sources.get(key, ())) if key else ():
+                self.handovers[Handover(source, Port(model, name))] += 1
+        for name, array in outputs.items():
+            if key := _key(array):
+                self.sources[key].add(Port(model, name))
+
+
+def _key(array: Array) -> tuple[int, int] | None:
+    """Identify float values, in any shape. Zeros and other constants may be equal by chance."""
+    if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size):
+        return None
+    values = np.ascontiguousarray(array).ravel()
+    is_constant = values.min() == values.max() if values.size > 1 else values[0] % 1 == 0
+    return None if is_constant else (values.nbytes, zlib.crc32(values.data))
