@@ -155,6 +155,7 @@ class StepComparison:
             # The known drift of RESIZE_BILINEAR explains this much, at the steepest edge.
             explained = math.ceil(_drift_of(self.graph.values[name].tensor) * 255)
             explained += NORM_STEPS * _comes_from_16_bits(self.graph.values[name].tensor)
+            explained += _noise_of(self.graph.values[name].tensor)
             found[name] = max(int(np.abs(expected.astype(int) - array).max()) - explained, 0)
         return found
 
@@ -166,6 +167,15 @@ def _drift_of(result: tensors.Tensor) -> float:
     if not source or source.code != "RESIZE_BILINEAR" or result.dtype != np.int8:
         return 0
     return bilinear_drift(source.inputs[0].shape[1:3], result.shape[1:3], source.options)
+
+
+def _noise_of(result: tensors.Tensor) -> int:
+    """Return the steps that float32 costs the simulator, where a sum is 0 and its scale tiny."""
+    source = before_reshape(result).source
+    given = source.inputs[0].encoding if source and source.code in ("MEAN", "SUM") else None
+    if not (given and result.encoding):
+        return 0
+    return int(np.ptp(given.limits) * given.scale * np.finfo("f4").eps / result.encoding.scale)
 
 
 def _comes_from_16_bits(result: tensors.Tensor) -> bool:
