@@ -9,6 +9,7 @@ from quantkit.backends.backend import all_refusals
 from quantkit.backends.placement import placement_of, schedule_of
 from quantkit.data.inputs import image_layouts
 from quantkit.errors import QuantkitError, located
+from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import halves
 from quantkit.graph.equivalence import EquivalenceCheck
 from quantkit.graph.load import is_quantized
@@ -20,6 +21,7 @@ from quantkit.loading.model import open_model
 from quantkit.loading.model_files import model_path, source_copies
 from quantkit.methods.preparation import prepare
 from quantkit.quant.encoding import PACKED_BITS
+from quantkit.quant.lifting import lift, with_float_outputs
 from quantkit.recipe import Recipe
 from quantkit.report.measure.precision import float_states, layer_states, stored_layer_states
 from quantkit.run.records.common import Inspection, NodeState, Placement, TargetChoice, TargetFit
@@ -35,7 +37,12 @@ def inspect(recipe: Recipe) -> Inspection:
     network = _traced_model(recipe)
     if is_quantized(network):
         layers = stored_layer_states(network)
-        return _describe(name, network, layers, [layer for layer in layers if layer.float_reason])
+        given = _describe(name, network, layers, [layer for layer in layers if layer.float_reason])
+        if "target" not in recipe.model_fields_set:
+            return given
+        fit = _fit(network, recipe, target)
+        of_fit = {"target": fit.target, "refusals": fit.refusals, "placement": fit.placement}
+        return given.model_copy(update=of_fit)
     planned, refusals = _planned(network, recipe, target)
     prepared, plan = planned.network, planned.plan
     layers, floats = layer_states(prepared, plan), float_states(prepared, plan)
@@ -52,10 +59,6 @@ def inspect_targets(recipe: Recipe, names: Sequence[str]) -> TargetChoice:
     if not names:
         raise QuantkitError("the list of targets is empty. `quantkit targets` lists them.")
     targets, network = list(map(load_target, names)), _traced_model(recipe)
-    if is_quantized(network):
-        raise QuantkitError(
-            f"{recipe.model} is quantized already. To compare targets, give the float model."
-        )
     fits = [_fit(network, recipe, target) for target in targets]
     return TargetChoice(model=model_path(recipe).name, targets=fits)
 
@@ -66,8 +69,21 @@ def _traced_model(recipe: Recipe) -> Network:
         return trace(network, input_shapes(network, recipe), recipe.max_memory)
 
 
+def _in_float(given: Network, recipe: Recipe) -> Network:
+    """Without samples, no quantizer is known to clip."""
+    lifted = lift(with_float_outputs(given))
+    new = NetworkBuilder(lifted.network)
+    for node in lifted.network.nodes:
+        if node.output in lifted.quantizers:
+            new.op("Identity", node.inputs[0], output=node.output, name=node.name)
+        else:
+            new.add(node)
+    return trace(new.result(), input_shapes(given, recipe), recipe.max_memory)
+
+
 def _fit(network: Network, recipe: Recipe, target: Target) -> TargetFit:
     try:
+        network = _in_float(network, recipe) if is_quantized(network) else network
         planned, refusals = _planned(network, recipe, target)
     except QuantkitError as error:  # The other targets may still take the model.
         return TargetFit(target=target.name, refusals=[str(error)])

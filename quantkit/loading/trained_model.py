@@ -1,6 +1,7 @@
 """Turn a quantized model into the float graph that the method works on, and its trained scales."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,12 +37,17 @@ def with_needed_clips(lifted: Lifted, samples: Samples) -> tuple[Network, Traine
         limit = CUTTING_ERROR * count * float(levels.scale.min()) ** 2
         _add_clip(new, node, cuts_low=low > limit, cuts_high=high > limit)
     result = without_dead_code(new.result())
-    copies = _copies(result)
-    quantizers = [
-        Quantizer(copies.get(name, (name,)), levels.encoding())
-        for name, levels in lifted.quantizers.items()
-        if name in network.producer
-    ]
+    names = _names_behind_clips(network, result, clips)
+    result = replace(
+        result,
+        nodes=[node.renamed(names) for node in result.nodes],
+        tensors={**result.tensors, **{names[old]: network.tensors[old] for old in names}},
+    )
+    copies, quantizers = _copies(result), []
+    for clip in clips:
+        name = names.get(clip.output, clip.output)
+        encoding = lifted.quantizers[clip.output].encoding()
+        quantizers.append(Quantizer(copies.get(name, (name,)), encoding))
     tensors = _by_tensor(result, quantizers)
     constants = ((name, levels.encoding()) for name, levels in lifted.constants.items())
     tensors |= {name: encoding for name, encoding in constants if encoding}
@@ -84,6 +90,18 @@ def _add_clip(new: NetworkBuilder, clip: Node, cuts_low: bool, cuts_high: bool) 
         new.op("Relu", source, output=clip.output, name=clip.name)
     else:
         new.add(clip.changed([source, *clip.inputs[1:]]))
+
+
+def _names_behind_clips(lifted: Network, result: Network, clips: list[Node]) -> dict[str, str]:
+    """Move a tensor's name behind its clip. To the user, it means the value that is quantized."""
+    names: dict[str, str] = {}
+    taken = {*lifted.inputs, *(clip.output for clip in clips)}
+    for clip in clips:
+        source, node = clip.inputs[0], result.producer.get(clip.output)
+        is_free = source not in taken and clip.output not in lifted.outputs
+        if node and node.op != "Identity" and is_free and lifted.sole_reader(source):
+            names |= {source: f"{source}/unclipped", clip.output: source}
+    return names
 
 
 def _limits(network: Network, node: Node) -> tuple[float, float] | None:

@@ -15,10 +15,13 @@ from quantkit.arrays import Array
 from quantkit.errors import QuantkitError
 from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.cut import without_dead_code
+from quantkit.graph.editing import Editor
 from quantkit.graph.network import Network, Node, Tensor, declared_shape
 from quantkit.graph.operators.table import Trait
+from quantkit.graph.passes.spellings import widen_floats
 from quantkit.graph.queries import only_moves, operands
 from quantkit.graph.session import Session
+from quantkit.graph.shapes import trace
 from quantkit.quant.encoding import Encoding, IntegerType
 
 QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -80,6 +83,7 @@ def lift(given: Network) -> Lifted:
     """The graph's outputs must be floats; `with_float_outputs` sees to that."""
     if refused := sorted({n.op for n in given.nodes if any(part in n.op for part in ON_INTEGERS)}):
         raise QuantkitError(f"it computes on integers, with {', '.join(refused)}. {FIX}")
+    given = _with_wide_scales(given)
     values, new = _fixed_values(given), NetworkBuilder(given)
     quantizers: dict[str, Levels] = {}
     constants: dict[str, Levels] = {}
@@ -135,6 +139,15 @@ def with_float_outputs(given: Network) -> Network:
             tensor = Tensor(np.dtype(np.float32), declared_shape(outputs[node.output]))
             outputs[node.output] = tensor.declared(node.output)
     return replace(new.result(), outputs=outputs)
+
+
+def _with_wide_scales(given: Network) -> Network:
+    """In float16, the product of an integer and its scale is rounded, and no longer shows them."""
+    scales = (given.fixed_value(node.input(1)) for node in given.nodes if node.op in DEQUANTIZE)
+    if not any(scale is not None and scale.dtype == np.float16 for scale in scales):
+        return given
+    editor = Editor(trace(given, {}))
+    return editor.result() if list(widen_floats(editor)) else given
 
 
 def _fixed_values(network: Network) -> dict[str, Array]:

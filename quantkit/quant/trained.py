@@ -69,16 +69,19 @@ class TrainedScales:
         The weights are matched by their values, since preparation transposes, copies and scales
         them. With a scale as it was given comes its number of levels under 0.
         """
+        # A slice of one magnitude, as in a mean that is written as a layer, fits many scales.
+        magnitudes = np.abs(slices)
+        is_varied = magnitudes.any(where=magnitudes < magnitudes.max(1, keepdims=True, initial=0))
         for given in self.weights:
             count = 1 if given.is_uniform else given.scale.size
-            if count in (1, len(slices)):
+            if is_varied if count == 1 else count == len(slices):
                 scale, steps_below = (
                     np.broadcast_to(values[:count], len(slices))
                     for values in (given.scale.astype(float), given.steps_below)
                 )
                 if _fits(slices[:, :PROBES], scale) and _fits(slices, scale):
                     return scale, steps_below
-        coarsest = _coarsest_scales(slices)
+        coarsest = _coarsest_scales(slices) if is_varied else None
         return None if coarsest is None else (coarsest, None)
 
 

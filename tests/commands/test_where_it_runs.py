@@ -190,7 +190,6 @@ def test_inspect_refuses_what_it_cannot_compare():
     for model, target, message in [
         ("model.onnx", "uint8,rk3589", "unknown target 'rk3589'"),
         ("model.onnx", ",", "list of targets is empty"),
-        ("u55/model.quant.onnx", "uint8,qnn", "quantized already"),
     ]:
         with pytest.raises(QuantkitError, match=message):
             quantkit.inspect(model, target=target)

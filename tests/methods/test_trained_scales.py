@@ -95,6 +95,46 @@ def test_a_quantizer_that_stands_for_a_relu_still_clips():
     assert agreement(net, run) > 28
 
 
+def test_a_name_stays_on_the_clipped_value_so_that_compare_finds_no_gap():
+    net, _ = two_layers(lambda net, x: rounded(net, x, 1 / 64, np.uint8(0)))
+    comparison = quantkit.compare("model.onnx", net.calibrate(target="tflite"), net.feeds(2))
+    assert len(comparison.tensors) == 2
+    assert min(gap.sqnr_db for gap in comparison.tensors) > 30
+
+
+def test_scales_in_float16_are_kept():
+    net = Net(opset=19, dtype=np.float16)
+    trained_conv(net, rounded(net, net.x, 1 / 128), 3, 8, per_channel=True)
+    run = net.calibrate(target="tflite")
+    assert (run.report.trained_scales.kept, reasons(run)) == (2, [])
+
+
+@pytest.mark.parametrize("target", ["uint8", "tflite"])
+def test_a_float_layer_with_one_weight_a_channel_has_no_trained_scale(target):
+    net = Net()
+    net.conv(rounded(net, net.x, 1 / 100), 3, 3, kernel=1, group=3)
+    run = net.calibrate(target=target)
+    assert (run.report.trained_scales.kept, reasons(run)) == (1, [])
+
+
+def test_a_mean_that_is_always_zero_passes_the_check_of_the_export():
+    net = Net((1, 64, 16))
+    x = rounded(net, net.x, 0.037)
+    shuffled = net.op("Gather", x, net.rng.permutation(16), axis=2)
+    mean = net.op("ReduceMean", rounded(net, net.op("Sub", x, shuffled), 0.037), axes=[2])
+    net.op("Add", rounded(net, mean, 2e-9), x)
+    assert quantkit.export(net.calibrate(target="tflite"), "tflite", allow_unfit=True)
+
+
+def test_inspect_shows_what_a_chip_makes_of_it():
+    net, _ = two_layers()
+    net.op("MatMul", "y", "y")
+    fits = quantkit.inspect(net.save(), target="rv1126,uint8").targets
+    assert [bool(fit.refusals) for fit in fits] == [True, False]
+    assert quantkit.inspect("model.onnx", target="rv1126").refusals == fits[0].refusals
+    assert quantkit.inspect("model.onnx").target is None
+
+
 def test_a_quantizer_that_cuts_nothing_leaves_no_operator():
     net, _ = two_layers(lambda net, x: rounded(net, x, 1 / 8))
     run = net.calibrate(target="tflite")
