@@ -37,16 +37,17 @@ def take_apart(item: Any, names: Sequence[str]) -> Item:
     return Item(_inputs(item, names), is_batch=isinstance(item, list) or is_tensor(item[0]))
 
 
-def one_row_each(arrays: Sequence[Array], inputs: Sequence[Input], has_labels: bool) -> list[Array]:
+def one_row_each(arrays: Sequence[Array], inputs: Sequence[Input], label: Any) -> list[Array]:
     """Give each row of a batch its own batch axis. A fixed one is filled with copies of the row."""
-    if len({array.shape[:1] for array in arrays}) > 1:
-        return list(arrays)  # The first axis is not a batch.
+    sizes = {array.shape[:1] for array in arrays}
+    if len(sizes) > 1 or (sizes != {(1,)} and _is_single(plain_values(label))):
+        return list(arrays)  # The first axis is not a batch. It may be time.
 
     def rows(array: Array, model_input: Input) -> Array:
         if not model_input.shape or array.ndim != len(model_input.shape):
             return array
         batch = model_input.shape[0] or 1
-        if batch > 1 and not has_labels and len(array) % batch == 0:
+        if batch > 1 and label is None and len(array) % batch == 0:
             return array
         return np.broadcast_to(array[:, None], (len(array), batch, *array.shape[1:]))
 
@@ -81,6 +82,10 @@ def plain_values(label: Any) -> Any:
     return values if values.ndim else values.item()
 
 
+def _is_single(label: Any) -> bool:
+    return len(label) == 1 if isinstance(label, list | np.ndarray) else np.isscalar(label)
+
+
 def _inputs(values: Any, names: Sequence[str]) -> Any:
     if isinstance(values, Mapping):
         return _from_dict(values, names).inputs
@@ -109,7 +114,8 @@ def _is_group(item: Any) -> bool:
     if not (isinstance(item, list) and item):
         return isinstance(item, tuple)
     first = item[0]
-    return isinstance(first, Mapping) or bool(getattr(first, "ndim", 0)) or _is_nested(first)
+    is_array = bool(getattr(first, "ndim", 0))
+    return is_array or isinstance(first, Mapping | str | os.PathLike) or _is_nested(first)
 
 
 def _is_nested(first: Any) -> bool:

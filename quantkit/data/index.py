@@ -191,7 +191,7 @@ class Indexer:
             exclusive = len(self._inputs) == 1
             arrays = [array_files.pick(item.inputs, each, exclusive) for each in self._inputs]
             if item.is_batch:
-                arrays = one_row_each(arrays, self._inputs, item.label is not None)
+                arrays = one_row_each(arrays, self._inputs, item.label)
             parts = list(map(self._copy_to_scratch, self._inputs, arrays))
             return list(_split_rows(Sample(name, name, parts)))
 

@@ -48,13 +48,11 @@ def rows_of(dataset: Any) -> Rows | None:
         return None
     # The sampler also has the rows that `drop_last` leaves out.
     is_whole = type(dataset.batch_sampler) is data.BatchSampler
+    sampler: Any = dataset.batch_sampler.sampler if is_whole else None
+    # `labels=` follows the order in which the user listed a subset.
+    order = sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler
     keys, again = (
-        list(
-            dataset.batch_sampler.sampler
-            if is_whole
-            else chain.from_iterable(dataset.batch_sampler)
-        )
-        for _ in range(2)
+        list(order if is_whole else chain.from_iterable(dataset.batch_sampler)) for _ in range(2)
     )
     if keys != again:  # Without the shuffle, the same call gives the same model.
         keys = sorted(set(keys))

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from quantkit.arrays import Array, Feed
-from quantkit.data.array_files import as_array
+from quantkit.data.array_files import as_array, is_tensor
 from quantkit.data.batches import Item, plain_values, take_apart
 from quantkit.data.loaders import items_of, rows_of
 from quantkit.errors import QuantkitError, located
@@ -28,7 +28,9 @@ from quantkit.graph.session import Session
 EXPORTED_DB = 20  # Less is another computation. Rounding alone can flip a trained model's levels.
 EXPORTERS = {"torch.export": {"dynamo": True}, "TorchScript": {"dynamo": False}}
 STDOUT = 1
+TRIED_ROWS = 16
 OPSET = 18  # the oldest that both exporters write
+CONVERT_IT = "Convert it first, with convert, convert_fx or convert_pt2e."
 EXPORT_IT = "Export it with torch.onnx.export, and give the result."
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 def is_torch_model(model: object) -> bool:
     torch = sys.modules.get("torch")
     is_module = torch is not None and isinstance(model, torch.nn.Module)
-    return is_module or type(model).__name__ == "ONNXProgram"
+    return is_module or type(model).__name__ in ("ONNXProgram", "ExportedProgram")
 
 
 def exported(
@@ -46,11 +48,13 @@ def exported(
     """Return the model with a batch of 1, and the dataset, whose first item shows the shapes."""
     if type(model).__name__ == "ONNXProgram":
         return model.model_proto, dataset
+    if type(model).__name__ == "ExportedProgram":
+        model = model.module()
     with _for_inference(model) as module, located(type(module).__name__):
         if isinstance(dataset, str | os.PathLike | None):
-            return _export(module, _from_shapes(module, shapes)), dataset
-        first, dataset = _first_item(dataset)
-        return _export(module, _example(module, first, shapes)), dataset
+            return _export(module, [_from_shapes(module, shapes)]), dataset
+        first, rest = _first_item(dataset)
+        return _export(module, _examples(module, first, dataset, shapes)), rest
 
 
 @contextmanager
@@ -67,19 +71,25 @@ def _for_inference(module: Any) -> Iterator[Any]:
     with ExitStack() as stack:
         for part in module.modules():
             stack.callback(setattr, part, "training", part.training)
-        yield module.eval()
+        with suppress(NotImplementedError):  # The mode of what torch.export made is fixed.
+            module.eval()
+        yield module
 
 
 def _has_observers(module: Any) -> bool:
-    """Those of quantization-aware training learn from every call, also in evaluation mode."""
-    return any("FakeQuantize" in type(part).__name__ for part in module.modules())
+    """They learn from every call, also in evaluation mode."""
+    names = (type(part).__name__ for part in module.modules())
+    return any("FakeQuantize" in name or "Observer" in name for name in names)
 
 
 def _first_item(dataset: Any) -> tuple[Any, Any]:
     """Return the first item, and a dataset that still has it."""
-    if isinstance(dataset, np.ndarray | Mapping):
+    if isinstance(dataset, np.ndarray | Mapping) or is_tensor(dataset):
         return dataset, dataset
     if (rows := rows_of(dataset)) and rows.keys:
+        for position in range(min(len(rows.keys), TRIED_ROWS)):
+            with suppress(QuantkitError):  # A bad row is reported or skipped later.
+                return rows.item(position), dataset
         return rows.item(0), dataset
     for first in items_of(dataset) if not isinstance(dataset, Iterator) else dataset:
         return first, chain([first], dataset) if isinstance(dataset, Iterator) else dataset
@@ -97,8 +107,10 @@ def _parameters(module: Any) -> tuple[list[str], list[str]]:
     return names, [each.name for each in named if each.default is each.empty] or names[:1]
 
 
-def _example(module: Any, first: Any, shapes: Mapping[str, Sequence[int]]) -> Feed:
-    """Return the first row of the first item, by the names of `forward`'s parameters."""
+def _examples(
+    module: Any, first: Any, dataset: Any, shapes: Mapping[str, Sequence[int]]
+) -> list[Feed]:
+    """Return the first item as a batch of 1, read as a batch and as a row: the likelier first."""
     names, needed = _parameters(module)
     inner = first[0] if isinstance(first, list | tuple) and len(first) == 2 else first
     if isinstance(inner, Mapping):
@@ -108,17 +120,20 @@ def _example(module: Any, first: Any, shapes: Mapping[str, Sequence[int]]) -> Fe
     with located("item 0"):
         item = take_apart(first, needed)
         if isinstance(item.inputs, str | os.PathLike):
-            return _from_shapes(module, shapes)
+            return [_from_shapes(module, shapes)]
         arrays = _arrays(item, needed)
+    is_one = rows_of(dataset) is not None  # Its batch has one row, and need not be the first axis.
+    as_batch, as_row = {}, {}
+    for name, given in arrays.items():
+        array = given.astype(np.float32) if given.dtype.kind == "f" else given
+        as_batch[name] = np.atleast_1d(array) if is_one else np.atleast_1d(array)[:1]
+        as_row[name] = array[None]
+        if shape := shapes.get(name) or shapes.get(""):
+            as_batch[name] = as_row[name] = np.resize(array, shape)
     # An item of a Dataset, unlike one of its loader, has one label and no batch axis.
-    is_row = isinstance(plain_values(item.label), int | float | str)
-    example = {}
-    for name, array in arrays.items():
-        shape = shapes.get(name) or shapes.get("")
-        row = array[None] if is_row or not array.ndim else array[:1]
-        row = row.astype(np.float32) if row.dtype.kind == "f" else row
-        example[name] = np.resize(row, shape) if shape else row
-    return example
+    is_dataset = is_one and not hasattr(dataset, "batch_sampler")
+    is_row = is_dataset or np.isscalar(plain_values(item.label))
+    return [as_row, as_batch] if is_row else [as_batch, as_row]
 
 
 def _arrays(item: Item, names: Sequence[str]) -> Feed:
@@ -140,26 +155,40 @@ def _from_shapes(module: Any, shapes: Mapping[str, Sequence[int]]) -> Feed:
     return {name or first: random.random(shape, np.float32) for name, shape in shapes.items()}
 
 
-def _export(module: Any, example: Feed) -> onnx.ModelProto:
-    """Each exporter fails on some modules that the other takes, and the first needs onnxscript."""
+def _arguments(module: Any, example: Feed) -> tuple[tuple[Any, ...], dict[str, Any]]:
     torch = sys.modules["torch"]
     tensors = {name: torch.from_numpy(np.array(array)) for name, array in example.items()}
     by_position = list(tensors) == _parameters(module)[0][: len(tensors)]
-    args, kwargs = (tuple(tensors.values()), {}) if by_position else ((), tensors)
-    try:
-        with torch.no_grad():
-            expected = dict(_outputs(module(*args, **kwargs), "output"))
-    except Exception as error:  # The user's module may raise anything.
-        shapes = ", ".join(f"{name} {shape_text(array.shape)}" for name, array in example.items())
-        raise QuantkitError(
-            f"fails on {shapes}: {_first_line(error)}. Give batches, or input_shape=."
-        ) from error
+    return (tuple(tensors.values()), {}) if by_position else ((), tensors)
+
+
+def _first_that_runs(module: Any, examples: Sequence[Feed]) -> tuple[Feed, Feed]:
+    """Return an example that the module takes, and its outputs."""
+    errors = []
+    for example in examples:
+        try:
+            args, kwargs = _arguments(module, example)
+            with sys.modules["torch"].no_grad():
+                return example, dict(_outputs(module(*args, **kwargs), "output"))
+        except Exception as error:  # The user's module may raise anything.
+            errors.append(error)
+    shapes = ", ".join(f"{name} {shape_text(array.shape)}" for name, array in examples[0].items())
+    raise QuantkitError(
+        f"fails on {shapes}: {_first_line(errors[0])}. Give batches, or input_shape=."
+    ) from errors[0]
+
+
+def _export(module: Any, examples: Sequence[Feed]) -> onnx.ModelProto:
+    """Each exporter fails on some modules that the other takes, and the first needs onnxscript."""
+    torch = sys.modules["torch"]
+    example, expected = _first_that_runs(module, examples)
+    args, kwargs = _arguments(module, example)
     failures = []
     for exporter, options in EXPORTERS.items():
         try:
             with temporary_folder() as folder, _quiet():
                 file = folder / "module.onnx"
-                names = {"input_names": list(tensors), "output_names": list(expected)}
+                names = {"input_names": list(example), "output_names": list(expected)}
                 torch.onnx.export(
                     module, args, str(file), kwargs=kwargs, opset_version=OPSET, **names, **options
                 )
@@ -170,7 +199,7 @@ def _export(module: Any, example: Feed) -> onnx.ModelProto:
             continue
         log.info("%s was exported by %s", type(module).__name__, exporter)
         return model
-    fix = "Convert it first, with convert or convert_fx." if _has_observers(module) else EXPORT_IT
+    fix = CONVERT_IT if _has_observers(module) else EXPORT_IT
     raise QuantkitError(f"cannot be exported. {'; '.join(failures)}. {fix}")
 
 

@@ -10,6 +10,7 @@ import quantkit
 from quantkit import QuantkitError
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
+from quantkit.loading import torch_models
 from quantkit.recipe import Preprocessing
 
 ROWS = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
@@ -139,6 +140,12 @@ class Shuffled(list):
         return iter(np.random.default_rng().permutation(self[:]).tolist())
 
 
+class SubsetSampler(Shuffled):
+    @property
+    def indices(self):
+        return self[:]
+
+
 class DataLoader:
     def __init__(self, dataset, sampler):
         self.dataset, self.batch_sampler = dataset, BatchSampler(sampler=sampler)
@@ -158,7 +165,7 @@ class Doubling(DataLoader):
 @pytest.fixture
 def torch_classes(monkeypatch):
     classes = {each.__name__: each for each in (Dataset, DataLoader, BatchSampler)}
-    module = SimpleNamespace(IterableDataset=(), **classes)
+    module = SimpleNamespace(IterableDataset=(), SubsetRandomSampler=SubsetSampler, **classes)
     monkeypatch.setitem(sys.modules, "torch.utils.data", module)
 
 
@@ -177,6 +184,40 @@ def test_a_loader_gives_the_same_few_rows_of_its_sampler_each_time(tmp_path):
     assert max(keys) > 5000
     assert all(key % 2 == 0 for key in keys)
     assert all(key % 4 == 0 for key in taken(Doubling))
+
+
+@pytest.mark.usefixtures("torch_classes")
+def test_a_random_subset_is_in_the_order_of_its_indices(tmp_path):
+    samples = index(DataLoader(Dataset(9), SubsetSampler([7, 2, 8, 0])), limit=9, folder=tmp_path)
+    assert [each.load()["x"][0, 0] for each in samples] == [7, 2, 8, 0]
+
+
+@pytest.mark.parametrize("label", [2, [2]])
+def test_with_one_label_the_first_axis_is_not_the_batch(label, tmp_path):
+    [sample] = index([(Tensor(ROWS), label)], (None, 5), folder=tmp_path)
+    assert (sample.label, sample.shapes()) == ("2", {"x": (12, 5)})
+
+
+class Unlabelled(Dataset):
+    def __getitem__(self, key):
+        if not key:
+            raise OSError("the first file is damaged")
+        return (ROWS,)
+
+
+@pytest.mark.usefixtures("torch_classes")
+@pytest.mark.parametrize(
+    ("dataset", "shapes"),
+    [
+        (Unlabelled(3), [(1, 12, 5), (12, 5)]),
+        (DataLoader(Unlabelled(3), range(3)), [(1, 12, 5), (1, 1, 12, 5)]),
+        (Tensor(ROWS), [(1, 5), (1, 12, 5)]),
+        ([(ROWS, 2)], [(1, 12, 5), (1, 5)]),
+    ],
+)
+def test_a_module_is_tried_on_the_first_good_item_as_a_row_and_as_a_batch(dataset, shapes):
+    module, (first, _) = SimpleNamespace(forward=lambda x: x), torch_models._first_item(dataset)
+    assert [x["x"].shape for x in torch_models._examples(module, first, dataset, {})] == shapes
 
 
 def classifier():
