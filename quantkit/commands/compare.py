@@ -10,6 +10,7 @@ from quantkit.arrays import Array, Feed, detached
 from quantkit.backends.tflite import is_our_export, is_tflite
 from quantkit.data.array_files import find_dumps, read_dump
 from quantkit.data.datasets import Dataset, Datasets, for_evaluation
+from quantkit.data.kinds import kinds_for
 from quantkit.data.sample import Sample, with_resolved_defaults
 from quantkit.engine.matching import OutputMatcher
 from quantkit.engine.runner import StateLoop
@@ -108,7 +109,8 @@ def _read_samples(
     options = {"holdout": 0}
     if with_dumps and not recipe.feedback:
         options["max_samples"] = SAMPLES.maximum
-    inputs, datasets = describe_inputs(network, recipe), Datasets(for_evaluation(dataset))
+    inputs = describe_inputs(network, recipe)
+    datasets = Datasets(for_evaluation(dataset, kinds_for(inputs)))
     split = read_samples(network, inputs, datasets, recipe.model_copy(update=options), scratch)
     log_what_was_taken(given, recipe)
     recipe, split, _ = with_normalization(recipe, metadata, network, split)

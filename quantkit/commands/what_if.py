@@ -8,13 +8,16 @@ import numpy as np
 import tomli
 
 from quantkit.data.datasets import Dataset, Datasets, for_evaluation
+from quantkit.data.kinds import kinds_for
 from quantkit.engine.workers.launcher import Launcher
 from quantkit.errors import QuantkitError, suggestion
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.table import FloatReason
 from quantkit.graph.provenance import stored_factors, stored_provenance
 from quantkit.graph.shapes import trace_with_ranks
+from quantkit.loading.inputs import describe_inputs
 from quantkit.loading.model import UserModel, load_with_samples
+from quantkit.loading.model_files import read_model
 from quantkit.loading.samples import DataSplit, evaluation_limit
 from quantkit.loading.task import load_judging
 from quantkit.methods.candidates import Lineage
@@ -86,16 +89,19 @@ def _loaded(
 ) -> tuple[Recipe, UserModel, DataSplit]:
     """Open the run's own float graph, with the report's samples or with `dataset`."""
     own: dict[str, Any] = {"model": run.folder / FLOAT_MODEL, "outputs": (), "max_drop": None}
+    kinds = kinds_for(
+        describe_inputs(read_model(own["model"], {}, needs_weights=False), run.recipe)
+    )
     if dataset is None:
         counts, dataset = report.samples, run.recipe.dataset
         own["holdout"] = counts.report * (counts.source == "held-out")
         if counts.source == "eval-dataset":
             given = run.recipe.eval_dataset or (dataset if counts.subset else None)
-            dataset = given and for_evaluation(given)
+            dataset = given and for_evaluation(given, kinds)
             own["max_samples"] = evaluation_limit(dataset, run.recipe)
     else:  # The run's labels are those of other samples.
         own |= {"holdout": 0, "labels": None}
-        dataset = for_evaluation(dataset)
+        dataset = for_evaluation(dataset, kinds)
     if dataset is None:
         raise QuantkitError("the run's samples were given in Python. Give them again as `dataset`.")
     recipe = run.recipe.model_copy(update=own)

@@ -19,7 +19,8 @@ from quantkit.recipe.audio import Audio
 if TYPE_CHECKING:
     from soundfile import SoundFile
 
-SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus"}
+# The last two are refused by name. Otherwise a folder would lose them in silence.
+SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a"}
 FORMATS = {"WAV", "WAVEX", "RF64", "FLAC", "OGG"}
 FIX = "Replace it with a WAV, FLAC or Ogg file, or remove it from the list."
 

@@ -110,7 +110,8 @@ def read_samples(
     limit = recipe.max_samples or _default_limit(dataset, TRAIN_SAMPLES, recipe)
     holds_out = evaluation is None and not recipe.no_report
     count = recipe.holdout if holds_out else recipe.holdout or 0
-    most_held_out = MOST_HELD_OUT if count is None else count
+    # Which clips are held out depends on those read, so a stated count reads the default's.
+    most_held_out = 0 if count == 0 else max(count or 0, MOST_HELD_OUT)
     labels = datasets.labels if evaluation is None else None
     listed = read(dataset, limit + most_held_out if limit else None, labels)
     split = _held_out(listed, count, limit, in_sequence=bool(states))

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ from quantkit.tasks.mask_files import find_masks_beside, mask_place
 from quantkit.tasks.metadata import ModelMetadata
 from quantkit.tasks.segmentation import Segmentation
 from quantkit.tasks.task import Example, Task
+from quantkit.tasks.text_recognition import TextRecognition
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ def load_judging(recipe: Recipe, model: UserModel, samples: DataSplit) -> Judgin
     if task:
         labels = read_labels(task, recipe, samples, data)
     if task and labels:
+        _check_parts_of_files(task, labels, samples.listed)
         check_usual_anchors(task, labels, model, samples.report)
     return Judging(task, labels, matcher)
 
@@ -294,6 +297,22 @@ def _do_without_labels(recipe: Recipe, labels: str, cause: str) -> None:
     if recipe.max_drop is not None:
         raise QuantkitError(f"--max-drop cannot be judged on {labels}: {cause} {NO_LABELS}")
     log.warning("The task compares with float, not with %s: %s", labels, cause)
+
+
+def _check_parts_of_files(task: Task, labels: Mapping[str, Any], samples: Sequence[Sample]) -> None:
+    """A class holds for each clip or frame of a file. Its transcript or boxes do not."""
+    shared: list[Sample] = []
+    if isinstance(task, TextRecognition):
+        clips = [each for each in samples if any(part.clips > 1 for part in each.parts)]
+        pairs = (pair for pair in pairwise(clips) if pair[0].origin == pair[1].origin)
+        shared = [one for one, other in pairs if labels[one.name] == labels[other.name] != ""]
+    elif isinstance(task, Detection):
+        shared = [each for each in samples if each.origin]
+    if shared:
+        raise QuantkitError(
+            f"{shared[0].file}: gives several clips or frames, and its label cannot be that of "
+            f"each. Save each one as a file with its own label. {NO_LABELS}"
+        )
 
 
 def _check_numbering(

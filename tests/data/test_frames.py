@@ -179,3 +179,13 @@ def test_among_single_images_no_frame_is_dropped_in_silence(caplog):
     write_pictures("all/b.tif", PICTURES[:2])
     with pytest.raises(QuantkitError, match=r"b.tif: it has 2 pages"):
         numbers(index("all"))
+
+
+def test_the_boxes_of_a_file_are_not_given_to_each_of_its_pages():
+    net = Net((1, 3, 32, 32))
+    head = net.op("Reshape", net.conv(net.x, 3, 6, strides=[4, 4]), [1, 6, 64])
+    net.op("Mul", net.op("Sigmoid", head), np.array([32.0, 32, 32, 32, 1, 1])[:, None])
+    write_pictures("a.tif", PICTURES[:3])
+    Path("a.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(QuantkitError, match=r"a\.tif: gives several clips or frames"):
+        net.calibrate(feeds="a.tif", task="yolov8", preset="yolo")

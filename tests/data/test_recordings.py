@@ -10,7 +10,7 @@ import onnx
 import pytest
 import soundfile
 from media_files import spotter, tone, voice_detector, write_sound, write_words
-from nets import write_images
+from nets import Net, write_images
 from scipy.signal import resample_poly
 
 import quantkit
@@ -177,6 +177,41 @@ def test_the_clips_of_a_recording_stay_on_one_side(options):
     assert len(found.report) == options.get("holdout", 12)
     assert others
     assert held_out.isdisjoint(others)
+
+
+def test_a_stated_holdout_takes_the_clips_that_the_default_took():
+    write_words("words", "ab", 20, seconds=1.25)
+    model, options = spotter(shape=(1, 4000)).model(), {"audio": "sample-rate=16000"}
+    first = split(model, "words", max_samples=9, **options).report
+    again = split(model, "words", max_samples=9, holdout=len(first), **options).report
+    assert [each.name for each in again.items] == [each.name for each in first.items]
+
+
+def test_an_mp3_in_a_folder_is_not_left_out_in_silence():
+    write_sound("all/a.wav", NOISE[:4000])
+    write_sound("all/b.mp3", NOISE[:4000])
+    with pytest.raises(QuantkitError, match=r"b\.mp3: its format is MP3"):
+        index("all", sample_rate=16000)
+
+
+def test_one_transcript_for_several_clips_is_refused():
+    net = Net((1, 49, 10))
+    net.op("Softmax", net.op("MatMul", net.x, net.weights(10, 3)))
+    Path("letters.txt").write_text("a\nb\n")
+    write_sound("short.wav", NOISE[:16000])
+    write_sound("long.wav", NOISE[:32000])
+    options = {"preset": "mlperf-kws", "task": "ctc", "names": "letters.txt"}
+    assert net.calibrate(feeds=[["short.wav", "ab"]], **options).report.task.against == "labels"
+    with pytest.raises(QuantkitError, match=r"long\.wav: gives several clips"):
+        net.calibrate(feeds=[["long.wav", "ab"]], **options)
+
+
+def test_compare_and_what_if_take_the_recordings_of_val_and_not_its_images():
+    for subset in ("train", "val"):
+        write_words(f"words/{subset}", "abc", 3)
+    write_images("words/val/a", 1)
+    run = spotter().calibrate(feeds="words", preset="mlperf-kws")
+    assert quantkit.compare(run).samples == run.what_if(keep_float="*").samples == 3
 
 
 def test_the_largest_holdout_leaves_a_clip_to_calibrate_on():
