@@ -42,6 +42,18 @@ def test_rotation_spreads_an_outlier_channel_and_can_be_undone():
     assert sqnr(before, TensorProbe(rotated, ["embedded"]).read(feed)["embedded"]) > 100
 
 
+def test_a_layer_without_a_bias_gets_one_for_the_offset():
+    net = Net((1, 8, WIDTH))
+    x = dense(net, net.x, WIDTH, WIDTH)
+    x = net.op("Add", x, net.op("MatMul", layer_norm(net, x), net.weights(WIDTH, WIDTH)))
+    net.op("MatMul", layer_norm(net, x), net.weights(WIDTH, 4))
+    network, plan = planned(net)
+    rotated, [feed] = rotate_streams(network, plan, ()).network, net.feeds(1)
+    assert sqnr(run_model(network, feed), run_model(rotated, feed)) > 100
+    layers = make_plan(trace(rotated, {}), load_target("uint8"), PlanOptions()).layers
+    assert [bool(layer.bias) for layer in layers] == [True] * 3
+
+
 def test_a_stream_that_is_an_output_or_frozen_is_not_rotated():
     assert rotate_streams(*planned(transformer(), "y", "attended"), ()) is None
     assert rotate_streams(*planned(transformer()), ["attended"]) is None

@@ -4,7 +4,7 @@ A few channels of a transformer's residual stream are far wider than the others.
 them into all channels. A normalization without gain and offset commutes with any rotation that
 keeps the all-ones vector. So the gain and offset move into the layers that read them, the layers
 that write to the stream rotate their outputs, and the layers that read it rotate back. Only
-constants change.
+constants change, but a layer that takes an offset gets a bias if it has none.
 """
 
 from collections import ChainMap
@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit.arrays import Array
+from quantkit.graph.builder import NetworkBuilder
 from quantkit.graph.channels import axis_after, axis_before, commutes_with_rotation
 from quantkit.graph.network import Network, Node
 from quantkit.graph.operators.layers import Linear
@@ -49,8 +50,25 @@ def rotate_streams(network: Network, plan: Plan, frozen: Collection[str]) -> Rew
             altered += sorted(stream.altered)
     if not rotated:
         return None
-    result = with_rotated(replace(network, constants=constants), rotated, altered)
-    return Rewritten(result, stale=frozenset([*rotated, *altered]))
+    result = _with_new_biases(replace(network, constants=constants), dense)
+    return Rewritten(with_rotated(result, rotated, altered), stale=frozenset([*rotated, *altered]))
+
+
+def _bias_name(layer: Layer) -> str:
+    return layer.bias or f"{layer.output}__bias"
+
+
+def _with_new_biases(network: Network, dense: Mapping[Node, Layer]) -> Network:
+    """Add each new bias behind its MatMul. The sum takes the name of the layer's result."""
+    builder = NetworkBuilder(network)
+    for node in network.nodes:
+        layer = dense.get(node)
+        if layer and not layer.bias and _bias_name(layer) in network.constants:
+            product = builder.add(node.changed(outputs=[f"{node.output}__product"], name=node.name))
+            builder.op("Add", product, _bias_name(layer), output=node.output)
+        else:
+            builder.add(node)
+    return builder.result()
 
 
 class _NotExactError(Exception):
@@ -170,7 +188,7 @@ class _Stream:
     def _rotate_constant(self, name: str, axis: int) -> None:
         values = self._constants[name]
         is_by_channel = 0 <= axis < values.ndim and values.shape[axis] == len(self._matrix)
-        if not is_by_channel or len(self._network.readers[name]) != 1:
+        if not is_by_channel or len(self._network.readers[name]) > 1:
             raise _NotExactError
         self.changed[name] = rotate(values, self._matrix, axis)
 
@@ -180,8 +198,8 @@ class _Stream:
         if axis != linear.output_axis % (self._network.tensors[layer.output].rank or 1):
             raise _NotExactError
         self.altered |= {layer.node.output} - {layer.output}
-        if layer.bias:
-            self._rotate_constant(layer.bias, 0)
+        if _bias_name(layer) in self._constants:
+            self._rotate_constant(_bias_name(layer), 0)
         self._rotate_constant(layer.weight, weight_axis(layer.node) % len(linear.shape))
 
     def _rotate_inputs(self, layer: Layer, axis: int, gain: Array, offset: Array) -> None:
@@ -193,10 +211,11 @@ class _Stream:
         self.altered |= {layer.node.output} - {layer.output}
         kernels = linear.kernels(weight).astype(float)
         if offset.any():
-            if not layer.bias or any(layer.node.attributes.get("pads", ())):
+            can_have_bias = layer.bias or layer.node.op == "MatMul"
+            if not can_have_bias or any(layer.node.attributes.get("pads", ())):
                 raise _NotExactError
-            shift = kernels.sum(axis=-1)[0] @ offset
-            self.changed[layer.bias] = (self._constants[layer.bias] + shift).astype(np.float32)
+            bias, shift = _bias_name(layer), kernels.sum(axis=-1)[0] @ offset
+            self.changed[bias] = (self._constants.get(bias, 0) + shift).astype(np.float32)
         kernels = rotate(kernels * gain[:, None], self._matrix, 2)
         self.changed[layer.weight] = np.asarray(linear.weight(kernels), np.float32, order="C")
 
