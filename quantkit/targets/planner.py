@@ -17,6 +17,8 @@ from quantkit.graph.queries import (
     feeding_layers,
     is_elementwise,
     kind_of,
+    only_moves,
+    operands,
     weight_axis,
 )
 from quantkit.quant.weights import Layer
@@ -178,7 +180,22 @@ def _results(network: Network, fused_ops: Sequence[FusedOp]) -> list[str]:
         if is_tail and not node.has(Trait.READS_SHAPE) and results.keys() & fused.outputs:
             data = [n for n in node.reads if n in network.live and n in network.producer]
             results = {n: None for n in (*results, *data) if n not in fused.outputs}
-    return [n for n in results if n in network.live and network.tensors[n].dtype == np.float32]
+    floats = [n for n in results if n in network.live and network.tensors[n].dtype == np.float32]
+    caches = _caches(network)
+    return [name for name in floats if name not in caches] or floats
+
+
+def _caches(network: Network) -> set[str]:
+    """Return the outputs that hand on an input's values, and that a layer reads too.
+
+    Those are attention's past keys and values. Their errors count in the other outputs already. As
+    results, they would hide those errors, because they are many, and mostly exact copies.
+    """
+    copies = set(network.inputs)
+    for node in network.nodes:
+        if only_moves(network, node) and copies.intersection(operands(node)):
+            copies.update(node.outputs)
+    return copies & network.outputs.keys() & feeding_layers(network)
 
 
 def _layer(network: Network, node: Node, target: Target, taken: Collection[Node]) -> FusedOp | None:

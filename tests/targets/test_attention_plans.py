@@ -53,3 +53,16 @@ def test_a_move_after_a_norm_rounds_its_values_only_once(is_rounded_anyway):
     if is_rounded_anyway:
         net.op("Mul", first, linear(net, normalized))
     assert ("Slice" in in_float(net)) != is_rounded_anyway
+
+
+def test_a_cache_that_a_layer_reads_is_no_result():
+    net = Net(SHAPE)
+    newest = net.op("ReduceMean", linear(net, "x"), axes=[1])
+    cache = net.op("Concat", net.op("Slice", "x", [1], [12], [1]), newest, axis=1)
+    answer = linear(net, cache)
+
+    def results(*outputs):
+        return make_plan(net.network(*outputs), load_target("uint8"), PlanOptions()).results
+
+    assert results(cache, newest, answer) == [newest, answer]
+    assert results(cache) == [cache]
