@@ -31,6 +31,7 @@ nav:
       - guides/video.md
       - guides/pytorch.md
       - guides/trained-scales.md
+      - guides/pipeline.md
       - guides/report.md
       - guides/lost-accuracy.md
       - guides/diff.md

@@ -11,6 +11,7 @@ from detector_nets import CLASSES, SIZE, anchor_free
 from media_files import spotter, tone, voice_detector, write_sound, write_video, write_words
 from nets import Net, run_model
 from PIL import Image
+from programs import write_program
 
 import quantkit
 from quantkit.backends.paddle import PADDLE
@@ -48,6 +49,7 @@ def write_all():
     write_yolo()
     write_streaming_model()
     write_audio()
+    write_program()
     write_videos(images, evaluation)
     write_ncnn_model()
     write_paddle_model()
