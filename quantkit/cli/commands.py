@@ -310,7 +310,7 @@ def export(
 ) -> None:
     """Write a run as the files of a vendor's toolchain, and check them in that toolchain."""
     from quantkit.commands.export_pipeline import export_folders
-    from quantkit.report.views.terminal import decision_view, export_view, paragraphs, show
+    from quantkit.report.views.terminal import decision_view, export_view, show
     from quantkit.run.export_file import Export, read_contract
     from quantkit.run.folder import EXPORT
     from quantkit.run.reading import read_record
@@ -322,7 +322,8 @@ def export(
         show(decision_view(result, f"The pipeline: {result.verdict}"))
         for model, folder in folders.items():
             own = read_record(folder / EXPORT, Export)
-            show(paragraphs("", export_view(folder, own, read_contract(folder), f"{model} alone")))
+            print()
+            show(export_view(folder, own, read_contract(folder), f"{model} alone"))
     else:
         folder = out or run / result.format
         show(export_view(folder, result, read_contract(folder)))

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.arrays import Array, Feed
+from quantkit.arrays import Array, Feed, coprime_stride
 from quantkit.files.folders import writing_in
 from quantkit.formatting import progress
 from quantkit.pipelines.cases import Case
 from quantkit.pipelines.program import Program
 
 MOST_BYTES = 2**31  # of one model's calls on disk
+COMPARED_VALUES = 4096  # of an array, which a decoder may get again at every step
 FEWEST_CALLS = 16  # that are kept, however large they are
 
 
@@ -65,25 +66,31 @@ def record(
             keeper.start(case.sample.short_name, index, remaining=len(cases) - index)
         finder.sources.clear()
         answers.append(program.answer(case, {}, listen))
-    files = {name: [*keeper.kept, *keeper.of_sample] for name, keeper in keepers.items()}
+    files = {name: keeper.files for name, keeper in keepers.items()}
     calls = {name: keeper.calls for name, keeper in keepers.items()}
     return Recording(answers, files, calls, finder.handovers)
 
 
 class _Keeper:
-    """Keeps a seeded selection of one model's calls in files (reservoir sampling)."""
+    """Keeps a seeded selection of one model's calls in files, by weighted reservoir sampling.
+
+    A loop's first steps are unlike all others, so a step's weight falls with its square root.
+    """
 
     def __init__(self, folder: Path, most: int) -> None:
         self._folder, self._most, self._random = folder, most, np.random.RandomState(0)
         self._name, self._remaining, self._step, self._quota = "", 1, 0, 0
-        self.kept: list[Path] = []
-        self.of_sample: list[Path] = []
+        self._earlier: list[Path] = []
+        self._ranks: dict[Path, float] = {}  # of this sample's files; the lowest stay
         self.calls = 0
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self._earlier, *self._ranks]
 
     def start(self, name: str, number: int, remaining: int) -> None:
         """Begin a sample. `remaining` counts it too."""
-        self.kept += self.of_sample
-        self.of_sample, self._step, self._remaining = [], 0, remaining
+        self._earlier, self._ranks, self._step, self._remaining = self.files, {}, 0, remaining
         self._name = f"{number}/{re.sub(r'[^A-Za-z0-9._ -]', '_', name)[:100]}"
 
     def add(self, inputs: Feed) -> None:
@@ -91,21 +98,20 @@ class _Keeper:
             size = sum(array.nbytes for array in inputs.values())
             self._most = min(self._most, max(MOST_BYTES // max(size, 1), FEWEST_CALLS))
         if not self._step:  # What earlier samples did not use is left for the others.
-            share = (self._most - len(self.kept)) / self._remaining
-            self._quota = (
-                math.floor(share + self._random.random_sample()) if self.kept else math.ceil(share)
-            )
+            share = (self._most - len(self._earlier)) / self._remaining
+            self._quota = max(int(share + self._random.random_sample()), not self._earlier)
         self.calls, self._step = self.calls + 1, self._step + 1
-        if len(self.of_sample) == self._quota:
-            slot = self._random.randint(self._step)
-            if slot >= self._quota:
-                return
-            self.of_sample.pop(slot).unlink()
         file = self._folder / f"{self._name}, call {self._step}.npz"
+        self._ranks[file] = self._random.exponential(math.sqrt(self._step))
+        if len(self._ranks) > self._quota:
+            dropped = max(self._ranks, key=self._ranks.__getitem__)
+            del self._ranks[dropped]
+            if dropped == file:
+                return
+            dropped.unlink()
         with writing_in(self._folder):
             file.parent.mkdir(parents=True, exist_ok=True)
             _save(file, inputs)
-        self.of_sample.append(file)
 
 
 def _save(file: Path, arrays: Feed) -> None:
@@ -137,6 +143,6 @@ def _key(array: Array) -> tuple[int, int] | None:
     """Identify float values, in any shape. Zeros and other constants may be equal by chance."""
     if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size):
         return None
-    values = np.ascontiguousarray(array).ravel()
+    values = array.flat[:: coprime_stride(array.size, COMPARED_VALUES)]
     is_constant = values.min() == values.max() if values.size > 1 else values[0] % 1 == 0
-    return None if is_constant else (values.nbytes, zlib.crc32(values.data))
+    return None if is_constant else (array.nbytes, zlib.crc32(values.data))

@@ -193,6 +193,7 @@ def test_calls_are_kept_from_all_samples_and_steps(tmp_path):
     kept = [np.load(file)["x"] for file in first.files["m"]]
     assert np.bincount([int(x[0, 0]) for x in kept]).tolist() == [4] * 10
     assert len({x.size // 10 for x in kept[4:]}) >= 5
+    assert any(x.size == 1 for x in kept)
     assert [file.name for file in first.files["m"]] == [file.name for file in second.files["m"]]
     assert (first.calls, first.handovers) == ({"m": 950}, {})
 
