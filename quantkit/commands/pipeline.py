@@ -40,6 +40,7 @@ from quantkit.quant.lowering import lower
 from quantkit.recipe import Recipe, TensorOptions
 from quantkit.recipe.files import recipe_text
 from quantkit.report.build import with_checks, with_conclusions
+from quantkit.report.gate import check_output_names
 from quantkit.report.grades import grade_of
 from quantkit.report.pipeline import joined_report
 from quantkit.report.views.html import report_page
@@ -73,6 +74,7 @@ def calibrate_pipeline(recipe: Recipe, datasets: Datasets, launcher: Launcher) -
         report_calls = _recorded(
             record(program, cases.report, most, scratch / "report"), "report's"
         )
+        program.check_repeats(cases.report[0], report_calls.answers[0])
         task = task or task_for(report_calls.answers)
         judge = Judge(task, cases.report, report_calls.answers, cases.digests)
         judge.judged(judge.expected)  # A metric that fails does so before the slow work.
@@ -85,6 +87,7 @@ def calibrate_pipeline(recipe: Recipe, datasets: Datasets, launcher: Launcher) -
             job = prepared_job(own.model_copy(update={"out": scratch / name}), files, launcher)
             jobs[name] = replace(job, recipe=job.recipe.model_copy(update={"out": own.out}))
             firsts[name] = first_of(job)
+    _check_limited_outputs(recipe, jobs)
     for name, ranges in shared_ranges(calls.handovers, firsts).items():
         tensors = jobs[name].recipe.tensors | {n: TensorOptions(range=r) for n, r in ranges.items()}
         own = jobs[name].recipe.model_copy(update={"tensors": tensors})
@@ -143,6 +146,14 @@ def _recorded(recording: Recording, samples: str) -> Recording:
             "that model, or give samples that need it."
         )
     return recording
+
+
+def _check_limited_outputs(recipe: Recipe, jobs: Mapping[str, Job]) -> None:
+    outputs = [f"{name}/{each}" for name, job in jobs.items() for each in job.model.network.outputs]
+    tasks = [job.judging.task for job in jobs.values() if job.judging and job.judging.task]
+    check_output_names(
+        recipe, outputs, [part.name for task in tasks for part in task.output_parts()]
+    )
 
 
 def _promoted(

@@ -24,7 +24,7 @@ from quantkit.loading.samples import FEWEST_TO_HOLD_OUT, MOST_HELD_OUT, TRAIN_SA
 from quantkit.recipe import Preprocessing, Recipe
 from quantkit.report.measure.samples import fingerprint
 from quantkit.run.records.report import SampleCounts
-from quantkit.tasks.labels import by_position
+from quantkit.tasks.labels import by_position, read_texts
 from quantkit.tasks.text_recognition import read_transcripts
 
 ANY_INPUT = Input("sample", np.dtype(object), None, Preprocessing())
@@ -156,7 +156,9 @@ def _labelled(cases: Sequence[Case], datasets: Datasets, recipe: Recipe) -> list
     if recipe.no_labels or recipe.no_report:
         return list(cases)
     if datasets.labels is None:
-        labels = read_transcripts(recipe.labels, samples) or {}
+        path = recipe.labels
+        is_text = path and not (os.path.isdir(path) or path.suffix.lower() == ".npy")
+        labels = (read_transcripts if is_text else read_texts)(path, samples) or {}
     elif len(datasets.labels) == len(cases):
         with located("labels="):
             values = list(map(plain_values, datasets.labels))

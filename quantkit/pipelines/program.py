@@ -16,6 +16,7 @@ from quantkit.files.paths import module_file
 from quantkit.formatting import progress
 from quantkit.graph.session import Session
 from quantkit.pipelines.cases import Case
+from quantkit.tasks.answers import is_same
 
 # It gets the model's name, and the inputs and outputs of one call.
 Listener = Callable[[str, Feed, Feed], None]
@@ -31,7 +32,10 @@ class ModelSession:
     listener: Listener | None = None
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], _: Any = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
     ) -> list[Array]:
         with located(f"model {self.name!r}"):
             if missing := [name for name in self.declared.inputs if name not in input_feed]:
@@ -76,6 +80,14 @@ class Program:
         """Run it with these quantized models, and the other ones in float."""
         steps = progress(cases, "Running the program", len(cases), "sample")
         return [self.answer(case, quantized) for case in steps]
+
+    def check_repeats(self, case: Case, answer: Any) -> None:
+        """Any other difference between two runs would be blamed on quantization."""
+        if not is_same(self.answer(case, {}), answer):
+            raise QuantkitError(
+                f"{case.sample.name}: the float program gave two different answers to it. Seed "
+                "its random numbers for each sample, and keep no state between samples."
+            )
 
     def answer(
         self, case: Case, quantized: Mapping[str, Session], listener: Listener | None = None

@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 import zipfile
 import zlib
 from collections import Counter, defaultdict
@@ -55,11 +56,12 @@ def record(
 ) -> Recording:
     """Each sample gives an equal share of a model's calls, drawn from all its steps."""
     keepers = {name: _Keeper(folder / name, most) for name, most in most_calls.items()}
-    finder, answers = _HandoverFinder(), []
+    finder, answers, lock = _HandoverFinder(), [], threading.Lock()
 
     def listen(model: str, inputs: Feed, outputs: Feed) -> None:
-        keepers[model].add(inputs)
-        finder.add(model, inputs, outputs)
+        with lock:  # The program may have threads of its own.
+            keepers[model].add(inputs)
+            finder.add(model, inputs, outputs)
 
     for index, case in enumerate(progress(cases, "Recording", len(cases), "sample")):
         for keeper in keepers.values():

@@ -33,6 +33,9 @@ def check_baseline(report: Report, baseline: Report) -> Iterator[Check]:
         raise QuantkitError(
             "the baseline was measured on other samples. Give both runs the same --eval-dataset."
         )
+    if report.pipeline and baseline.task:  # Only the answers of a program count.
+        yield from _metric_checks(task_of(report), baseline.task)
+        return
     baseline_outputs = {output.name: output for output in baseline.worse_outputs()}
     if baseline_outputs.keys() != {output.name for output in report.outputs}:
         raise QuantkitError(

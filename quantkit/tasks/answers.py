@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantkit.arrays import Array, Feed
+from quantkit.data.array_files import as_array, is_tensor
 from quantkit.data.images import Placement
 from quantkit.errors import QuantkitError
 from quantkit.tasks.own_metric import OwnMetric
@@ -134,7 +135,13 @@ def is_same(first: Any, second: Any) -> bool:
         return first.keys() == second.keys() and all(is_same(first[k], second[k]) for k in first)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(is_same, first, second))
+    if isinstance(first, str) or isinstance(second, str):
+        return isinstance(first, str) and isinstance(second, str) and first == second
+    first, second = (as_array(each) if is_tensor(each) else each for each in (first, second))
+    if type(first) is type(second) and getattr(first, "__dict__", None):
+        return first is second or is_same(vars(first), vars(second))  # It may have no `==`.
     try:
-        return bool(np.array_equal(first, second))
-    except ValueError:  # An object's own comparison failed on its arrays.
+        a, b = np.asarray(first), np.asarray(second)
+        return bool(np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f"))
+    except (ValueError, TypeError, RuntimeError):  # They cannot be compared value by value.
         return repr(first) == repr(second)

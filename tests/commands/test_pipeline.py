@@ -121,6 +121,8 @@ def test_the_model_that_ruins_the_answers_is_named_and_promoted():
     assert quantkit.gate(run)
     assert run.models["decoder"].recipe.promoted
     assert not run.models["encoder"].recipe.promoted
+    assert run.report.trade_off.met
+    assert run.report.plot_trade_off().axes
 
 
 def test_a_low_sqnr_does_not_count_where_the_answers_hold():
@@ -208,6 +210,8 @@ def test_calls_are_kept_from_all_samples_and_steps(tmp_path):
         ("return models['encoder'].run(None, {})", {}, "model 'encoder': has no value for .* 'x'"),
         ("return [app.answer(models, sample)]", {"task": "wer"}, "is a list, but --task wer"),
         ("return app.answer(models, sample)", {"metric": "bad.py:f"}, "--metric raised"),
+        ("return app.answer(models, sample) + str(app.np.random.rand())", {}, "two different"),
+        ("return app.answer(models, sample)", {"min_sqnr": {"scores": 9}}, "'decoder/scores'"),
         ("", {"task": "yolov8"}, "cannot score a program"),
         ("", {"mean": 0, "std": 1}, "--mean does nothing in a pipeline"),
         ("", {"keep_float": "a"}, r"under \[models.NAME\]"),

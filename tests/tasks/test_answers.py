@@ -3,7 +3,7 @@ import pytest
 from nets import Net
 
 from quantkit.data.sample import Sample
-from quantkit.tasks.answers import CharacterErrors, WordErrors
+from quantkit.tasks.answers import CharacterErrors, WordErrors, is_same
 from quantkit.tasks.scoring import Scoring
 
 
@@ -37,3 +37,16 @@ def test_a_metric_of_all_answers_may_need_both_classes():
     assert (metric.name, metric.beats_chance) == ("auc", True)
     assert metric.float_value == pytest.approx(expected)
     assert f"{expected:.4g}" in repr(run)
+
+
+class Result:
+    def __init__(self, value):
+        self.boxes = np.array([value, np.nan])
+
+
+@pytest.mark.parametrize(
+    "make", [str, Result, lambda x: {"a": [np.full(2, x), "b"]}, lambda x: (x, None), lambda x: {x}]
+)
+def test_answers_of_any_type_are_compared_by_value(make):
+    assert is_same(make(1), make(1))
+    assert not is_same(make(1), make(2))
