@@ -160,9 +160,8 @@ def _promoted(job: Job, best: Candidate) -> Promotion:
         return promote_listed(best, job.recipe.promoted, job.fitter, job.cache)
     assert job.judging, "limits need the report"
     labels = None if job.samples.source == "eval-dataset" else job.judging.labels
-    limits = LimitEvaluator.of(
-        job.graph.network, job.recipe, job.judging.matcher, labels, job.split
-    )
+    reference = job.model.given if job.model.trained else job.graph.network
+    limits = LimitEvaluator.of(reference, job.recipe, job.judging.matcher, labels, job.split)
     return promote_to_limits(best, limits, job.fitter, job.cache)
 
 

@@ -72,11 +72,15 @@ def search_trained(start: Candidate, rules: Rules, fitter: Fitter, evaluator: Ev
 
 def scale_fates(first: Candidate, final: Candidate) -> list[ScaleFate]:
     """Return the fate of each activation and weight. `first` has the graph before any rewrite."""
-    fates = [*_of_activations(first), *(_of_weight(first, layer) for layer in first.plan.layers)]
-    if final.model.range_options.trained:
-        return fates
     held = (Fate.KEPT, Fate.NARROWED)
-    return [replace(each, fate=Fate.RECALIBRATED) if each.fate in held else each for each in fates]
+    weights = [_of_weight(first, layer) for layer in first.plan.layers]
+    if not final.model.range_options.trained:
+        fates = [*_of_activations(first), *weights]
+        return [replace(x, fate=Fate.RECALIBRATED) if x.fate in held else x for x in fates]
+    # The graph is the same, but mixed precision may have left some of it in float.
+    in_float = {x.tensor for x in weights if x.fate in held} - final.encodings.constants.keys()
+    weights = [replace(x, fate=Fate.NOT_ROUNDED) if x.tensor in in_float else x for x in weights]
+    return [*_of_activations(final), *weights]
 
 
 def _of_activations(candidate: Candidate) -> Iterator[ScaleFate]:

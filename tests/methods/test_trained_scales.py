@@ -196,6 +196,17 @@ def test_all_scales_are_given_up_only_where_that_clearly_helps():
     assert any("all tensors again" in reason for reason in reasons(run))
 
 
+def test_mixed_precision_aims_at_the_given_model_and_reports_what_it_frees():
+    net, _ = two_layers(per_channel=True)
+    rounded(net, "y", 1 / 8, out="z")
+    options = {"target": "tflite", "mixed_precision": "float"}
+    run = net.calibrate(min_sqnr=40, **options)
+    assert not run.recipe.promoted
+    promoted = list(run.encodings.tensors)
+    result = net.calibrate(promoted=promoted, **options).report.trained_scales
+    assert (result.kept, len(result.changed)) == (0, 5)
+
+
 def test_a_model_that_its_own_quantizers_ruin_does_not_ship():
     net, _ = two_layers()
     rounded(net, "y", 20, out="z")
