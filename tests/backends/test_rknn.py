@@ -15,7 +15,12 @@ from nets import Net, plain_net, run_model, sqnr, write_images
 import quantkit
 from quantkit import QuantkitError
 from quantkit.backends.rknn import RKNN
-from quantkit.backends.rknn.checks import built_layers, estimates, missing_operators
+from quantkit.backends.rknn.checks import (
+    built_layers,
+    compiler_errors,
+    estimates,
+    missing_operators,
+)
 from quantkit.run.export_file import read_contract
 
 needs_toolkit = pytest.mark.skipif(not RKNN.python(), reason="needs `make rknn`")
@@ -342,6 +347,25 @@ D RKNN: [07:40:44.9] Total Weight Memory Size: 0.5KB
     ]
     assert estimates(log) == {"activation_bytes": 248832, "weight_bytes": 512, "npu_cycles": 27}
     assert missing_operators(log) == ["Selu", "DeformConv"]
+
+
+@pytest.mark.parametrize(
+    ("values", "processor", "fails"),
+    [
+        (["0x2eff"], "CPU", False),
+        (["0x2eff"], "NPU", True),
+        (["0x2eff", "0x2eff"], "CPU", True),
+        (["0x3fff"], "CPU", True),
+    ],
+)
+def test_a_size_is_not_too_large_if_its_transpose_went_to_the_cpu(values, processor, fails):
+    error = "E RKNN: [11:09:25.7] REGTASK: The bit width of field value exceeds the limit, target: "
+    error += "v2, offset: 0x5014, shift = 0, limit: 0x1fff, value: {}\n"
+    table = f"""D RKNN: [11:09:25.8]      Network Layer Information Table
+D RKNN: [11:09:25.8] 5 Transpose INT8 {processor} (6,64,1,1500) (6,1500,1,64) 0/0/0 562 Transpose:t
+"""
+    log = "".join(map(error.format, values)) + table
+    assert compiler_errors(log) == ["a size too large for the NPU"] * fails
 
 
 @needs_toolkit

@@ -25,6 +25,10 @@ COMPILER_ERRORS = {
     "The bit width of field value exceeds the limit": "a size too large for the NPU",
     "failed to tile argb mode layer": "an input too wide for the first Conv",
 }
+# The compiler tries a Transpose on the NPU before it gives it to the CPU. With a batch and a width
+# over 1024, that try logs one error, whose value follows from the width.
+CPU_TRANSPOSE = re.compile(r"\] \d+ +Transpose +INT8 +CPU +\((?!1,)\d+,\d+,1,(\d+)\)")
+FAILED_TRY = "REGTASK: The bit width .* offset: 0x5014, .* value: {:#x}\n"
 CUSTOM_OPERATOR = re.compile(
     r"(?:No lowering found for|Meet RKNN unsupport Operator): .*type = (\w+)"
 )
@@ -101,8 +105,7 @@ def no_fp16(model: ChipModel, built: Sequence[BuiltLayer]) -> Check:
 
 def chip_can_run(model: ChipModel, log: str) -> Check:
     """Check for what builds and simulates, but would fail on the board."""
-    missing = missing_operators(log)
-    missing += [meaning for words, meaning in COMPILER_ERRORS.items() if words in log]
+    missing = missing_operators(log) + compiler_errors(log)
     if not model.target.float_operators:
         beyond_npu = (
             layer.op
@@ -160,6 +163,14 @@ def cpu_operators(built: Sequence[BuiltLayer]) -> list[str]:
 def missing_operators(log: str) -> list[str]:
     """Return the operators that the toolkit leaves to the user, as custom operators."""
     return list(dict.fromkeys(CUSTOM_OPERATOR.findall(log)))
+
+
+def compiler_errors(log: str) -> list[str]:
+    """Return the meaning of each kind of error that is left in the built model."""
+    for width in CPU_TRANSPOSE.findall(log.rpartition(TABLE_TITLE)[2]):
+        padded = -(-int(width) // 16) * 16
+        log = re.sub(FAILED_TRY.format(8 * padded - 1), "", log, count=1)
+    return [meaning for words, meaning in COMPILER_ERRORS.items() if words in log]
 
 
 def estimates(log: str) -> dict[str, int]:
