@@ -54,6 +54,8 @@ def dask_scheduler(page, monkeypatch):
 def test_the_page_can_be_followed(page, readers_folder, monkeypatch):
     if "import torch" in page.read_text("utf-8"):
         pytest.importorskip("torch", reason="torch is no dependency; see benchmarks/in_pytorch.py")
+    if (ROOT / "docs/examples" / page.stem).is_dir():
+        pytest.skip("it needs pretrained models, and minutes; benchmarks/pipelines.py follows it")
     shutil.copytree(readers_folder, ".", dirs_exist_ok=True)
     if "datasets.txt" in page.read_text("utf-8"):
         for name in BUNDLED_DEMO:
