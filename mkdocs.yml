@@ -32,6 +32,8 @@ nav:
       - guides/pytorch.md
       - guides/trained-scales.md
       - guides/pipeline.md
+      - guides/ocr.md
+      - guides/whisper.md
       - guides/report.md
       - guides/lost-accuracy.md
       - guides/diff.md
