@@ -98,10 +98,10 @@ def load_image(path: Path, model_input: Input) -> Array:
     options, canvas = model_input.options, (sizes["w"], sizes["h"])
     if is_read_by_page(path, model_input):
         pages = _decode_pages(path, sizes["c"], options.white_level)
-        pixels = np.dstack([np.asarray(_fit(page, canvas, options)) for page in pages])
+        pixels = np.dstack([np.asarray(fit_image(page, canvas, options)) for page in pages])
     else:
         image = decode(path, MODES[sizes["c"]], options.white_level)
-        pixels = np.atleast_3d(np.asarray(_fit(image, canvas, options)))
+        pixels = np.atleast_3d(np.asarray(fit_image(image, canvas, options)))
         pixels = swap_red_and_blue(pixels) if options.color == "bgr" else pixels
     pixels = pixels.transpose(["hwc".index(letter) for letter in sizes if letter != "n"])
     # A fixed batch size is filled with copies, which change neither ranges nor error ratios.
@@ -301,7 +301,7 @@ def _decode_page(
     return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
 
 
-def _fit(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> Image.Image:
+def fit_image(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> Image.Image:
     """Resize the image, and crop or pad it to the size of the canvas."""
     placement = _placement(image.size, canvas, options)
     IMAGE_PIXELS.check(placement.resized[0] * placement.resized[1], "once resized, it")
