@@ -151,7 +151,7 @@ def place_image(path: Path, model_input: Input) -> Placement:
     """Return the image's placement on the input."""
     size = upright_size(path)
     canvas = model_input.axis("w") or 1, model_input.axis("h") or 1
-    return _placement(size, canvas, model_input.options)
+    return place_on_canvas(size, canvas, model_input.options)
 
 
 def upright_size(path: Path) -> ImageSize:
@@ -303,7 +303,7 @@ def _decode_page(
 
 def fit_image(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> Image.Image:
     """Resize the image, and crop or pad it to the size of the canvas."""
-    placement = _placement(image.size, canvas, options)
+    placement = place_on_canvas(image.size, canvas, options)
     IMAGE_PIXELS.check(placement.resized[0] * placement.resized[1], "once resized, it")
     resized = _resize(image, placement.resized, options.interpolation)
     fitted = Image.new(image.mode, canvas, (round(options.pad_value),) * len(image.mode))
@@ -311,7 +311,7 @@ def fit_image(image: Image.Image, canvas: ImageSize, options: Preprocessing) -> 
     return fitted
 
 
-def _placement(size: ImageSize, canvas: ImageSize, options: Preprocessing) -> Placement:
+def place_on_canvas(size: ImageSize, canvas: ImageSize, options: Preprocessing) -> Placement:
     scale_x, scale_y = canvas[0] / size[0], canvas[1] / size[1]
     match options.resize:
         case "center-crop":
