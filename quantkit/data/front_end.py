@@ -61,10 +61,10 @@ def _spectrum(frames: Array, audio: Audio) -> Array:
         frames = frames - frames.mean(axis=1, keepdims=True)
     if audio.preemphasis:
         frames = frames - audio.preemphasis * np.hstack([frames[:, :1], frames[:, :-1]])
-    return np.abs(np.fft.rfft(frames * _window(audio), audio.fft_length)) ** audio.power
+    return np.abs(np.fft.rfft(frames * window_of(audio), audio.fft_length)) ** audio.power
 
 
-def _window(audio: Audio) -> Array:
+def window_of(audio: Audio) -> Array:
     period = audio.frame_length if audio.periodic else audio.frame_length - 1
     cosine = np.cos(2 * np.pi * np.arange(audio.frame_length) / period)
     windows: dict[str, Array] = {
