@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from detector import ANCHORS, FIELDS, STRIDES, Detector
 from PIL import Image
@@ -121,3 +122,6 @@ if __name__ == "__main__":
         opset_version=12,
         dynamo=False,
     )
+    anchors = {"quantkit.anchors.v1": json.dumps(ANCHORS.flatten().float().tolist())}
+    onnx.helper.set_model_props(model := onnx.load(HERE / "shapes.onnx"), anchors)
+    onnx.save(model, HERE / "shapes.onnx")
