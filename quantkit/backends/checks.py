@@ -149,6 +149,14 @@ class Reference:
             matcher=OutputMatcher.of(trace(whole, {}), feeds, task),
         )
 
+    def first(self) -> Self:
+        return replace(
+            self,
+            feeds=self.feeds[:1],
+            float_outputs=self.float_outputs[:1],
+            simulated_outputs=self.simulated_outputs[:1],
+        )
+
     def last(self, count: int) -> Self:
         """Keep only so many samples, for a slow runtime. The first may have flat areas."""
         return replace(

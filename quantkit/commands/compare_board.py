@@ -1,13 +1,17 @@
-"""`quantkit compare RUN DUMPS`: judge a board's answer to the golden inputs of an export."""
+"""`quantkit compare RUN DUMPS`: judge a board's answer to the golden inputs of an export.
+
+DUMPS may also hold the inputs that the firmware made of the export's raw samples.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from quantkit.arrays import Array, Feed, merged
-from quantkit.backends.checks import PartAgreement, Reference
+from quantkit.backends.checks import PartAgreement, Reference, outputs_of
 from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.deploy.board import (
     CLEAR_LEAD,
@@ -27,6 +31,7 @@ from quantkit.backends.deploy.golden import (
     hidden_mistakes,
     shapes_of,
 )
+from quantkit.backends.deploy.input_dumps import BoardInput, input_files, read_inputs
 from quantkit.backends.deploy.judging import judged_parts
 from quantkit.backends.deploy.postprocessing import stored_task
 from quantkit.data.array_files import find_dumps
@@ -40,6 +45,7 @@ from quantkit.loading.inputs import describe_inputs
 from quantkit.report.decision import run_decision
 from quantkit.run.export_file import (
     CONTRACT,
+    RAW_FOLDER,
     Contract,
     Export,
     golden_path,
@@ -106,12 +112,22 @@ def compare_board(run: StoredRun, export: Path, dumps: Path, min_sqnr_db: float)
     if contract.model_sha256 != run.encodings.model_sha256:
         raise QuantkitError(f"{export} was exported from another run than {run.folder}. Give that.")
     _check_golden_files(export, contract)
+    own_inputs = list(read_inputs(export, contract, dumps))
+    input_checks = [each.check() for each in own_inputs]
     samples = [i for i in range(contract.golden_count) if sample_folder(dumps, i).is_dir()]
+    if dump_files(dumps) == sorted(input_files(contract, dumps).values()) != []:
+        samples.remove(0)
+    # The outputs for a wrong input say nothing more.
+    if not (samples and all(check.passed for check in input_checks)):
+        return _judged_inputs(run, export, dumps, own_inputs, min_sqnr_db)
+
     answers = [_read_answer(export, contract, dumps, sample) for sample in samples]
     network = stored_float_model(run)
     inputs = describe_inputs(network, run.recipe)
     feeds = [_golden_feed(export, contract, inputs, sample) for sample in samples]
     model = ChipModel.of(run, network, inputs, feeds[0])
+    if own_inputs and samples[0] == 0:
+        feeds[0], answers[0] = _likelier_sample(model, own_inputs, feeds[0], answers[0])
     is_detector = contract.postprocessing and contract.postprocessing.box_format
     task = stored_task(run, network, inputs, feeds[0]).task if is_detector else None
     golden = Reference.of(model, feeds, task)
@@ -119,7 +135,9 @@ def compare_board(run: StoredRun, export: Path, dumps: Path, min_sqnr_db: float)
     expected = [_as_model(model, outputs, [o.expected for o in outputs]) for outputs in answers]
     actual = [_as_model(model, outputs, [o.values for o in outputs]) for outputs in answers]
     gaps = _gaps(model, golden.matcher, answers, expected, actual)
-    checks = _accuracy_checks(judged_parts(golden, expected, actual), gaps, min_sqnr_db)
+    checks = input_checks + _accuracy_checks(
+        judged_parts(golden, expected, actual), gaps, min_sqnr_db
+    )
     mistakes = _known_mistakes(answers[0])
     if mistakes:  # They may do no harm on these few inputs.
         name = "outputs with a known mistake"
@@ -142,6 +160,8 @@ def compare_board(run: StoredRun, export: Path, dumps: Path, min_sqnr_db: float)
         )
     elif len(samples) == 1:
         detail += " One sample is weak evidence, and this export has no more."
+    if own_inputs:
+        detail += " The firmware's input is right."
     findings = list(mistakes.values()) or [OTHER_ANSWER]
     return Comparison(
         **dict(run_decision(run.folder, run.recipe, run.report)),
@@ -158,6 +178,47 @@ def compare_board(run: StoredRun, export: Path, dumps: Path, min_sqnr_db: float)
     )
 
 
+def _judged_inputs(
+    run: StoredRun, export: Path, dumps: Path, inputs: Sequence[BoardInput], min_sqnr_db: float
+) -> Comparison:
+    if not inputs:
+        raise QuantkitError(
+            f"{dumps}: has no outputs, and no input that was made of a `raw_file` of {CONTRACT}. "
+            "Save one of the two. If an image or a sound has no such file, export again."
+        )
+    checks = [each.check() for each in inputs]
+    wrong = [each for each, check in zip(inputs, checks, strict=True) if not check.passed]
+    return Comparison(
+        **dict(run_decision(run.folder, run.recipe, run.report)),
+        first=str(export),
+        second=str(dumps),
+        samples=1,
+        min_sqnr_db=min_sqnr_db,
+        summary=f"The firmware's input is {'wrong' if wrong else 'right'}. No output was judged.",
+        parting=wrong[0].port.name if wrong else None,
+        findings=[finding for each in wrong for finding in each.mistakes()],
+        outputs=[],
+        tensors=[],
+        checks=checks,
+    )
+
+
+def _likelier_sample(
+    model: ChipModel, inputs: Sequence[BoardInput], feed: Feed, answer: list[BoardOutput]
+) -> tuple[Feed, list[BoardOutput]]:
+    """The outputs beside a firmware's own inputs may be for those, or for the golden ones."""
+    own_feed = dict(feed)
+    for each in inputs:
+        name, port = each.port.model_name, each.port.model_copy(update={"scale": None})
+        own_feed[name] = port.to_model(each.values).astype(feed[name].dtype)
+    [outputs] = outputs_of(model.quantized, [own_feed])
+    if any(outputs[each.port.model_name].shape != each.port.model_shape for each in answer):
+        return feed, answer
+    own = [replace(o, expected=o.port.to_device(outputs[o.port.model_name])) for o in answer]
+    golden_error, own_error = (sum(o.error(o.values) for o in each) for each in (answer, own))
+    return (own_feed, own) if own_error < golden_error else (feed, answer)
+
+
 def _has_inner_tensors(run: StoredRun, exports: Sequence[Path], dumps: Path) -> bool:
     """Return whether a file is named after a tensor that is no input or output of the device."""
     contracts = map(read_contract, exports)
@@ -171,13 +232,15 @@ def _check_golden_files(export: Path, contract: Contract) -> None:
     digests = read_record(export / EXPORT, Export).digests
     files = product((*contract.inputs, *contract.outputs), range(contract.golden_count))
     read = {CONTRACT, *(golden_path(Path(), port, sample).as_posix() for port, sample in files)}
+    read |= {name for name in digests if name.startswith(RAW_FOLDER)}
     changed = changed_files(export, {name: digests[name] for name in sorted(read & digests.keys())})
     if changed:
         raise QuantkitError(f"{export / changed[0]} was changed after the export. Restore it.")
 
 
 def _read_answer(export: Path, contract: Contract, dumps: Path, sample: int) -> list[BoardOutput]:
-    files = find_outputs(sample_folder(dumps, sample), contract.outputs)
+    folder = sample_folder(dumps, sample)
+    files = find_outputs(folder, contract.outputs, input_files(contract, folder).values())
     return [
         BoardOutput(port, file.name, read_output(file, port), read_golden(export, port, sample))
         for port, file in zip(contract.outputs, files, strict=True)

@@ -9,8 +9,14 @@ from quantkit.arrays import Feed
 from quantkit.backends.backend import Backend, Exported, Workspace, save_model
 from quantkit.backends.checks import outputs_of, worst_db
 from quantkit.backends.chip_model import ChipModel
+from quantkit.backends.deploy.firmware.writer import write_firmware
 from quantkit.backends.deploy.golden import caveat, choose_golden, is_blind
-from quantkit.backends.deploy.postprocessing import StoredTask, describe_outputs, stored_task
+from quantkit.backends.deploy.postprocessing import (
+    StoredTask,
+    chip_head,
+    describe_outputs,
+    stored_task,
+)
 from quantkit.backends.deploy.writer import write_contract
 from quantkit.backends.toolchain import FailedBuildError
 from quantkit.errors import QuantkitError, suggestion
@@ -103,13 +109,16 @@ def _write(
 
     is_noise = not samples.names
     sample = None if is_noise else samples.names[golden.first]
-    postprocessing = describe_outputs(run, stored, network, reference, is_noise)
-    device = exported.device
-    write_contract(
-        workspace.folder, run, name, device, model.inputs, reference, postprocessing, sample
+    raw = samples.raws[golden.first] if samples.raws else {}
+    head = chip_head(stored, network, reference)
+    postprocessing = describe_outputs(run, stored, head, is_noise)
+    device, out = exported.device, workspace.folder
+    contract = write_contract(
+        out, run, name, device, model.inputs, reference, postprocessing, sample, raw
     )
+    without_c = write_firmware(out, contract, model, reference, raw, head or stored.task)
 
-    checks, notes = list(exported.checks), list(exported.notes)
+    checks, notes = list(exported.checks), [*exported.notes, *without_c]
     if golden.hidden:
         notes.insert(0, caveat(golden.hidden))
     if postprocessing and postprocessing.lacks_anchors:

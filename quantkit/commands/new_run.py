@@ -162,7 +162,7 @@ def _sample_files(model: UserModel, samples: DataSplit, target: Target, has_repo
         )
         record = record.model_copy(update={"kept": [escaped(name) for name in kept.names]})
         if kept.feeds:
-            files[folder.INPUTS] = [inputs_file(kept.feeds, [each.name for each in inputs])]
+            files[folder.INPUTS] = [inputs_file(kept)]
     return files | {folder.SAMPLES: [json_file(record)]}
 
 

@@ -19,6 +19,8 @@ from quantkit.run.records.common import Check, Decided, RunFile
 from quantkit.tasks.postprocessing import Postprocessing
 
 CONTRACT, HEADER, EXAMPLE, GOLDEN = "deploy.json", "deploy.h", "example.py", "golden"
+SOURCE, SELF_TEST = "deploy.c", "self_test.c"
+RAW_FOLDER = f"{GOLDEN}/raw"
 
 
 class Export(RunFile, Decided):
@@ -77,13 +79,17 @@ class DevicePort(Record):
         """Convert the device's numbers to the model's layout and values."""
         values = np.reshape(values, self.shape)
         if self.scale is not None:
-            values = (values.astype(np.float32) - (self.zero_point or 0)) * np.float32(self.scale)
+            values = self.dequantized(values)
         if self.built_in_mean and self.built_in_std:
             values = values - self._by_channel(self.built_in_mean)
             values = values / self._by_channel(self.built_in_std)
         if values.dtype == np.float16:
             values = values.astype(np.float32)
         return self.in_model_layout(values)
+
+    def dequantized(self, values: Array) -> Array:
+        """Return the values of the device's numbers, in float32 and in their own order."""
+        return (values.astype(np.float32) - (self.zero_point or 0)) * np.float32(self.scale or 1)
 
     def in_model_layout(self, values: Array) -> Array:
         permuted = self.without_padding(values).reshape(self._permuted_shape)
@@ -157,6 +163,8 @@ class ContractInput(ContractPort):
     audio: AudioPreprocessing | None = None
     preprocess_function: str | None  # the name of the user's function, which replaces it
     fed_back_from: str | None  # the output that gives this state its next value
+    raw_file: str | None = None  # a picture or a clip, to test the firmware's own preprocessing
+    raw_shape: tuple[int, ...] | None = None  # [height, width, channels] of uint8, or [samples]
 
 
 class DevicePostprocessing(Postprocessing):
@@ -207,6 +215,11 @@ def read_contract(export: Path) -> Contract:
 def sample_folder(folder: Path, sample: int) -> Path:
     """Return where golden/, or a board's dumps, have the files of a sample."""
     return folder / str(sample) if sample else folder
+
+
+def raw_input_file(index: int) -> str:
+    """Return the file with the buffer that an input's raw sample must give."""
+    return f"{RAW_FOLDER}/input_{index}.bin"
 
 
 def golden_path(export: Path, port: ContractPort, sample: int) -> Path:

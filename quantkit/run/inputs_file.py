@@ -1,4 +1,7 @@
-"""inputs.npz: the few samples on which an export is checked, or their substitutes."""
+"""inputs.npz: the few samples on which an export is checked, or their substitutes.
+
+Each is kept as the model gets it. An image or a recording is also kept raw, and small.
+"""
 
 import io
 import logging
@@ -25,7 +28,8 @@ from quantkit.loading.samples import with_states
 from quantkit.quant.encoding import Encoding
 from quantkit.recipe import Recipe
 from quantkit.run.folder import INPUTS
-from quantkit.run.stored import SamplesFile, StoredRun, read_samples_file
+from quantkit.run.raw_samples import raw_sample
+from quantkit.run.stored import StoredRun, read_samples_file
 from quantkit.run.stored_model import stored_encodings
 
 CHECKED_SAMPLES = 8
@@ -42,6 +46,7 @@ class CheckedInputs:
     inputs: Sequence[Input]
     feeds: Sequence[Feed]
     names: Sequence[str]  # of the feeds' samples; empty if the feeds are noise
+    raws: Sequence[Feed] = ()  # of each feed: the pixels or the sound, for inputs that have them
 
 
 def chosen_inputs(inputs: Sequence[Input], samples: Sequence[Sample]) -> CheckedInputs:
@@ -68,17 +73,23 @@ def chosen_inputs(inputs: Sequence[Input], samples: Sequence[Sample]) -> Checked
     count = min(max(MOST_BYTES // max(size, 1), 1), CHECKED_SAMPLES)
     chosen = [usable[index] for index in sorted(by_priority[:count])]
     feeds = [sample.load() for sample in chosen]
-    return CheckedInputs(inputs, feeds, [sample.short_name for sample in chosen])
+    names = [sample.short_name for sample in chosen]
+    return CheckedInputs(inputs, feeds, names, [raw_sample(sample) for sample in chosen])
 
 
-def inputs_file(feeds: Sequence[Feed], names: Sequence[str]) -> bytes:
-    """Return the bytes of inputs.npz: a stack of the samples for each of these inputs, in order."""
+def inputs_file(kept: CheckedInputs) -> bytes:
+    """Return the bytes of inputs.npz: for each input, a stack of the feeds, and the raw samples."""
     content = io.BytesIO()
     # np.savez_compressed has only a slow level. Members that are opened by name carry no time.
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for index, name in enumerate(names):
-            with archive.open(f"input_{index}.npy", "w", force_zip64=True) as member:
-                np.save(member, np.stack([feed[name] for feed in feeds]), allow_pickle=False)
+        for index, name in enumerate(each.name for each in kept.inputs):
+            arrays = {f"input_{index}": np.stack([feed[name] for feed in kept.feeds])}
+            for row, raw in enumerate(kept.raws):
+                if name in raw:
+                    arrays[f"raw_{index}_{row}"] = raw[name]
+            for key, array in arrays.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
     return content.getvalue()
 
 
@@ -87,7 +98,7 @@ def stored_inputs(run: StoredRun, network: Network, scratch: Path) -> CheckedInp
     stored = read_samples_file(run.folder)
     inputs = [spec.as_input() for spec in stored.inputs] if stored else []
     if stored and stored.kept and (run.folder / INPUTS).is_file():  # A user may delete it.
-        return CheckedInputs(inputs, _kept_feeds(run.folder / INPUTS, stored), stored.kept)
+        return _kept_inputs(run.folder / INPUTS, inputs, stored.kept)
     described = describe_inputs(network, run.recipe)
     try:
         samples = _listed_samples(run.recipe, network, described, scratch)
@@ -117,12 +128,16 @@ def _marks(model_input: Input, values: Array) -> list[float]:
     return [float(numbers.std())]
 
 
-def _kept_feeds(file: Path, samples: SamplesFile) -> list[Feed]:
+def _kept_inputs(file: Path, inputs: Sequence[Input], names: Sequence[str]) -> CheckedInputs:
     with located(file):
         arrays = open_arrays(file)
-    stacks = {each.name: arrays[f"input_{index}"] for index, each in enumerate(samples.inputs)}
-    rows = range(len(samples.kept))
-    return [{name: stack[row, ...] for name, stack in stacks.items()} for row in rows]
+    stacks = {each.name: arrays[f"input_{index}"] for index, each in enumerate(inputs)}
+    feeds, raws = [], []
+    for row in range(len(names)):
+        feeds.append({name: stack[row, ...] for name, stack in stacks.items()})
+        keys = {each.name: f"raw_{index}_{row}" for index, each in enumerate(inputs)}
+        raws.append({name: arrays[key] for name, key in keys.items() if key in arrays})
+    return CheckedInputs(inputs, feeds, names, raws)
 
 
 def _listed_samples(

@@ -69,6 +69,7 @@ class Postprocessing(Record):
     keypoint_format: KeypointFormat | None = None
     angle_format: AngleFormat | None = None
     score_threshold: float | None = None
+    best_class_only: bool | None = None  # whether a cell gives one box, and not one for each class
     needs_nms: bool | None = None
     nms_iou: float | None = None
     max_detections: int | None = None

@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 import quantkit
 from quantkit import QuantkitError
 from quantkit.backends.deploy.board import BoardOutput, find_mistake
-from quantkit.backends.deploy.c_header import c_constants, header_text
+from quantkit.backends.deploy.c_header import header_text
+from quantkit.backends.deploy.c_text import c_constants
 from quantkit.cli.commands import app
 from quantkit.run.export_file import read_contract
 

@@ -1,6 +1,7 @@
 """Tests of the export to RKNN. Those that need its toolkit run only after `make rknn`."""
 
 import json
+import re
 import shutil
 import sys
 from collections import Counter
@@ -69,7 +70,7 @@ def test_files_and_ports_without_the_toolkit(no_toolkit):
     run = channels_last()
     result = quantkit.export(run, "rknn")
     assert set(result.files) >= {"build.json", "build.py", "model.onnx"}
-    assert (result.checks, "make rknn" in result.notes[-1]) == ([], True)
+    assert (result.checks, "make rknn" in " ".join(result.notes)) == ([], True)
     assert read(run, "build.json") == {
         "target_platform": "rk3566",
         "optimization_level": 2,
@@ -374,7 +375,7 @@ def test_the_toolkit_keeps_our_scales_and_its_example_runs():
     result = quantkit.export(run, "rknn")
     assert [check.passed for check in result.checks] == [True] * 5
     assert "model.rknn" in result.files
-    assert "0 steps" in result.notes[-1] or "1 step " in result.notes[-1]
+    assert re.search("0 steps|1 step ", " ".join(result.notes))
     assert read(run, "deploy.json")["estimates"]["npu_cycles"] > 0
     run_example(run.folder / "rknn", RKNN.python(), min_db=60)
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -14,7 +14,7 @@ from quantkit.data.array_files import normalize_punctuation, open_arrays
 from quantkit.errors import QuantkitError, located
 from quantkit.files.text import read_lines
 from quantkit.formatting import count_text, listed, shape_text
-from quantkit.run.export_file import ContractPort
+from quantkit.run.export_file import ContractInput, ContractPort
 from quantkit.run.records.common import Finding
 
 RAW, TEXT, NUMPY = (".bin", ".raw"), (".txt", ".csv"), ".npy"
@@ -72,9 +72,11 @@ def dump_files(folder: Path) -> list[Path]:
     ]
 
 
-def find_outputs(folder: Path, ports: Sequence[ContractPort]) -> list[Path]:
+def find_outputs(
+    folder: Path, ports: Sequence[ContractPort], inputs: Collection[Path]
+) -> list[Path]:
     """Return each output's file: `output_N`, one with the output's name, or the only file."""
-    files, found = dump_files(folder), list[Path]()
+    files, found = [file for file in dump_files(folder) if file not in inputs], list[Path]()
     numbered = [f"output_{index}" for index in range(len(ports))]
     named = [file for file in files if file.stem.lower() not in numbered]
     for stem, port in zip(numbered, ports, strict=True):
@@ -188,7 +190,8 @@ def _read_text(file: Path, port: ContractPort) -> Array:
 
 
 def _describe(port: ContractPort) -> str:
-    return f"the output {port.name!r}, {port.type} {shape_text(port.shape)},"
+    side = "input" if isinstance(port, ContractInput) else "output"
+    return f"the {side} {port.name!r}, {port.type} {shape_text(port.shape)},"
 
 
 def _never_written(output: BoardOutput) -> Finding | None:

@@ -58,10 +58,9 @@ def stored_task(
 
 
 def describe_outputs(
-    run: StoredRun, stored: StoredTask, network: Network, reference: Reference, is_noise: bool
+    run: StoredRun, stored: StoredTask, head: Detection | None, is_noise: bool
 ) -> Postprocessing | None:
-    """Describe the chip's own outputs if they are a known head, and else the model's."""
-    head = _chip_head(stored, network, reference) if reference.decode else None
+    """Describe the chip's own outputs if they are a known `head`, and else the model's."""
     if head:
         return _with_names(head.postprocessing(), run, stored)
     reported = _reported(run)
@@ -69,12 +68,24 @@ def describe_outputs(
         reported = reported.without_anchors()
     shapes = {name: array.shape for name, array in stored.example.outputs.items()}
     if reported and reported.output_shapes.items() <= shapes.items():
-        return reported
+        return _completed(reported, stored.task)
     if stored.task and not is_noise:  # A head is recognized by values that noise does not give.
         return _with_names(stored.task.postprocessing(), run, stored)
     if reported:
         return reported.updated(tables=(), output_shapes={})
     return _with_names(Postprocessing(task=stored.name), run, stored) if stored.name else None
+
+
+def _completed(reported: Postprocessing, task: Task | None) -> Postprocessing:
+    """Add what the report of an earlier release lacks about a head that lists its objects."""
+    if not (task and task.lists_objects and reported.needs_nms is False):
+        return reported
+    known = task.postprocessing()
+    tables = [*reported.tables, *(table for table in known.tables if table.holds == "count")]
+    return reported.updated(
+        best_class_only=known.best_class_only,
+        tables=tables if tables == list(known.tables) else reported.tables,
+    )
 
 
 def _reported(run: StoredRun) -> Postprocessing | None:
@@ -88,10 +99,10 @@ def _task_name(run: StoredRun) -> str:
     return given if given in TASKS else ""
 
 
-def _chip_head(stored: StoredTask, network: Network, reference: Reference) -> Detection | None:
+def chip_head(stored: StoredTask, network: Network, reference: Reference) -> Detection | None:
     """Return the task on the chip's outputs, if it finds the objects that decode.onnx finds."""
     task, raw_outputs = stored.task, reference.float_outputs
-    if not isinstance(task, Detection):
+    if not (reference.decode and isinstance(task, Detection)):
         return None
     anchors = stored.example.anchors or anchors_behind(network, list(raw_outputs[0]))
     try:

@@ -1,4 +1,4 @@
-"""Write deploy.json, the C header, the golden files and the example beside an exported model."""
+"""Write deploy.json, the golden files and the example beside an exported model."""
 
 import ast
 import sys
@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.arrays import Feed
+from quantkit.arrays import Array, Feed
 from quantkit.backends.backend import DeviceModel
 from quantkit.backends.checks import Reference
-from quantkit.backends.deploy.c_header import header_text
 from quantkit.backends.deploy.golden import shapes_of
+from quantkit.backends.deploy.raw_inputs import model_tensor, revealing_picture, whole_raw_sample
 from quantkit.data.inputs import Input
 from quantkit.files.structured import json_file
 from quantkit.run.export_file import (
     CONTRACT,
     EXAMPLE,
     GOLDEN,
-    HEADER,
+    RAW_FOLDER,
     AudioPreprocessing,
     Contract,
     ContractInput,
@@ -27,6 +27,7 @@ from quantkit.run.export_file import (
     DevicePort,
     DevicePostprocessing,
     ImagePreprocessing,
+    raw_input_file,
     sample_folder,
 )
 from quantkit.run.folder import DECODE
@@ -55,8 +56,12 @@ def write_contract(
     reference: Reference,
     postprocessing: Postprocessing | None,
     sample: str | None,
-) -> None:
-    """The reference's feeds are the golden inputs. `sample` names the first, unless it is noise."""
+    raw: Feed,
+) -> Contract:
+    """The reference's feeds are the golden inputs.
+
+    `sample` names the first, unless it is noise. `raw` is what the run keeps of it unprocessed.
+    """
     answers = device.golden_outputs or reference.simulated_outputs
     # After an NMS, a shape depends on the values. The contract has only the first sample's.
     kept = [i for i, each in enumerate(answers) if shapes_of(each) == shapes_of(answers[0])]
@@ -81,12 +86,13 @@ def write_contract(
                 fed_back_from=device_names.get(state, state) if state else None,
             )
         )
+    raw = whole_raw_sample(inputs, raw, feeds[0])
     contract = Contract(
         format=export_format,
         target=run.encodings.target.name,
         model_sha256=run.encodings.model_sha256,
         files=list(device.files),
-        inputs=inputs,
+        inputs=[_with_raw_file(folder, index, port, raw) for index, port in enumerate(inputs)],
         outputs=outputs,
         decode_file=DECODE if run.encodings.decode else None,
         postprocessing=on_device(postprocessing, outputs) if postprocessing else None,
@@ -97,8 +103,8 @@ def write_contract(
         golden_runtime=device.runtime if device.golden_outputs else None,
     )
     (folder / CONTRACT).write_bytes(json_file(contract))
-    (folder / HEADER).write_bytes(header_text(contract).encode())
     (folder / EXAMPLE).write_bytes(_example_text(device.example).encode())
+    return contract
 
 
 def on_device(described: Postprocessing, ports: Sequence[DevicePort]) -> DevicePostprocessing:
@@ -130,10 +136,28 @@ def _write_golden(
         port = port.model_copy(update={"shape": shape, "model_shape": found})
     for index, tensors in enumerate(samples):
         array = port.to_device(tensors[port.model_name])
-        file = sample_folder(folder / GOLDEN, index) / f"{stem}.bin"
-        file.parent.mkdir(exist_ok=True)
-        file.write_bytes(array.astype(array.dtype.newbyteorder("<")).tobytes())
+        _write_array(sample_folder(folder / GOLDEN, index) / f"{stem}.bin", array)
     return ContractPort(**dict(port), size_bytes=array.nbytes, golden_file=f"{GOLDEN}/{stem}.bin")
+
+
+def _with_raw_file(folder: Path, index: int, port: ContractInput, raw: Feed) -> ContractInput:
+    """Write a sample for the firmware's own preprocessing, and the buffer that it must give."""
+    if port.model_name not in raw:
+        return port
+    values, file = raw[port.model_name], f"{RAW_FOLDER}/sample_{index}.bin"
+    if port.preprocessing:
+        values = revealing_picture(values, port.preprocessing)
+    elif port.audio:
+        values = np.pad(values, (0, port.audio.clip_length - len(values)))
+    _write_array(folder / file, values)
+    expected = port.to_device(model_tensor(port, values))
+    _write_array(folder / raw_input_file(index), expected)
+    return port.model_copy(update={"raw_file": file, "raw_shape": values.shape})
+
+
+def _write_array(file: Path, array: Array) -> None:
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(array.astype(array.dtype.newbyteorder("<")).tobytes())
 
 
 def _preprocessing(fed: Input, port: DevicePort) -> ImagePreprocessing | None:

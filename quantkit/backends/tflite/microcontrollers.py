@@ -3,7 +3,7 @@
 import csv
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from quantkit.backends.backend import DeviceModel, Exported, Workspace
 from quantkit.backends.checks import Reference, check_none
 from quantkit.backends.tflite.platforms import Platform, micro_lacks
 from quantkit.backends.tflite.refusals import LAYERS
+from quantkit.backends.tflite.resolver import write_resolver
 from quantkit.backends.tflite.writer import Graph
 from quantkit.backends.toolchain import Toolchain, ToolchainError, load_outputs, save_feeds
 from quantkit.formatting import count_text, either, listed, tally
@@ -123,7 +124,7 @@ def for_ethos_u(
         checks.append(check_none("operators for the CPU that TFLite Micro lacks", lacking))
         ran = _run_beside_npu(model, graph, codes, reference, workspace)
         model, checks = ran.device, [*checks, *ran.checks]
-        notes += [*ran.notes, _resolver_note(["ETHOSU", *codes])]
+        notes += [*ran.notes, write_resolver(workspace.folder, ["ETHOSU", *codes])]
     model = replace(model, estimates=report.estimates, estimated_by=report.settings)
     return Exported(replace(model, files=[COMPILED], cpu_operators=codes), checks, notes)
 
@@ -135,7 +136,7 @@ def for_micro(
     write_c_array(workspace.folder / model.files[0])
     ran = _run_in_micro(model, graph, reference, workspace)
     codes = (operator.code for operator in graph.operators)
-    return replace(ran, notes=[*ran.notes, _resolver_note(codes)])
+    return replace(ran, notes=[*ran.notes, write_resolver(workspace.folder, codes)])
 
 
 def _run_beside_npu(
@@ -197,10 +198,6 @@ def _run_in_micro(
         estimated_by="TFLite Micro's reference kernels, on the computer that made the export",
     )
     return Exported(model, [reference.check_accuracy(outputs, "TFLite Micro")])
-
-
-def _resolver_note(codes: Iterable[str]) -> str:
-    return f"Add these operators to the resolver: {', '.join(sorted(set(codes)))}."
 
 
 def compile_with_vela(model: Path, npu: str, scratch: Path, python: Path | None) -> VelaReport:

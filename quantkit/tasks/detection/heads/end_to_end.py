@@ -112,6 +112,7 @@ class DetrQueries(Head):
             tables=value_tables(self._branches, self._channels, {}),
             box_format="xywh",
             coordinate_scale=self._scale[:2].tolist(),
+            best_class_only=True,
         )
 
     def decode(self, outputs: Feed) -> Detections:
@@ -163,6 +164,8 @@ class ThreeOutputs(Head):
             table(holds="scores", output=self._scores, cell_step=1, channels=1),
             table(holds="classes", output=self._labels, cell_step=1, channels=1),
         ]
+        for name in self._counts:
+            tables.append(table(holds="count", output=name, cells=1, cell_step=0, channels=1))
         return Postprocessing(tables=tables, box_format="xyxy", coordinate_scale=(1, 1))
 
     def decode(self, outputs: Feed) -> Detections:
