@@ -20,7 +20,7 @@ from quantkit.errors import QuantkitError
 from quantkit.files.folders import temporary_folder
 from quantkit.files.paths import FilePath
 from quantkit.loading import model_files
-from quantkit.recipe import FEEDING_OPTIONS, Recipe
+from quantkit.recipe import FEEDING_OPTIONS, MODEL_NAME, Recipe
 from quantkit.recipe.files import as_recipe, resolve
 from quantkit.recipe.values import spelling
 from quantkit.report.decision import run_decision, with_decision
@@ -208,6 +208,7 @@ def inspect(
 
     names = _several_targets(target)
     given, _ = _as_onnx(model, None, input_shape)
+    given = _quantized_if_run(given) if isinstance(given, str | os.PathLike) else given
 
     def inspected(settings: Recipe) -> Inspection | NotebookChoice:
         if names is None:
@@ -378,7 +379,8 @@ def _named_models(model: Any, options: dict[str, Any]) -> dict[str, Model]:
     if not isinstance(model, Mapping):
         if model is None or not options.get("pipeline"):
             return {}
-        model = {Path(model).stem if isinstance(model, str | os.PathLike) else "model": model}
+        stem = Path(model).stem if isinstance(model, str | os.PathLike) else ""
+        model = {stem if MODEL_NAME.fullmatch(stem) else "model": model}
     named, tables = {}, dict(options.get("models") or {})
     for name, each in model.items():
         own = tables.get(name, {})

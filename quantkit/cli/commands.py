@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -110,7 +112,8 @@ def calibrate(
             )
         options["statistics"] += more
     options["model"] = _models(options["model"], is_pipeline=bool(options["pipeline"]))
-    run = quantkit.calibrate(recipe=recipe, **options)
+    with redirect_stdout(sys.stderr if json else sys.stdout):  # The user's code may print.
+        run = quantkit.calibrate(recipe=recipe, **options)
     if json:
         result = run.report.without_pictures() if run.report else run.encodings
         print(result.model_dump_json(indent=1))

@@ -9,7 +9,7 @@ from typing import Any
 
 from quantkit.errors import QuantkitError, located
 from quantkit.files.paths import FilePath, real_path
-from quantkit.recipe import Limits, Recipe
+from quantkit.recipe import PER_MODEL, Limits, Recipe
 from quantkit.recipe.files import as_recipe, read_folder_recipe, set_aside
 from quantkit.report.baseline import about_baseline, check_baseline
 from quantkit.report.decision import is_source, run_decision, with_decision
@@ -26,8 +26,6 @@ from quantkit.run.folder import HasFolder, folder_of
 from quantkit.run.reading import model_folders, read_recipe_and_report
 from quantkit.run.records.common import Check, Decided
 from quantkit.run.records.report import Report
-
-PER_MODEL = ("max_cpu_operators", "max_sram")  # The other limits hold for a pipeline as a whole.
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +52,7 @@ def gate(
     recipe = recipe or _current_folder_recipe(own, report, given)
     merged = Limits.merged(own, recipe, given)
     old = None if baseline is None else _read_baseline(folder_of(baseline), merged)
-    of_models = _checks_of_models(folder, merged, export)
+    of_models = _checks_of_models(folder, recipe, given, export)
     exports = [] if report.pipeline else _exports(folder, report, merged, export)
     with located(folder):
         if not (merged.has_limit or old or of_models):
@@ -85,13 +83,19 @@ def _read(folder: Path) -> tuple[Recipe, Report]:
     return recipe, report
 
 
-def _checks_of_models(folder: Path, limits: Limits, export: FilePath | None) -> list[Check]:
+def _checks_of_models(
+    folder: Path, recipe: Recipe, given: Limits, export: FilePath | None
+) -> list[Check]:
     """Check each model of a pipeline against its own limits, and against those of a chip."""
+
+    def of_chip(limits: Limits) -> Limits:
+        return Limits(**{key: value for key, value in limits.given().items() if key in PER_MODEL})
+
     checks: list[Check] = []
-    of_chip = Limits(**{key: value for key, value in limits.given().items() if key in PER_MODEL})
     for name, path in model_folders(folder).items():
-        recipe, report = _read(path)
-        own = Limits.merged(recipe, of_chip)
+        stored, report = _read(path)
+        table = Recipe(**recipe.models.get(name, {}))
+        own = Limits.merged(stored, of_chip(recipe), table, of_chip(given))
         exports = _exports(path, report, own, export and Path(export, name))
         with located(path):
             checks += (each.of_model(name) for each in check_limits(report, own, exports))

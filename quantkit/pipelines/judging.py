@@ -16,8 +16,7 @@ from quantkit.recipe import Recipe
 from quantkit.recipe.registry import PROGRAM_TASKS, resolve_entry
 from quantkit.run.records.pipeline import ChangedAnswer
 from quantkit.run.records.report import SampleScore
-from quantkit.tasks.answers import PooledMetric, is_same
-from quantkit.tasks.own_metric import OwnMetric
+from quantkit.tasks.answers import AnswerMetric, PooledMetric, is_same
 from quantkit.tasks.results import TaskLoss
 from quantkit.tasks.scoring import Scoring
 from quantkit.tasks.task import Task
@@ -85,7 +84,7 @@ def named_task(recipe: Recipe) -> Task | None:
     if recipe.task is None:
         return None
     if callable(recipe.task) or ":" in recipe.task:
-        return OwnMetric(load_function(recipe.task), recipe.lower_is_better)
+        return AnswerMetric(load_function(recipe.task), recipe.lower_is_better)
     if (name := recipe.task.strip().lower()) not in PROGRAM_TASKS:
         known = either([*PROGRAM_TASKS, "module:function"])
         raise QuantkitError(f"--task {name} cannot score a program. Give {known}, or --metric.")

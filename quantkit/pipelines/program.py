@@ -1,30 +1,33 @@
 """Run the user's program on sessions that stand for onnxruntime's."""
 
+import copy
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from quantkit.arrays import Array, Feed
-from quantkit.data.array_files import as_array
+from quantkit.data.array_files import as_array, is_tensor
 from quantkit.data.inputs import load_function
 from quantkit.errors import QuantkitError, located, suggestion
 from quantkit.files.paths import module_file
 from quantkit.formatting import progress
 from quantkit.graph.session import Session
 from quantkit.pipelines.cases import Case
-from quantkit.tasks.answers import is_same
 
 # It gets the model's name, and the inputs and outputs of one call.
 Listener = Callable[[str, Feed, Feed], None]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ModelSession:
-    """What the program gets for one model, float or quantized."""
+    """What the program gets for one model. It may keep that, so only what is behind it changes."""
 
     name: str
     declared: Session  # of the float model, whose inputs and outputs the program knows
@@ -40,6 +43,11 @@ class ModelSession:
         with located(f"model {self.name!r}"):
             if missing := [name for name in self.declared.inputs if name not in input_feed]:
                 raise QuantkitError(f"has no value for its input {missing[0]!r}.")
+            if extra := [name for name in input_feed if name not in self.declared.inputs]:
+                raise QuantkitError(
+                    f"has no input {extra[0]!r}, only {self.declared.inputs}. An input with a "
+                    "default value counts as a constant."
+                )
             names = output_names or self.declared.outputs
             if unknown := [name for name in names if name not in self.declared.outputs]:
                 raise QuantkitError(f"has no output {unknown[0]!r}, only {self.declared.outputs}.")
@@ -64,41 +72,32 @@ class _Models(dict[str, ModelSession]):
 
 @dataclass(frozen=True)
 class Program:
-    """The user's function, with the float models. It runs on one thread, one sample at a time."""
+    """The user's function, with its models. It runs on one thread, one sample at a time."""
 
     function: Callable[[Mapping[str, ModelSession], Any], Any]
-    floats: Mapping[str, Session]
+    models: Mapping[str, ModelSession]
 
     @classmethod
     def of(cls, function: str | Callable[..., Any], floats: Mapping[str, Session]) -> "Program":
         if isinstance(function, str):  # As for a script, the modules beside it can be imported.
             folder = str(module_file(function.rpartition(":")[0]).resolve().parent)
             sys.path += [] if folder in sys.path else [folder]
-        return cls(load_function(function), floats)
+        models = {name: ModelSession(name, session, session) for name, session in floats.items()}
+        return cls(load_function(function), models)
 
     def answers(self, cases: Sequence[Case], quantized: Mapping[str, Session]) -> list[Any]:
         """Run it with these quantized models, and the other ones in float."""
         steps = progress(cases, "Running the program", len(cases), "sample")
         return [self.answer(case, quantized) for case in steps]
 
-    def check_repeats(self, case: Case, answer: Any) -> None:
-        """Any other difference between two runs would be blamed on quantization."""
-        if not is_same(self.answer(case, {}), answer):
-            raise QuantkitError(
-                f"{case.sample.name}: the float program gave two different answers to it. Seed "
-                "its random numbers for each sample, and keep no state between samples."
-            )
-
     def answer(
         self, case: Case, quantized: Mapping[str, Session], listener: Listener | None = None
     ) -> Any:
-        models = _Models(
-            (name, ModelSession(name, session, quantized.get(name, session), listener))
-            for name, session in self.floats.items()
-        )
+        for name, model in self.models.items():
+            model.session, model.listener = quantized.get(name, model.declared), listener
         try:
-            answer = self.function(models, case.value)
-        except Exception as error:  # The user's code may raise anything.
+            answer = self.function(_Models(self.models), _copied(case.value))
+        except (Exception, SystemExit) as error:  # The user's code may raise anything.
             cause = (
                 error if isinstance(error, QuantkitError) else f"{type(error).__name__}: {error}"
             )
@@ -106,14 +105,30 @@ class Program:
             raise QuantkitError(
                 f"{case.sample.name}: the program failed{setting}, at {_place(error)}: {cause}"
             ) from error
+        finally:
+            for model in self.models.values():  # This frees the quantized ones.
+                model.session = model.declared
         if answer is None:
             raise QuantkitError(
                 f"{case.sample.name}: the program returned None. Return its answer."
             )
-        return answer
+        if isinstance(answer, Iterator | Awaitable):
+            raise QuantkitError(
+                f"{case.sample.name}: the program returned a {type(answer).__name__}. Return the "
+                "finished answer, such as a list."
+            )
+        return _copied(answer)
 
 
-def _place(error: Exception) -> str:
+def _copied(value: Any) -> Any:
+    """The program may change a sample in place, or fill the same list with each answer."""
+    if isinstance(value, np.ndarray | list | tuple | dict) or is_tensor(value):
+        with suppress(Exception):  # It may hold an object that cannot be copied.
+            return copy.deepcopy(value)
+    return value
+
+
+def _place(error: BaseException) -> str:
     """Return the innermost line of the user's own code."""
     libraries = [str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib"))]
     frames = traceback.extract_tb(error.__traceback__)

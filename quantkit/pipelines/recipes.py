@@ -2,7 +2,7 @@
 
 from quantkit.errors import QuantkitError, located
 from quantkit.formatting import hyphenated
-from quantkit.recipe import LIMIT_NAMES, Preprocessing, Recipe
+from quantkit.recipe import LIMIT_NAMES, PER_MODEL, Preprocessing, Recipe
 
 # The program feeds its models itself.
 OF_FEEDING = (*Preprocessing.model_fields, "inputs", "feedback", "skip_bad_samples", "statistics")
@@ -17,7 +17,7 @@ OF_THE_PROGRAM = (
 # These hold for all models, and none can have its own.
 OF_ALL_MODELS = ("target", "no_report", "scheduler")
 # A table's own counts calls. Other limits are checked on all models together.
-NOT_INHERITED = ("max_samples", *(name for name in LIMIT_NAMES if name != "max_cpu_operators"))
+NOT_INHERITED = ("max_samples", *(name for name in LIMIT_NAMES if name not in PER_MODEL))
 
 
 def model_recipes(recipe: Recipe) -> dict[str, Recipe]:

@@ -1,12 +1,14 @@
 """Run the program on its float models, and keep some calls of each, and what it hands over."""
 
 import math
+import os
 import re
 import threading
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantkit.arrays import Array, Feed, coprime_stride
+from quantkit.errors import QuantkitError, located
 from quantkit.files.folders import writing_in
 from quantkit.formatting import progress
 from quantkit.pipelines.cases import Case
 from quantkit.pipelines.program import Program
+from quantkit.tasks.answers import is_same
 
 MOST_BYTES = 2**31  # of one model's calls on disk
 COMPARED_VALUES = 4096  # of an array, which a decoder may get again at every step
@@ -47,7 +51,7 @@ class Recording:
 
     answers: Sequence[Any]
     files: Mapping[str, Sequence[Path]]  # the inputs of the kept calls, by model
-    calls: Mapping[str, int]  # all calls, by model
+    calls: Mapping[str, Sequence[int]]  # how many each sample made, by model
     handovers: Mapping[Handover, int]  # how often each was seen
 
 
@@ -73,6 +77,42 @@ def record(
     return Recording(answers, files, calls, finder.handovers)
 
 
+def check_repeats(program: Program, cases: Sequence[Case], recording: Recording) -> None:
+    """Run a sample of each model again.
+
+    A changed answer would be blamed on quantization, and a remembered one would hide its loss.
+    """
+    called: list[str] = []
+    for index in sorted({int(np.flatnonzero(each)[0]) for each in recording.calls.values()}):
+        called.clear()
+        answer = program.answer(cases[index], {}, lambda model, *_: called.append(model))
+        with located(cases[index].sample.name):
+            if not is_same(answer, recording.answers[index]):
+                raise QuantkitError(
+                    "the float program gave two different answers to it. Seed its random numbers "
+                    "for each sample, and keep no state between samples."
+                )
+            for model, counts in recording.calls.items():
+                if called.count(model) < counts[index]:
+                    raise QuantkitError(
+                        f"the second time, the program made fewer calls to the model {model!r}. "
+                        "Turn off its cache of results, which would hide the loss."
+                    )
+
+
+@contextmanager
+def naming_calls(scratch: Path) -> Iterator[None]:
+    """Name a call by its sample in any error, since the user never sees its file."""
+    try:
+        yield
+    except QuantkitError as error:
+        file = rf"item \d+: {re.escape(f'{scratch}{os.sep}')}[^,]*[\\/]([^,]*, call \d+)\.npz"
+        message, count = re.subn(file, r"\1", str(error))
+        if not count:
+            raise
+        raise QuantkitError(message) from None
+
+
 class _Keeper:
     """Keeps a seeded selection of one model's calls in files, by weighted reservoir sampling.
 
@@ -84,7 +124,7 @@ class _Keeper:
         self._name, self._remaining, self._step, self._quota = "", 1, 0, 0
         self._earlier: list[Path] = []
         self._ranks: dict[Path, float] = {}  # of this sample's files; the lowest stay
-        self.calls = 0
+        self.calls: list[int] = []  # of each sample
 
     @property
     def files(self) -> list[Path]:
@@ -93,16 +133,19 @@ class _Keeper:
     def start(self, name: str, number: int, remaining: int) -> None:
         """Begin a sample. `remaining` counts it too."""
         self._earlier, self._ranks, self._step, self._remaining = self.files, {}, 0, remaining
+        self.calls.append(0)
         self._name = f"{number}/{re.sub(r'[^A-Za-z0-9._ -]', '_', name)[:100]}"
 
     def add(self, inputs: Feed) -> None:
-        if not self.calls:
-            size = sum(array.nbytes for array in inputs.values())
-            self._most = min(self._most, max(MOST_BYTES // max(size, 1), FEWEST_CALLS))
+        self.calls[-1] += 1
+        if any(array.shape[:1] == (0,) for array in inputs.values()):  # A batch of no samples.
+            return
+        size = sum(array.nbytes for array in inputs.values())  # A cache may grow with each step.
+        self._most = min(self._most, max(MOST_BYTES // max(size, 1), FEWEST_CALLS))
         if not self._step:  # What earlier samples did not use is left for the others.
             share = (self._most - len(self._earlier)) / self._remaining
             self._quota = max(int(share + self._random.random_sample()), not self._earlier)
-        self.calls, self._step = self.calls + 1, self._step + 1
+        self._step += 1
         file = self._folder / f"{self._name}, call {self._step}.npz"
         self._ranks[file] = self._random.exponential(math.sqrt(self._step))
         if len(self._ranks) > self._quota:
@@ -117,11 +160,11 @@ class _Keeper:
 
 
 def _save(file: Path, arrays: Feed) -> None:
-    """`numpy.savez` cannot store an array named `file`."""
+    """`numpy.savez` cannot store an array named `file`. A mask's -inf becomes a huge number."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, np.nan_to_num(array, nan=np.nan), allow_pickle=False)
 
 
 @dataclass

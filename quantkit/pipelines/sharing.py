@@ -1,5 +1,6 @@
 """Give an output and the inputs that it is handed to one encoding, so that integers can pass."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +11,8 @@ from quantkit.quant.encoding import Encoding
 from quantkit.quant.observers import Range
 from quantkit.run.records.pipeline import HandoverResult, Relation
 from quantkit.targets.plan import EncodingGroup
+
+UNSEEN_SHARE = 0.1  # of a range: by so much, the values of two selections of calls may differ
 
 
 def shared_ranges(
@@ -34,10 +37,14 @@ def shared_ranges(
         # What the target, the user or a training has settled cannot follow the other side.
         settled = [port for port in ports if _is_settled(groups[port], firsts[port.model])]
         encodings = [firsts[each.model].encodings.tensors[each.tensor] for each in settled or ports]
-        common = min(each.low for each in encodings), max(each.high for each in encodings)
+        low, high = min(each.low for each in encodings), max(each.high for each in encodings)
+        if settled and not _fit_in((low, high), settled, ports, firsts):
+            continue
         for port in ports:
+            # A range without the lowest integer must end at the same highest value.
+            is_even = groups[port].spec.symmetric and math.isclose(-low, high, rel_tol=0.01)
             if port not in settled:
-                ranges[port.model][port.tensor] = common
+                ranges[port.model][port.tensor] = (-high if settled and is_even else low), high
     return ranges
 
 
@@ -61,9 +68,26 @@ def handover_results(
 
 
 def _quantized_ends(handover: Handover, models: Mapping[str, Candidate]) -> tuple[Port, Port]:
-    source = handover.source
-    tensor = models[source.model].network.before_cast(source.tensor)
-    return Port(source.model, tensor), handover.destination
+    """A model in float16 computes in float32, between two Casts."""
+    source, destination = handover
+    output = models[source.model].network.before_cast(source.tensor)
+    readers = models[destination.model].network.readers.get(destination.tensor, [])
+    is_cast = [node.op for node in readers] == ["Cast"]
+    taken = readers[0].output if is_cast else destination.tensor
+    return Port(source.model, output), Port(destination.model, taken)
+
+
+def _fit_in(
+    common: Range, settled: Iterable[Port], ports: Iterable[Port], firsts: Mapping[str, Candidate]
+) -> bool:
+    """An input may also get larger values from elsewhere, which a settled range would clip."""
+
+    def seen(among: Iterable[Port]) -> list[float]:
+        found = (firsts[port.model].statistics.get(port.tensor) for port in among)
+        return [*common, *(end for each in found if each for end in (each.low, each.high))]
+
+    own, of_all = seen(settled), seen(ports)
+    return max(of_all) - min(of_all) <= (1 + UNSEEN_SHARE) * (max(own) - min(own))
 
 
 def _is_settled(group: EncodingGroup, candidate: Candidate) -> bool:

@@ -195,6 +195,7 @@ class Limits(Settings):
 
 
 LIMIT_NAMES = tuple(Limits.model_fields)
+PER_MODEL = ("max_cpu_operators", "max_sram")  # The other limits hold for a pipeline as a whole.
 
 
 class Recipe(Limits, Preprocessing):

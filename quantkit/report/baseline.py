@@ -107,14 +107,15 @@ def _paired_check(
     """Fail if `new` is significantly higher than `old`, or higher by `MOST_POINTS`."""
     worse_by, drop = new[0] - old[0], baseline.drop or 0
     most, most_slack = baseline.point * MOST_POINTS, baseline.point * SLACK_POINTS
-    found = f"{abs(worse_by):.2f} {'worse' if worse_by > 0 else 'better'} than the baseline"
+    style = ".2f" if is_in_points else ".3g"
+    found = f"{abs(worse_by):{style}} {'worse' if worse_by > 0 else 'better'} than the baseline"
     low, high = paired_interval(new, old)
     if low is None or high is None:  # One of the reports has no resamples.
         is_significant = worse_by > (baseline.drop_high or 0) - drop + 1e-9
     else:
         slack = min(SLACK_FRACTION * abs(drop), most_slack if is_in_points else np.inf)
         is_significant = low > 0 and worse_by > slack
-        found += f" (95% interval of the loss: {low + 0.0:.2f} to {high + 0.0:.2f})"
+        found += f" (95% interval of the loss: {low + 0.0:{style}} to {high + 0.0:{style}})"
     passed, limit = not is_significant, "no significant loss"
     if is_in_points:
         passed = passed and not worse_by > most + 1e-9

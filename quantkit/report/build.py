@@ -154,7 +154,7 @@ def with_conclusions(
     report: Report, health: SampleHealth, runtime_findings: Sequence[Finding], recipe: Recipe
 ) -> Report:
     """Add the findings, the decision and the checks."""
-    findings = [*runtime_findings, *find(report, health)]
+    findings = [*runtime_findings, *find(report, health, recipe)]
     return with_checks(report.model_copy(update={"findings": findings}), recipe)
 
 

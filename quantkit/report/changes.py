@@ -309,7 +309,7 @@ def _summary(a: StoredRun, b: StoredRun, metrics: Sequence[MetricChange]) -> str
 
 
 def _metric_sentence(metric: MetricChange, sample_count: int) -> str:
-    figure = f"{metric.name} changes by {signed(metric.change)}"
+    figure = f"{metric.name} changes by {signed(metric.change, decimals(metric))}"
     if metric.result is None:
         return f"From A to B, {figure}; without an interval, that may be chance."
     verdict = f"B is {metric.result} than A"
@@ -327,7 +327,16 @@ def signed(value: float | None, digits: int = 2) -> str:
 def interval_text(metric: MetricChange | OverviewRow) -> str:
     if metric.change_low is None:
         return "-"
-    return f"{signed(metric.change_low)} to {signed(metric.change_high)}"
+    return " to ".join(signed(x, decimals(metric)) for x in (metric.change_low, metric.change_high))
+
+
+def decimals(metric: MetricChange | OverviewRow) -> int:
+    """The user's own metric may lie between 0 and 1."""
+    if isinstance(metric, OverviewRow):
+        values = [metric.float_value, metric.value]
+    else:
+        values = [metric.float_a, metric.float_b, metric.a, metric.b]
+    return 4 if 0 < max(abs(value or 0) for value in values) <= 1 else 2
 
 
 def _worst_outputs(a: Report, b: Report) -> str:

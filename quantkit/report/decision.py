@@ -166,7 +166,7 @@ def _doubts(report: Report) -> Iterator[Reason]:
         if finding.kind in ("normalization", "runtime"):
             yield _reason_of(finding, "check first")
     task, count = report.task, report.samples.distinct
-    if task and task.against == "labels" and metric_fault(task):
+    if task and (task.against == "labels" or task.program) and metric_fault(task):
         text = f"The drop in {task.metrics[0].name} is {metric_fault(task)}."
         yield Reason(kind="metric", decision="check first", text=text)
     own = report.trained_scales.own_loss if report.trained_scales else None
@@ -198,7 +198,8 @@ def _loss(report: Report) -> Reason:
     if task and not metric_fault(task):
         figures, by_metric = _metric_text(task), grades.grade_of_metric(task)
         metric_decides = grade != "close" and is_significant(task) and by_metric == grade
-        if grade == grades.grade_of_output(worst) and not (metric_decides or task.program):
+        answers_decide = metric_decides or (task.program and grade in ("close", "fair"))
+        if grade == grades.grade_of_output(worst) and not answers_decide:
             figures += f", and {by_sqnr}"
         if grade == "fair":
             words, fix = _words_for_fair(task, count), _fix_for_fair(task)

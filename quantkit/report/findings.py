@@ -12,6 +12,7 @@ from quantkit.engine.losses import ChannelSlice
 from quantkit.files.structured import or_lowest
 from quantkit.formatting import MOST_NAMED, count_text, listed, tally
 from quantkit.graph.operators.table import BY_DESIGN, FloatReason
+from quantkit.recipe import Recipe
 from quantkit.report.grades import GRADES, invalidity, is_healthy, is_notable, loses_little
 from quantkit.run.records.common import Finding, NodeState
 from quantkit.run.records.report import BY_VARIATION, LayerLoss, OutputLoss, Report, SampleHealth
@@ -44,15 +45,15 @@ OPTION_FIXES = {
 MODEL_FIX = "Replace them with operators of the target, or cut before them with --outputs."
 
 
-def find(report: Report, health: SampleHealth) -> list[Finding]:
+def find(report: Report, health: SampleHealth, recipe: Recipe) -> list[Finding]:
     """Return the findings, the most important first. A healthy model has none."""
     findings: list[Finding] = []
     if not report.chip_has_float:
         findings += floats_on_chip(report.float_nodes)
     if loses_little(report):
-        findings += _wrong_normalization(report, health)
+        findings += _wrong_normalization(report, health, recipe)
     else:
-        findings += _causes_of_loss(report, health)
+        findings += _causes_of_loss(report, health, recipe)
     findings += silent_outputs(report)
     findings += _poor_samples(report, health)
     if report.chip_has_float:
@@ -61,12 +62,12 @@ def find(report: Report, health: SampleHealth) -> list[Finding]:
     return findings
 
 
-def _causes_of_loss(report: Report, health: SampleHealth) -> list[Finding]:
+def _causes_of_loss(report: Report, health: SampleHealth, recipe: Recipe) -> list[Finding]:
     """A symptom that a cause explains is left out."""
     units = list(_unlike_units(report, health))
     causes = [
         *_mixed_scales(report),
-        *_wrong_normalization(report, health),
+        *_wrong_normalization(report, health, recipe),
         *_uneven_channels(report),
         *(units or list(_unseen_values(report)) or _heavy_clipping(report)),
         *_collapsed_outputs(report),
@@ -231,21 +232,33 @@ def _suffers_from_clipping(layer: LayerLoss) -> bool:
 # The samples and their preprocessing
 
 
-def _wrong_normalization(report: Report, health: SampleHealth) -> Iterator[Finding]:
+def _feeding_fix(report: Report, recipe: Recipe) -> str | None:
+    """Say how to mend inputs for which --mean and --std do nothing."""
+    options = [recipe, *map(recipe.preprocessing, recipe.inputs)]
+    if report.task and report.task.program:
+        return "Make the program prepare this model's inputs as training did"
+    if any(each.describes_audio for each in options):
+        return "Give the front end used in training, with --preset or --audio"
+    return "Make --preprocess prepare the inputs as training did" if recipe.preprocess else None
+
+
+def _wrong_normalization(report: Report, health: SampleHealth, recipe: Recipe) -> Iterator[Finding]:
     """Find signs that the inputs are not normalized as they were in training."""
-    fix = "Give the --mean, --std and --color used in training, for 0-255 pixels"
+    other_fix = _feeding_fix(report, recipe)
+    fix = other_fix or "Give the --mean, --std and --color used in training, for 0-255 pixels"
     first, *later = health.signal_to_bias or [1.0]
     deep_ratio = median(later[len(later) // 2 :] or [math.inf])
     is_small = 0 < first < LOWEST_RATIO
     is_large = first > HIGHEST_RATIO and deep_ratio < min(first, BIASLESS_RATIO)
     if is_small or is_large:
         size = "small" if is_small else "large"
+        example = "" if other_fix else f", such as --mean 0 --std {1 if is_small else 255}"
         yield Finding(
             kind="normalization",
             cause=f"The inputs look wrongly normalized: far too {size}.",
             evidence=f"The first layer's signal is {first:.3g} times as large as its biases; "
             "in most trained networks the two are similar.",
-            mend=f"{fix}, such as --mean 0 --std {1 if is_small else 255}.",
+            mend=f"{fix}{example}.",
         )
     elif report.task and report.task.against == "labels" and report.task.is_in_points:
         metric = report.task.metrics[0]

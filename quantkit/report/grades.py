@@ -51,7 +51,7 @@ def grade_of(outputs: Sequence[OutputLoss], task: TaskLoss | None, sample_count:
     by_metric = grade_of_metric(task)
     if is_significant(task):
         beyond_chance = by_metric
-    elif task.against == "labels":
+    elif task.against == "labels" or task.program:  # No SQNR shows how a program's errors add up.
         beyond_chance = "close" if by_metric == "close" else "fair"
     else:
         beyond_chance = "close"
@@ -210,4 +210,6 @@ def metric_fault(task: TaskLoss) -> str | None:
         )
     if metric.beats_chance is None and task.against == "float" and metric.drop < 0:
         return f"unknown, because the metric gets better as the outputs change ({direction})"
+    if task.program and metric.drop > 0 and not _relative_drop(task, metric.drop):
+        return "hard to weigh, because the float model scores 0, and chance is unknown"
     return None

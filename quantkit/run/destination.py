@@ -186,8 +186,10 @@ def _save(folder: Path, files: list[str]) -> None:
     """Copy files to a new folder beside the one that is replaced, or beside its run."""
     if not files:
         return
-    source = folder.resolve()
-    stem = f"{source.parent}-{source.name}" if is_run(source.parent) else str(source)
+    source = stem = outer = folder.resolve()
+    while outer.parent.name and (is_run(outer.parent) or is_pipeline(outer.parent)):
+        outer = outer.parent
+        stem = outer.with_name("-".join(source.relative_to(outer.parent).parts))
     candidates = (Path(f"{stem}.old{number or ''}") for number in count())
     copy = next(path for path in candidates if not path.exists())
     for name in files:

@@ -65,31 +65,51 @@ class CharacterErrors(WordErrors):
         return " ".join(text.split())
 
 
-class Accuracy(Task):
-    """The share of answers that equal their labels. A label from a file is compared as a text."""
-
-    name = "accuracy"
-
-    def predict(self, outputs: Feed) -> Any:
-        return outputs
-
-    def score_sample(
-        self, prediction: Any, truth: Any, placement: Placement | None
-    ) -> dict[str, float]:
-        is_right = is_same(str(prediction) if isinstance(truth, str) else prediction, truth)
-        return {self.name: 100.0 * is_right}
+class _Scored(NamedTuple):
+    answer: Any
+    truth: Any
+    value: dict[str, float]
 
 
-class PooledMetric(OwnMetric):
-    """The user's `function(answers, labels)`, for metrics that are no mean, such as F1 or AUC."""
+class AnswerMetric(OwnMetric):
+    """The user's `function(answer, label)` for a program. Chance is another sample's answer."""
 
     def useless_prediction(self, prediction: Feed) -> None:
         return None
 
+    def chance_value(self, metric: str) -> float:
+        return np.nan
+
+    def score_sample(self, prediction: Any, truth: Any, placement: Placement | None) -> Any:
+        return _Scored(prediction, truth, super().score_sample(prediction, truth, placement))
+
+    def metrics(self, sample_scores: Sequence[_Scored], repeats: Array) -> dict[str, Array]:
+        return super().metrics([each.value for each in sample_scores], repeats)
+
     def shuffled(self, sample_scores: Sequence[Any]) -> list[Any]:
-        order = np.random.RandomState(0).permutation(len(sample_scores)).tolist()
-        moved = dict(zip(order, [*order[1:], order[0]], strict=True))
-        return [(sample_scores[moved[i]][0], truth) for i, (_, truth) in enumerate(sample_scores)]
+        try:
+            return [self.score_sample(*pair, None) for pair in _mismatched(sample_scores)]
+        except QuantkitError:  # The function may need an answer of its label's size.
+            return []
+
+
+class Accuracy(AnswerMetric):
+    """The share of answers that equal their labels. A label from a file is compared as a text."""
+
+    def __init__(self) -> None:
+        def accuracy(answer: Any, truth: Any) -> float:
+            return 100.0 * is_same(str(answer) if isinstance(truth, str) else answer, truth)
+
+        super().__init__(accuracy, lower_is_better=False)
+        self.name = self.metric
+
+
+class PooledMetric(AnswerMetric):
+    """The user's `function(answers, labels)`, for metrics that are no mean, such as F1 or AUC."""
+
+    def shuffled(self, sample_scores: Sequence[Any]) -> list[Any]:
+        pairs = _mismatched(sample_scores)
+        return [] if np.isnan(self._tried(pairs)) else pairs
 
     def score_sample(self, prediction: Any, truth: Any, placement: Placement | None) -> Any:
         return prediction, truth
@@ -112,7 +132,7 @@ class PooledMetric(OwnMetric):
         except Exception as error:  # The user's function may raise anything.
             raise QuantkitError(
                 f"--metric raised {type(error).__name__}: {error}. It must take (answers, labels) "
-                "and return a number."
+                "and return a number. For samples without labels, `labels` are float's answers."
             ) from error
         return {self.metric: np.array([whole, *map(self._tried, rows)])}
 
@@ -127,6 +147,13 @@ class PooledMetric(OwnMetric):
                 return self._value(pairs)
         except Exception:
             return np.nan
+
+
+def _mismatched(scores: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Pair each truth with another sample's answer. A score starts with its answer and truth."""
+    order = np.random.RandomState(0).permutation(len(scores)).tolist()
+    moved = dict(zip(order, [*order[1:], order[0]], strict=True))
+    return [(scores[moved[index]][0], score[1]) for index, score in enumerate(scores)]
 
 
 def is_same(first: Any, second: Any) -> bool:

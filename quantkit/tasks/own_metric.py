@@ -42,8 +42,6 @@ class OwnMetric(Task):
 
         The function thus gets values of the type and range that it expects.
         """
-        if not isinstance(prediction, dict):  # A program's answer may be anything.
-            return None
         drawn = {}
         for name, array in numeric(prediction).items():
             if array.size:

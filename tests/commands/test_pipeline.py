@@ -88,8 +88,9 @@ def test_gate_export_and_diff_take_the_top_folder(run):
     assert "same quantized model" in quantkit.diff(run, "again").summary
     calibrate(out="again", target="int8-symmetric")
     assert "WER changes by" in cli("diff", "quantkit-out", "again").output
-    with pytest.raises(QuantkitError, match="Give one of its models"):
-        quantkit.compare(run)
+    for command in (quantkit.compare, quantkit.inspect):
+        with pytest.raises(QuantkitError, match="Give one of its models"):
+            command(run.folder)
 
 
 def test_no_model_of_a_pipeline_is_replaced_or_lost_unnoticed(run):
@@ -99,6 +100,25 @@ def test_no_model_of_a_pipeline_is_replaced_or_lost_unnoticed(run):
     plain_net().calibrate(out="quantkit-out/encoder")
     with pytest.raises(QuantkitError, match="was changed after the run"):
         quantkit.gate("quantkit-out", max_drop=50)
+
+
+def test_a_copy_of_an_export_is_saved_beside_the_whole_run(run):
+    quantkit.export(run.models["encoder"], "tflite")
+    record = Path("quantkit-out/encoder/tflite/export.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"digests": {}}))
+    quantkit.export(run.models["encoder"], "tflite")
+    assert Path("quantkit-out-encoder-tflite.old/model.tflite").exists()
+
+
+def test_the_limits_of_one_model_count_in_calibrate_and_in_the_gate(run):
+    Path("quantkit.toml").write_text("[models.encoder]\nmin-sqnr = 99")
+    assert not quantkit.gate(run, max_drop=50)
+    Path("loud.py").write_text("import app\ndef f(*both): print('busy'); return app.answer(*both)")
+    models = [f"--model={name}={file}" for name, file in MODELS.items()]
+    options = ["--pipeline=loud.py:f", "--dataset=test", "--effort=fast", "--json"]
+    result = cli("calibrate", *models, *options)
+    [check] = json.loads(result.stdout)["checks"]
+    assert (result.exit_code, check["name"]) == (1, "encoder: SQNR of 'code'")
 
 
 def test_a_changed_float_model_is_noticed(run):
@@ -160,6 +180,7 @@ def test_python_gives_models_samples_labels_and_a_metric():
     options = {"pipeline": program, "effort": "fast", "holdout": 0, "labels": labels}
     run = quantkit.calibrate(*given, metric=agreement, **options)
     assert "0.975 to" in repr(run)
+    assert "0.9750" in repr(quantkit.diff(run, run))
     assert run.report.decision == "not measured"
     with pytest.raises(QuantkitError, match="neither texts nor whole numbers"):
         quantkit.calibrate(*given, **options)
@@ -190,14 +211,14 @@ def test_calls_are_kept_from_all_samples_and_steps(tmp_path):
         return 0
 
     cases = [Case(Sample(str(i), "a/b", ()), i) for i in range(10)]
-    running = Program(program, {"m": Session(net.network())})
+    running = Program.of(program, {"m": Session(net.network())})
     first, second = (record(running, cases, {"m": 40}, tmp_path / name) for name in "ab")
     kept = [np.load(file)["x"] for file in first.files["m"]]
     assert np.bincount([int(x[0, 0]) for x in kept]).tolist() == [4] * 10
     assert len({x.size // 10 for x in kept[4:]}) >= 5
     assert any(x.size == 1 for x in kept)
     assert [file.name for file in first.files["m"]] == [file.name for file in second.files["m"]]
-    assert (first.calls, first.handovers) == ({"m": 950}, {})
+    assert (first.calls, first.handovers) == ({"m": [500] + [50] * 9}, {})
 
 
 @pytest.mark.parametrize(
@@ -206,6 +227,9 @@ def test_calls_are_kept_from_all_samples_and_steps(tmp_path):
         ("return 1 / 0", {}, r"000\.npy: the program failed, at .*bad\.py:2, in f: ZeroDivision"),
         ("return 'a'", {}, "never called the model 'encoder'"),
         ("pass", {}, "returned None"),
+        ("yield 'a'", {}, "returned a generator"),
+        ("raise SystemExit(0)", {}, r"bad\.py:2, in f: SystemExit"),
+        ("return models['encoder'].run(None, {'x': 0, 'gain': 1})", {}, "has no input 'gain'"),
         ("return models['encodr']", {}, r"bad\.py:2.* Did you mean 'encoder'"),
         ("return models['encoder'].run(None, {})", {}, "model 'encoder': has no value for .* 'x'"),
         ("return [app.answer(models, sample)]", {"task": "wer"}, "is a list, but --task wer"),

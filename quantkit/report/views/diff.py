@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from quantkit.formatting import printable, size_text
-from quantkit.report.changes import change, interval_text, signed
+from quantkit.report.changes import change, decimals, interval_text, signed
 from quantkit.report.views import terminal
 from quantkit.report.views.ci import markdown_text
 from quantkit.report.views.phrases import SHARE_IN_8_BITS, figure
@@ -95,11 +95,16 @@ def _settings(diff: RunDiff) -> TextTable:
 def _metrics(diff: RunDiff) -> TextTable:
     rows = []
     for metric in diff.metrics:
-        values = figure(metric.a, ".2f"), figure(metric.b, ".2f"), signed(metric.change)
-        floats = figure(metric.float_a, ".2f"), figure(metric.float_b, ".2f")
+        digits = decimals(metric)
+        values = [*_fixed(digits, metric.a, metric.b), signed(metric.change, digits)]
+        floats = _fixed(digits, metric.float_a, metric.float_b)
         rows.append([_metric_name(metric), *values, interval_text(metric), *floats])
     headers = ("metric", "A", "B", "change", "95% interval", "float A", "float B")
     return TextTable("Task metrics", headers, rows)
+
+
+def _fixed(digits: int, *values: float | None) -> list[str]:
+    return [figure(value, f".{digits}f") for value in values]
 
 
 def _metric_name(metric: MetricChange) -> str:
@@ -202,7 +207,7 @@ def _side_by_side(runs: Sequence[OverviewRow]) -> TextTable:
     metric = metrics.pop() if len(metrics) == 1 else None
     rows = []
     for run in runs:
-        accuracy = [figure(run.value, ".2f")] if metric else []
+        accuracy = _fixed(decimals(run), run.value) if metric else []
         accuracy += [figure(run.sqnr_db)]
         size = size_text(run.quantized_bytes)
         rows.append(
@@ -219,7 +224,8 @@ def _first_metric(run: OverviewRow) -> str:
 def _changes_from_first(runs: Sequence[OverviewRow]) -> TextTable:
     rows = []
     for run in (run for run in runs if run.metric):
-        values = figure(run.float_value, ".2f"), figure(run.value, ".2f"), signed(run.change)
+        digits = decimals(run)
+        values = [*_fixed(digits, run.float_value, run.value), signed(run.change, digits)]
         rows.append(
             [run.folder, _first_metric(run), *values, interval_text(run), run.result or "-"]
         )
