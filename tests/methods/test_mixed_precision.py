@@ -11,6 +11,10 @@ from nets import Net, command, run_model, sqnr
 import quantkit
 from quantkit import QuantkitError
 from quantkit.methods import fitting
+from quantkit.methods.mixed_precision.order import PromotionOrder
+from quantkit.targets.plan import PlanOptions
+from quantkit.targets.planner import make_plan
+from quantkit.targets.target import load_target
 
 WIDTH, FRAGILE = 8, (6, 13)
 
@@ -84,6 +88,19 @@ def test_int16_keeps_every_layer_in_integers():
     assert "layer6" in promoted_layers(run)
     assert any(layer.bits == 16 for layer in run.report.layers)
     assert sqnr(run_model(net.model(), feed), run_model(run.model_path, feed)) > 15
+
+
+def test_one_noisy_layer_goes_to_float_before_many_tiny_ones():
+    net = Net((1, 64))
+    x = net.op("Gemm", net.x, net.weights(64, 64))
+    for size in (64, 2, 2, 2, 2):
+        x = net.op("Gemm", x, net.weights(size, 2))
+    network = net.network()
+    plan = make_plan(network, load_target("uint8"), PlanOptions())
+    large, *tiny = (layer.weight for layer in plan.layers)
+    noises = {large: 20.0} | dict.fromkeys(tiny, 1.0)
+    _, first, *_ = PromotionOrder(network, plan, noises, None, True).points()
+    assert large in first.names
 
 
 def test_other_limits():

@@ -71,8 +71,10 @@ class PromotionOrder:
     ) -> None:
         self._bits, self._entry_numbers = bits, itertools.count()
         self._work = [multiply_adds(network, fused) for fused in plan.fused_ops]
+        # A layer in float cuts the NPU's graph in two, which costs about as much as a mean layer.
+        cut = 0 if bits else sum(self._work) // max(sum(map(bool, self._work)), 1)
         self._costs = [
-            work or ELEMENT_COST * elements(network, fused.outputs[0])
+            work + cut if work else ELEMENT_COST * elements(network, fused.outputs[0])
             for work, fused in zip(self._work, plan.fused_ops, strict=True)
         ]
         self._promoted = {i for i, fused in enumerate(plan.fused_ops) if fused.float_reason}
