@@ -238,7 +238,7 @@ def check_options(recipe: Recipe, datasets: Datasets, models: Sequence[Path]) ->
     has_function = recipe.metric or callable(recipe.task) or ":" in (recipe.task or "")
     if recipe.lower_is_better and not has_function:
         raise QuantkitError(
-            "--lower-is-better is for your own metric. Give --task module:function."
+            "--lower-is-better is for your own metric. Give --task module:function, or --metric."
         )
 
 

@@ -115,7 +115,13 @@ def test_the_limits_of_one_model_count_in_calibrate_and_in_the_gate(run):
     assert not quantkit.gate(run, max_drop=50)
     Path("loud.py").write_text("import app\ndef f(*both): print('busy'); return app.answer(*both)")
     models = [f"--model={name}={file}" for name, file in MODELS.items()]
-    options = ["--pipeline=loud.py:f", "--dataset=test", "--effort=fast", "--json"]
+    options = [
+        "--pipeline=loud.py:f",
+        "--dataset=test",
+        "--max-samples=4",
+        "--effort=fast",
+        "--json",
+    ]
     result = cli("calibrate", *models, *options)
     [check] = json.loads(result.stdout)["checks"]
     assert (result.exit_code, check["name"]) == (1, "encoder: SQNR of 'code'")

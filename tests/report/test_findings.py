@@ -2,6 +2,10 @@ import numpy as np
 import pytest
 from nets import Net, plain_net
 
+from quantkit import Recipe
+from quantkit.report.findings import find
+from quantkit.run.records.report import SampleHealth
+
 
 def kinds(run):
     return [finding.kind for finding in run.report.findings]
@@ -75,6 +79,10 @@ def test_inputs_that_look_wrongly_normalized(factor, word):
     net.op("Conv", hidden, net.weights(4, 8, 1, 1), [1.0, -1, 0.5, 0])
     run = net.calibrate(feeds=[{"x": feed["x"] * factor} for feed in net.feeds(20)])
     assert f"far too {word}" in run.report.findings[0].cause
+    assert "--mean" in run.report.findings[0].mend
+    health = SampleHealth(checked=20, duplicates=[], blank=[], signal_to_bias=[0.001])
+    [finding, *_] = find(run.report, health, Recipe(preset="whisper"))
+    assert finding.mend == "Give the front end used in training, with --preset or --audio."
 
 
 def test_an_operator_in_float_is_a_finding_only_between_layers():
