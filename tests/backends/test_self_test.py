@@ -16,6 +16,7 @@ from PIL import Image
 from test_deploy import raw_detector
 
 import quantkit
+from quantkit.backends.deploy.firmware.self_test import _against_empty_input, _Kept
 from quantkit.backends.tflite.resolver import method_of, write_resolver
 from quantkit.data.images import load_image, place_image
 from quantkit.run.export_file import read_contract, to_device, to_model
@@ -175,6 +176,13 @@ def test_an_image_is_tested_even_if_the_run_has_kept_only_arrays():
     [port] = read_contract(run.folder / "onnxruntime").inputs
     corner = np.fromfile(run.folder / "onnxruntime" / port.raw_file, np.uint8, 3)
     assert corner[::-1].tolist() in [each[0, :, 0, 0].tolist() for each in pixels]
+
+
+@pytest.mark.parametrize(("noise", "limit"), [(0.1, 0.3), (0.4, 0.7), (0.6, None)])
+def test_the_limit_of_a_noisy_model_is_narrowed_so_that_an_empty_input_fails(noise, limit):
+    port, expected = firmware.output_port("y", (4,)), np.ones(4, np.float32)
+    kept = _against_empty_input([port], [_Kept(expected, None, 3 * noise)], {"y": 0 * expected})
+    assert (kept and kept[0].tolerance) == pytest.approx(limit)
 
 
 def own_reading(path):

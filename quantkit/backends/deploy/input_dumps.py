@@ -1,7 +1,7 @@
 """Judge the input buffers that a firmware's own preprocessing made of an export's raw samples."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -97,12 +97,9 @@ def read_inputs(export: Path, contract: Contract, dumps: Path) -> Iterator[Board
             continue
         raw = _read_exported(export / port.raw_file, "<i2" if port.audio else "u1", port.raw_shape)
         expected = _read_exported(export / raw_input_file(index), port.type, port.shape)
-        dump, golden = (
-            BoardInput(port, file, _read_numbers(file, port), raw, expected),
-            read_golden(export, port),
-        )
-        is_copy = np.array_equal(dump.values, port.dequantized(golden).ravel())
-        if not is_copy or dump.check().passed:
+        dump = BoardInput(port, file, _read_numbers(file, port), raw, expected)
+        is_copy = replace(dump, expected=read_golden(export, port)).check().passed
+        if dump.check().passed or not is_copy:
             yield dump
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,11 @@ from quantkit.run.export_file import DevicePort, to_device, to_model
 from quantkit.tasks.detection.task import Detection
 
 MOST_WHOLE, SPREAD = 2**14, 2**12  # Of a buffer with more elements, only this many are kept.
-MOST_COPIED = 2**18  # elements of an input that has no raw sample
+MOST_COPIED = 2**18  # bytes of all the inputs that have no raw sample
 # A right runtime has up to twice the expected outputs' error, perhaps in the other direction.
 NOISE_MARGIN = 3
+# In a noisy model, an empty input may pass that. The limit is then narrowed, if there is room.
+LEAST_MARGIN, SHARE_OF_EMPTY = 1.25, 0.7
 PIXEL_FORMATS = {1: "QUANTKIT_GREY", 3: "QUANTKIT_RGB", 4: "QUANTKIT_RGBA"}
 NULL = Code("NULL")
 
@@ -33,6 +35,7 @@ class GoldenSample:
     raw: Feed
     reference: Reference
     has_own_outputs: bool  # If not, those of the reference only have the buffers' shapes.
+    outputs_for_zeros: Feed | None  # what a model gives whose input is never written
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,15 @@ def self_test_text(
 
     of_outputs = GoldenAnswer() if steps.reads_decode_file else answer
     kept = [_kept_output(port, of_outputs, sample, golden) for port in contract.outputs]
+    narrowed = _against_empty_input(contract.outputs, kept, tested.outputs_for_zeros)
     sections = [
         "/* ---- The golden sample ---- */",
         flags(reading_flags([*contract.inputs, *contract.outputs, *steps.table_ports])),
         c_macros("QUANTKIT_GOLDEN", {"placed_input": placed, "buffers": _own_buffers(steps)}),
         *_raw_sections(steps, raw),
         *_input_sections(steps, tested),
-        *_buffer_sections("golden_outputs", kept),
+        *_buffer_sections("golden_outputs", narrowed or kept),
+        c_macros("QUANTKIT_GOLDEN", {"is_weak": not narrowed}),
         *(_decoded_sections(steps, buffers, answer) if answer.sections else ()),
         *answer.sections,
     ]
@@ -115,16 +120,17 @@ def _raw_sections(steps: Steps, raw: Feed) -> Iterator[str]:
 
 
 def _input_sections(steps: Steps, tested: GoldenSample) -> Iterator[str]:
-    kept, runs_model = [], tested.has_own_outputs
+    kept, runs_model, room = [], tested.has_own_outputs, MOST_COPIED
     for port in steps.contract.inputs:
         buffer = port.to_device(tested.reference.feeds[0][port.model_name])
         if port.model_name in tested.raw:
             kept.append(_Kept(buffer, _positions(buffer, []), tolerance(port, buffer)))
-        elif buffer.size <= MOST_COPIED:
-            kept.append(_Kept(buffer, None))
-        else:
-            kept.append(_Kept(buffer, np.zeros(0, np.int32)))
-            runs_model = False
+            continue
+        is_constant = (buffer == buffer.flat[:1]).all()  # as a new state is
+        is_copied = not is_constant and buffer.nbytes <= room
+        kept.append(_Kept(buffer, None if is_copied else np.zeros(0, np.int32)))
+        room -= buffer.nbytes if is_copied else 0
+        runs_model = runs_model and bool(is_constant or is_copied)
     yield c_macros("QUANTKIT_GOLDEN", {"runs_model": runs_model})
     yield from _buffer_sections("golden_inputs", kept)
 
@@ -160,6 +166,26 @@ def _kept_output(
     noise = max(*errors[:1], _size(np.array(errors)), (port.scale or 0) / 6)
     least = _size(values) * 10 ** (-ENOUGH_DB / 20)
     return _Kept(buffer, kept.positions, max(NOISE_MARGIN * noise, least))
+
+
+@np.errstate(all="ignore")
+def _against_empty_input(
+    ports: Sequence[DevicePort], kept: list[_Kept], for_zeros: Feed | None
+) -> list[_Kept] | None:
+    """Return the outputs with limits that an empty input fails, or None if no limit can do that."""
+    if not for_zeros:
+        return kept
+    distances = []
+    for port, each in zip(ports, kept, strict=True):
+        buffers = each.buffer, port.to_device(for_zeros[port.model_name])
+        right, wrong = (port.dequantized(each.of(buffer)) for buffer in buffers)
+        distances.append(_size(right - wrong))
+    shares = SHARE_OF_EMPTY * np.nan_to_num(np.divide(distances, [each.tolerance for each in kept]))
+    best = int(shares.argmax())
+    if shares[best] < LEAST_MARGIN / NOISE_MARGIN:
+        return None
+    narrowed = replace(kept[best], tolerance=kept[best].tolerance * min(float(shares[best]), 1))
+    return [*kept[:best], narrowed, *kept[best + 1 :]]
 
 
 def _size(values: Array) -> float:

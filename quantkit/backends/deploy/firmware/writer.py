@@ -1,11 +1,12 @@
 """Write deploy.h, deploy.c and self_test.c."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from quantkit.arrays import Feed
+from quantkit.arrays import Feed, detached
 from quantkit.backends.checks import Reference, outputs_of
 from quantkit.backends.chip_model import ChipModel
 from quantkit.backends.deploy.firmware.declarations import whole_header
@@ -18,6 +19,8 @@ from quantkit.backends.deploy.raw_inputs import (
     model_tensor,
     whole_raw_sample,
 )
+from quantkit.errors import QuantkitError
+from quantkit.graph.session import Session
 from quantkit.run.export_file import HEADER, SELF_TEST, SOURCE, Contract
 from quantkit.tasks.detection.task import Detection
 from quantkit.tasks.task import Task
@@ -65,20 +68,18 @@ def _golden_sample(steps: Steps, kept: Feed, model: ChipModel, first: Reference)
         if dtype.kind != "f":
             values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         feed[name] = values.astype(dtype)
-    sample = replace(first, feeds=[feed])
-    if raw:
-        sample = replace(
-            sample,
-            float_outputs=outputs_of(model.network, [feed]),
-            simulated_outputs=outputs_of(model.quantized, [feed]),
-        )
+    session = Session(model.quantized, optimize=False)
+    outputs, for_zeros = detached(session.run(feed)), None
+    with suppress(QuantkitError):
+        for_zeros = detached(session.run({name: np.zeros_like(a) for name, a in feed.items()}))
     shapes = {port.model_name: port.model_shape for port in contract.outputs}
-    if shapes.items() <= shapes_of(sample.simulated_outputs[0]).items():
-        return GoldenSample(raw, sample, has_own_outputs=True)
-    # The shapes depend on the values, so these outputs do not fit the buffers.
-    empty = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    sample = replace(sample, float_outputs=[empty], simulated_outputs=[empty])
-    return GoldenSample(raw, sample, has_own_outputs=False)
+    fits = shapes.items() <= shapes_of(outputs).items()
+    if not fits:  # The shapes depend on the values.
+        outputs = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    floats = outputs_of(model.network, [feed])
+    sample = replace(first, feeds=[feed], float_outputs=floats, simulated_outputs=[outputs])
+    is_comparable = for_zeros and shapes_of(for_zeros) == shapes_of(outputs)
+    return GoldenSample(raw, sample, fits, for_zeros if is_comparable else None)
 
 
 def _detector(steps: Steps, task: Task | None) -> Detection | None:

@@ -52,7 +52,7 @@ static int check_model(void *const *outputs, int (*run)(void *), void *context) 
         QUANTKIT_PRINT("model: DIFFERS in output %d. `quantkit compare` can name the cause.\n", i);
         return 1;
     }
-    QUANTKIT_PRINT("model: ok\n");
+    QUANTKIT_PRINT("model: ok%s\n", QUANTKIT_GOLDEN_IS_WEAK ? ", but so is an empty input" : "");
     return 0;
 }
 
