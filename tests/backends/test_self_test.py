@@ -185,6 +185,26 @@ def test_the_limit_of_a_noisy_model_is_narrowed_so_that_an_empty_input_fails(noi
     assert (kept and kept[0].tolerance) == pytest.approx(limit)
 
 
+def test_a_released_run_whose_answer_needs_its_decode():
+    shutil.copytree(ROOT / "tests/compatibility/release_0_2", ".", dirs_exist_ok=True)
+    export = quantkit.export("runs/decode", "rknn", allow_unfit=True)
+    assert "no C for decode.onnx" in without_c(export)
+    assert self_test(Path("runs/decode/rknn")).endswith(ANSWER)
+
+
+def test_a_text_is_tested_with_its_characters():
+    write_images()
+    Path("names.txt").write_text("<blank>\n" + "\n".join('ab"猫'), encoding="utf-8")
+    net = Net()
+    steps = net.op("MatMul", net.op("Reshape", net.x, [1, 12, 36]), net.weights(5, 36).T)
+    net.op("Softmax", steps, axis=2, out="y")
+    options = {"task": "ctc", "names": "names.txt", "mean": 128, "std": 30, "no_report": True}
+    export = net.calibrate(feeds="img", target="onnxruntime", **options).folder / "onnxruntime"
+    quantkit.export(export.parent, "onnxruntime")
+    assert self_test(export).endswith(ANSWER)
+    assert "#define QUANTKIT_GOLDEN_ANSWERS 0" not in (export / "self_test.c").read_text()
+
+
 def own_reading(path):
     return np.asarray(Image.open(path), np.float32).transpose(2, 0, 1)[None] / 255
 
