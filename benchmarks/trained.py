@@ -55,7 +55,7 @@ def taken_to(target, entry, given, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has the other tools")
-    parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet_v3_small", "yolov5n"])
+    parser.add_argument("models", nargs="*", default=["resnet18", "efficientnet_lite0"])
     arguments = parser.parse_args()
     row("model", "quantized by", "given", *TARGETS)
     for name in arguments.models:
