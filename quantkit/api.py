@@ -241,7 +241,8 @@ def compare(
     They override `recipe`, which defaults to that of a model's run, or else of the current folder.
 
     A run and a folder of a board's outputs give a result that is true if they are a right answer to
-    the golden inputs. `export` is the export's folder, if it is not in the run.
+    the golden inputs. The folder may also hold the input buffer that the firmware made of the raw
+    sample. `export` is the export's folder, if it is not in the run.
     """
     from quantkit.commands.compare_board import with_verdict
 

@@ -34,7 +34,7 @@ def write_program(offset=0, counts=(24, 40)):
     Path("app.py").write_text(PROGRAM)
 
     rng = np.random.default_rng(0)
-    for folder, count in zip(("calibration", "test"), counts, strict=True):
+    for folder, count in zip(("samples", "test"), counts, strict=True):
         Path(folder).mkdir()
         for index in range(count):
             np.save(f"{folder}/{index:03}.npy", rng.normal(size=(1, 16)).astype(np.float32))

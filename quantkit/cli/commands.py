@@ -214,6 +214,8 @@ def compare(
     \b
     A board's outputs for the golden inputs, saved as output_0.bin, 1/output_0.bin and so on:
       quantkit compare quantkit-out dumps/
+
+    The folder may also hold input_0.bin: what the firmware made of golden/raw/sample_0.bin.
     """
     from quantkit.report.views.terminal import comparison_view, show
 

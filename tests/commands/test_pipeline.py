@@ -23,7 +23,7 @@ OPTIONS = {"pipeline": "app.py:answer", "eval_dataset": "test", "labels": "test.
 
 
 def calibrate(model=MODELS, **options):
-    return quantkit.calibrate(model, "calibration", **OPTIONS | {"effort": "fast"} | options)
+    return quantkit.calibrate(model, "samples", **OPTIONS | {"effort": "fast"} | options)
 
 
 def cli(*words):
@@ -195,7 +195,7 @@ def test_python_gives_models_samples_labels_and_a_metric():
 def test_a_table_gives_one_model_its_options():
     write_program()
     Path("quantkit.toml").write_text(
-        'pipeline = "app.py:answer"\ndataset = "calibration"\neffort = "fast"\nno-report = true\n'
+        'pipeline = "app.py:answer"\ndataset = "samples"\neffort = "fast"\nno-report = true\n'
         '[models.encoder]\nmodel = "encoder.onnx"\nkeep-float = ["*"]\n'
         '[models.decoder]\nmodel = "gone.onnx"\nmax-samples = 30\n'
     )
