@@ -72,6 +72,7 @@ class TrainedScales:
         # A slice of one magnitude, as in a mean that is written as a layer, fits many scales.
         magnitudes = np.abs(slices)
         is_varied = magnitudes.any(where=magnitudes < magnitudes.max(1, keepdims=True, initial=0))
+        matches = []
         for given in self.weights:
             count = 1 if given.is_uniform else given.scale.size
             if is_varied if count == 1 else count == len(slices):
@@ -80,7 +81,9 @@ class TrainedScales:
                     for values in (given.scale.astype(float), given.steps_below)
                 )
                 if _fits(slices[:, :PROBES], scale) and _fits(slices, scale):
-                    return scale, steps_below
+                    matches.append((scale, steps_below))
+        if matches:  # Another weight's scale may be a half of this one's, or almost the same.
+            return min(matches, key=lambda match: _misfit(slices, match[0]))
         coarsest = _coarsest_scales(slices) if is_varied else None
         return None if coarsest is None else (coarsest, None)
 
@@ -127,6 +130,12 @@ def _fits(slices: Array, scale: Array) -> bool:
     """With a far coarser scale, all weights would be multiples, by being 0."""
     is_seen = np.abs(slices).max(axis=1, initial=0) > scale / 2
     return bool((_are_multiples(slices, scale) & (is_seen | ~slices.any(axis=1))).all())
+
+
+def _misfit(slices: Array, scale: Array) -> tuple[float, float]:
+    """Return the most steps from zero that the weights need, and their largest error in steps."""
+    steps = slices / scale[:, None]
+    return np.rint(np.abs(steps).max()), np.abs(steps - np.rint(steps)).max()
 
 
 def _coarsest_scales(slices: Array) -> Array | None:

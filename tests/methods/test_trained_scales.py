@@ -81,6 +81,13 @@ def test_only_what_has_no_scale_is_calibrated(effort):
     assert quantkit.export(run, "tflite")
 
 
+def test_a_weight_is_not_taken_for_one_with_half_its_scale():
+    net, integers = Net(), np.arange(-108, 108).reshape(8, 3, 3, 3)
+    x = rounded(net, net.x, 1 / 127)
+    net.op("Add", *(net.op("Conv", x, rounded(net, integers * s, s)) for s in (1 / 512, 1 / 256)))
+    assert not reasons(net.calibrate(target="tflite"))
+
+
 def test_int8_becomes_uint8_by_its_zero_point():
     net, integers = two_layers(steps=90)
     run = net.calibrate()
