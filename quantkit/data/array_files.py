@@ -67,6 +67,13 @@ def open_arrays(path: Path) -> Array | Feed:
             return dict(content)
 
 
+def add_arrays(archive: zipfile.ZipFile, arrays: Feed) -> None:
+    """Write the members of an .npz. Unlike `numpy.savez`, it takes any name, and stores no time."""
+    for name, array in arrays.items():
+        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            np.save(member, array, allow_pickle=False)
+
+
 def pick(content: Array | Feed, model_input: Input, exclusive: bool) -> Array:
     """Select one input's array from a file's content.
 

@@ -140,6 +140,17 @@ def evaluation_limit(dataset: Dataset | None, recipe: Recipe) -> int | None:
     return recipe.max_eval_samples or _default_limit(dataset, VAL_SAMPLES, recipe)
 
 
+def held_out_count(wanted: int | None, size: int, taken: int, most: int = MOST_HELD_OUT) -> int:
+    """Return how many to hold out of a list of this `size`, of which `taken` samples were read."""
+    by_default = min(size // 8, most) if size >= FEWEST_TO_HOLD_OUT else 0
+    count = by_default if wanted is None else wanted
+    if count >= taken:
+        raise QuantkitError(
+            f"--holdout {count} leaves none of {taken} samples to calibrate on. Lower it."
+        )
+    return count
+
+
 def check_feedback(network: Network, feedback: Mapping[str, str]) -> None:
     """Check that --feedback names real inputs and outputs, and leaves an input for the samples."""
     for name, output in feedback.items():
@@ -246,13 +257,7 @@ def _held_out(
 ) -> DataSplit:
     """Take `count` samples for the report, and up to `limit` of the rest for calibration."""
     samples, size, available = listed.samples, listed.size, None
-    if count is None:
-        most = size if in_sequence else MOST_HELD_OUT
-        count = min(size // 8, most) if size >= FEWEST_TO_HOLD_OUT else 0
-    if count >= len(samples):
-        raise QuantkitError(
-            f"--holdout {count} leaves none of {len(samples)} samples to calibrate on. Lower it."
-        )
+    count = held_out_count(count, size, len(samples), size if in_sequence else MOST_HELD_OUT)
     if limit is None or size <= limit + count:
         whole = Samples(samples)
         report, calibration = (

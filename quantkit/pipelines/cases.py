@@ -20,7 +20,7 @@ from quantkit.data.loaders import items_of
 from quantkit.data.sample import DIGEST_LENGTH, InputSource, Sample
 from quantkit.errors import SAMPLES, QuantkitError, located
 from quantkit.files.paths import files_digest
-from quantkit.loading.samples import FEWEST_TO_HOLD_OUT, MOST_HELD_OUT, TRAIN_SAMPLES
+from quantkit.loading.samples import TRAIN_SAMPLES, held_out_count
 from quantkit.recipe import Preprocessing, Recipe
 from quantkit.report.measure.samples import fingerprint
 from quantkit.run.records.report import SampleCounts
@@ -60,13 +60,15 @@ class CaseSplit:
 
 def read_cases(datasets: Datasets, recipe: Recipe) -> CaseSplit:
     """Without an evaluation dataset, samples are held out as for a single model."""
-    listed, source = _cases(datasets.calibration), _source(datasets, recipe)
-    if source == "eval-dataset" and datasets.evaluation is not None:
+    listed = _cases(datasets.calibration)
+    source: Literal["held-out", "eval-dataset", "calibration"] = "eval-dataset"
+    if datasets.evaluation is not None and not recipe.no_report:
         others = _labelled(_cases(datasets.evaluation), datasets, recipe)
         report, rest, available = _taken(others, recipe.max_eval_samples)[0], listed, len(others)
     else:
-        listed, count = _labelled(listed, datasets, recipe), _held_out_count(len(listed), recipe)
-        report, rest = _taken(listed, count)
+        listed = _labelled(listed, datasets, recipe)
+        wanted = recipe.holdout or 0 if recipe.no_report else recipe.holdout
+        report, rest = _taken(listed, held_out_count(wanted, len(listed), len(listed)))
         source, available = "held-out" if report else "calibration", 0
     calibration = _taken(rest, recipe.max_samples or TRAIN_SAMPLES)[0]
     report = report or calibration
@@ -86,23 +88,6 @@ def read_cases(datasets: Datasets, recipe: Recipe) -> CaseSplit:
         subset=None,
     )
     return CaseSplit(calibration, report, digests, counts)
-
-
-def _source(
-    datasets: Datasets, recipe: Recipe
-) -> Literal["held-out", "eval-dataset", "calibration"]:
-    return "held-out" if datasets.evaluation is None or recipe.no_report else "eval-dataset"
-
-
-def _held_out_count(size: int, recipe: Recipe) -> int:
-    if recipe.holdout is None:
-        holds_out = size >= FEWEST_TO_HOLD_OUT and not recipe.no_report
-        return min(size // 8, MOST_HELD_OUT) if holds_out else 0
-    if recipe.holdout >= size:
-        raise QuantkitError(
-            f"--holdout {recipe.holdout} leaves none of {size} samples to calibrate on. Lower it."
-        )
-    return recipe.holdout
 
 
 def _taken(cases: Sequence[Case], count: int | None) -> tuple[list[Case], list[Case]]:

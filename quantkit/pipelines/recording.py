@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantkit.arrays import Array, Feed, coprime_stride
+from quantkit.data.array_files import add_arrays
 from quantkit.errors import QuantkitError, located
 from quantkit.files.folders import writing_in
 from quantkit.formatting import progress
@@ -160,11 +161,9 @@ class _Keeper:
 
 
 def _save(file: Path, arrays: Feed) -> None:
-    """`numpy.savez` cannot store an array named `file`. A mask's -inf becomes a huge number."""
+    """A mask's -inf becomes a huge number."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, np.nan_to_num(array, nan=np.nan), allow_pickle=False)
+        add_arrays(archive, {name: np.nan_to_num(x, nan=np.nan) for name, x in arrays.items()})
 
 
 @dataclass

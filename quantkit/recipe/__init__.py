@@ -21,11 +21,10 @@ from quantkit.formatting import either, hyphenated, listed
 from quantkit.recipe.audio import Audio
 from quantkit.recipe.registry import (
     AUDIO_PRESETS,
+    BUILT_IN_TASKS,
     OBSERVERS,
     PRESETS,
-    PROGRAM_TASKS,
     SKIPPABLE_STEPS,
-    TASKS,
 )
 from quantkit.recipe.values import (
     ByteSize,
@@ -265,7 +264,7 @@ class Recipe(Limits, Preprocessing):
         {}, "INPUT=OUTPUT", "An output that feeds an input at the next time step; may be repeated."
     )
     task: str | Callable[[Any, Any], float] | None = _option(
-        None, "NAME", f"{either([*TASKS, *PROGRAM_TASKS, 'module:function'])}."
+        None, "NAME", f"{either([*BUILT_IN_TASKS, 'module:function'])}."
     )
     metric: str | Callable[[Any, Any], float] | None = _option(
         None, "MODULE:FUNCTION", "Your metric of all answers and labels at once, such as F1."

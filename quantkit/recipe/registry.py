@@ -62,6 +62,7 @@ PROGRAM_TASKS = {
     "cer": "tasks.answers:CharacterErrors",
     "accuracy": "tasks.answers:Accuracy",
 }
+BUILT_IN_TASKS = (*TASKS, *PROGRAM_TASKS)
 # Without labels, the metric of these compares values, as the SQNR does, and not answers.
 SIMILARITY_TASKS = ("embedding", "restoration")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.arrays import Array, Feed
-from quantkit.data.array_files import open_arrays
+from quantkit.data.array_files import add_arrays, open_arrays
 from quantkit.data.datasets import Subset, for_evaluation
 from quantkit.data.index import Indexer
 from quantkit.data.inputs import Input
@@ -80,16 +80,14 @@ def chosen_inputs(inputs: Sequence[Input], samples: Sequence[Sample]) -> Checked
 def inputs_file(kept: CheckedInputs) -> bytes:
     """Return the bytes of inputs.npz: for each input, a stack of the feeds, and the raw samples."""
     content = io.BytesIO()
-    # np.savez_compressed has only a slow level. Members that are opened by name carry no time.
+    # np.savez_compressed has only a slow level.
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for index, name in enumerate(each.name for each in kept.inputs):
             arrays = {f"input_{index}": np.stack([feed[name] for feed in kept.feeds])}
             for row, raw in enumerate(kept.raws):
                 if name in raw:
                     arrays[f"raw_{index}_{row}"] = raw[name]
-            for key, array in arrays.items():
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+            add_arrays(archive, arrays)
     return content.getvalue()
 
 

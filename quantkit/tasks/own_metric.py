@@ -10,7 +10,7 @@ from quantkit.arrays import Array, Feed, numeric
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError
-from quantkit.recipe.registry import PROGRAM_TASKS, TASKS
+from quantkit.recipe.registry import BUILT_IN_TASKS
 from quantkit.tasks.labels import read_texts
 from quantkit.tasks.task import Task
 
@@ -28,7 +28,7 @@ class OwnMetric(Task):
         self._pools: dict[str, Array] = {}
         self.metric = getattr(function, "__name__", "custom")
         # A report knows the built-in tasks by their names, so a function must not take one.
-        self.name = f"{self.metric}()" if self.metric in (*TASKS, *PROGRAM_TASKS) else self.metric
+        self.name = f"{self.metric}()" if self.metric in BUILT_IN_TASKS else self.metric
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers only predict, so the user's function stays in the user's process."""

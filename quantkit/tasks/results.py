@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from quantkit.arrays import Array
 from quantkit.files.structured import Measurement, Record
-from quantkit.recipe.registry import DETECTION_TASKS, PROGRAM_TASKS, SIMILARITY_TASKS, TASKS
+from quantkit.recipe.registry import BUILT_IN_TASKS, DETECTION_TASKS, SIMILARITY_TASKS
 from quantkit.tasks.postprocessing import Postprocessing
 
 DB_PER_POINT = 0.2  # Papers on restoration count a few tenths of a dB as a clear difference.
@@ -95,7 +95,7 @@ class TaskLoss(Record):
     @property
     def is_in_points(self) -> bool:
         """Whether the metrics have a known scale: 0 to 100, or dB. The user's own may have any."""
-        return self.name in (*TASKS, *PROGRAM_TASKS)
+        return self.name in BUILT_IN_TASKS
 
     def score(self, value: float) -> float:
         """Return a value of the first metric so that 0 is useless, also for an error rate."""

@@ -9,7 +9,7 @@ from quantkit.arrays import Array
 from quantkit.data.images import Placement
 from quantkit.data.sample import Sample
 from quantkit.errors import QuantkitError, located
-from quantkit.recipe.registry import PROGRAM_TASKS, TASKS
+from quantkit.recipe.registry import BUILT_IN_TASKS
 from quantkit.tasks.results import Answer, ClassLoss, MetricLoss, TaskLoss, interval
 from quantkit.tasks.task import Task
 
@@ -105,7 +105,7 @@ class Scoring:
             drop_high=high,
             lower_is_better=lower_is_better,
             is_in_db=name in self.task.decibel_metrics,
-            is_in_points=self.task.name in (*TASKS, *PROGRAM_TASKS),
+            is_in_points=self.task.name in BUILT_IN_TASKS,
             chance_value=chance[0],
             beats_chance=self._beats_chance(sign * (before - chance), chance[0]),
             resampled_float=_stored(before[1:]),
